@@ -1,0 +1,1 @@
+"""The emdr2 command."""

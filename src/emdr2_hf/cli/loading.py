@@ -1,0 +1,40 @@
+"""The flags, shared by several commands, that say how to open a saved model."""
+
+import argparse
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from emdr2_hf.cli.options import add_flags, given, setting_fields
+from emdr2_hf.modeling.devices import PRECISIONS, autocast, pick_device, pick_precision
+from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
+
+_ANSWER_SETTINGS = setting_fields(["top_k", "passage_mass", "prior_weight", "max_answer_length"])
+
+
+def add_device_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:1 or mps (default: auto)")
+    parser.add_argument("--precision", default="auto", choices=PRECISIONS, help="auto is bf16 on a GPU that has it")
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="folder or Hub repository of a saved model")
+    parser.add_argument("--index", help="use this index in place of the model's own")
+    parser.add_argument("--accept-index-mismatch", action="store_true", help="use an index that another encoder made")
+    add_device_flags(parser)
+    add_flags(parser.add_argument_group("model settings (default: as saved)"), _ANSWER_SETTINGS)
+
+
+@contextmanager
+def running(model: EMDR2ForOpenQA, flags: argparse.Namespace) -> Iterator[EMDR2ForOpenQA]:
+    """The model on the device, and in the precision, that the flags ask for."""
+    device = pick_device(flags.device)
+    with autocast(device, pick_precision(device, flags.precision)):
+        yield model.to(device)
+
+
+def load_model(flags: argparse.Namespace) -> EMDR2ForOpenQA:
+    options = {"index": flags.index, "accept_index_mismatch": flags.accept_index_mismatch}
+    model: EMDR2ForOpenQA = EMDR2ForOpenQA.from_pretrained(
+        flags.model, **options, **given(vars(flags), _ANSWER_SETTINGS)
+    )
+    return model

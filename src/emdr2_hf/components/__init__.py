@@ -1,0 +1,1 @@
+"""The plug-ins: tensor functions that import no model."""

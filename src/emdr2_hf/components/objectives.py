@@ -1,0 +1,73 @@
+"""Objectives give the retriever's loss from the reader's opinion of each passage."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from emdr2_hf.errors import InputError, require_known
+from emdr2_hf.registry import Registry
+
+NEEDS = ("fused_loss", "passage_likelihoods", "passage_likelihoods_with_grad")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ObjectiveInput:
+    """What an objective sees of a batch. All floats are fp32.
+
+    Attributes:
+        retrieval_log_probs: log p(passage | question), [questions, K]; -inf where a question has no k-th passage.
+        passage_mask: True where a passage exists, [questions, K].
+        answer_mask: True at answer tokens, end-of-sequence included, [questions, tokens].
+    """
+
+    retrieval_log_probs: Tensor
+    passage_mask: Tensor
+    answer_mask: Tensor
+    _token_log_probs: Tensor | None
+    _num_questions: int
+    _num_answer_tokens: int | Tensor
+
+    @property
+    def token_log_probs(self) -> Tensor:
+        """log p(answer token | question, passage k alone), [questions, K, tokens]; 0 where either is absent."""
+        if self._token_log_probs is None:
+            raise InputError('To use token_log_probs, register the objective with "passage_likelihoods" in needs.')
+        return self._token_log_probs
+
+    def question_mean(self, values: Tensor) -> Tensor:
+        """This batch's share of the mean of `values` [questions] over the global batch."""
+        return values.sum() / self._num_questions
+
+    def token_mean(self, values: Tensor) -> Tensor:
+        """This batch's share of the mean of `values` [questions, tokens] over the global batch's answer tokens."""
+        return values.masked_fill(~self.answer_mask, 0).sum() / self._num_answer_tokens
+
+
+@dataclass(frozen=True)
+class Objective:
+    """A retriever loss and what the model must compute for it. With "fused_loss", the reader's loss is added."""
+
+    function: Callable[[ObjectiveInput], Tensor]
+    needs: Collection[str] = ("fused_loss", "passage_likelihoods")
+
+    def __post_init__(self) -> None:
+        for need in self.needs:
+            require_known("need", need, NEEDS)
+
+
+objectives: Registry[Objective] = Registry("objective", Objective)
+
+
+@objectives.register("emdr2")
+def marginal_per_answer(batch: ObjectiveInput) -> Tensor:
+    """Equation 6 of the paper: -log sum_k p(answer | passage k) p(passage k)."""
+    joint = batch.token_log_probs.sum(-1) + batch.retrieval_log_probs
+    return -batch.question_mean(joint.logsumexp(1))
+
+
+@objectives.register("emdr2_token")
+def marginal_per_token(batch: ObjectiveInput) -> Tensor:
+    """What the authors' code runs: the sum over passages is taken for each answer token."""
+    joint = batch.token_log_probs + batch.retrieval_log_probs.unsqueeze(-1)
+    return -batch.token_mean(joint.logsumexp(1))

@@ -1,0 +1,20 @@
+"""Poolers turn token states [texts, tokens, width] and their mask [texts, tokens] into one vector per text."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from emdr2_hf.registry import Registry
+
+poolers: Registry[Callable[[Tensor, Tensor], Tensor]] = Registry("pooling", lambda function: function)
+
+
+@poolers.register("cls")
+def first_token(states: Tensor, mask: Tensor) -> Tensor:
+    return states[:, 0]
+
+
+@poolers.register("mean")
+def mean_of_tokens(states: Tensor, mask: Tensor) -> Tensor:
+    weights = mask.unsqueeze(-1).to(states.dtype)
+    return (states * weights).sum(1) / weights.sum(1)

@@ -1,0 +1,1 @@
+"""Files to datasets: passages and questions."""

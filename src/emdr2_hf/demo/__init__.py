@@ -1,0 +1,1 @@
+"""A short end-to-end run on a fictional corpus."""

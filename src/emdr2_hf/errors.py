@@ -1,0 +1,25 @@
+"""The errors that the package raises for input it cannot use."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """A file, setting or argument cannot be used. The message names the place and the cause."""
+
+
+class IndexMismatchError(InputError):
+    """An index was built by another passage encoder, or from other passages."""
+
+
+def require_count(name: str, value: object, minimum: int = 1) -> None:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < minimum:
+        raise InputError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+
+
+def require_known(kind: str, name: object, known: Iterable[str]) -> None:
+    names = sorted(known)
+    if name not in names:
+        close = difflib.get_close_matches(str(name), names, n=1)
+        hint = f" Did you mean {close[0]!r}?" if close else ""
+        raise InputError(f"Unknown {kind} {name!r}.{hint} Known: {', '.join(names)}.")

@@ -1,0 +1,1 @@
+"""Finding, uploading and describing saved models."""

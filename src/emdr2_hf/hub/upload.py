@@ -1,0 +1,27 @@
+"""Uploading a saved folder."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import HfApi
+
+
+def upload(
+    folder: Path,
+    repo_id: str,
+    patterns: Sequence[str],
+    *,
+    private: bool | None = None,
+    token: str | bool | None = None,
+    **commit_options: Any,
+) -> str:
+    """Commit the files that match `patterns`, and no others, and return the commit's URL."""
+    api = HfApi(token=token)
+    repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+    # Files of an earlier push that this one does not replace, such as further weight shards, no longer fit.
+    outdated = [pattern for pattern in patterns if pattern != "README.md"]
+    commit = api.upload_folder(
+        repo_id=repo_id, folder_path=folder, allow_patterns=list(patterns), delete_patterns=outdated, **commit_options
+    )
+    return str(commit.commit_url)

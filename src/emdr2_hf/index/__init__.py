@@ -1,0 +1,1 @@
+"""The passage index and its search back ends."""

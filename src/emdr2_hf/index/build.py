@@ -1,0 +1,158 @@
+"""Building an index: embedding the passages a block at a time, and training an approximate index on request."""
+
+import shutil
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from filelock import FileLock, Timeout
+from tqdm.auto import tqdm
+
+from emdr2_hf._files import make_folder
+from emdr2_hf.errors import InputError, require_known
+from emdr2_hf.index import faiss_search
+from emdr2_hf.index.manifest import MANIFEST_FILE, VECTORS_FILE, Manifest, corpus_digest
+from emdr2_hf.index.passage_index import PassageIndex, require_index_folder
+from emdr2_hf.index.resources import check_resources
+from emdr2_hf.index.search import ApproximateSearch, ExactSearch
+from emdr2_hf.index.vectors import Vectors, append_vectors, rows_written
+
+BLOCK_ROWS = 512
+_MINIMUM_RECALL = 0.9
+_RECALL_QUERIES = 256
+_RECALL_DEPTH = 10
+
+
+@dataclass(frozen=True)
+class PassageEncoder:
+    """`embed` maps titles and texts to a [passages, width] array."""
+
+    embed: Callable[[list[str], list[str]], np.ndarray]
+    width: int
+    fingerprint: dict[str, Any]
+
+
+def build_index(
+    passages: pa.Table,
+    encoder: PassageEncoder,
+    *,
+    path: Path | None = None,
+    dtype: str = "float32",
+    factory: str | None = None,
+    search_parameters: str | None = None,
+    progress: bool = True,
+) -> PassageIndex:
+    """Embed the passages in memory, or into the folder `path`, where an interrupted build of the same index resumes."""
+    require_known("dtype", dtype, ("float32", "float16"))
+    factory = None if factory is None or factory.lower() == "flat" else factory
+    if search_parameters and not factory:
+        raise InputError("search_parameters apply to an approximate index: give a factory too.")
+    passages = _with_doc_ids(passages)
+    manifest = Manifest(
+        count=len(passages),
+        width=encoder.width,
+        dtype=dtype,
+        corpus=corpus_digest(passages),
+        encoder=encoder.fingerprint,
+    )
+    vector_bytes = manifest.count * manifest.width * np.dtype(dtype).itemsize
+    approximate, ram, disk = None, vector_bytes, vector_bytes + passages.nbytes
+    if factory:
+        factory = faiss_search.factory_string(factory, *manifest.shape)
+        approximate = faiss_search.new_index(factory, manifest.width, search_parameters)
+        size = manifest.count * faiss_search.bytes_per_vector(approximate, factory)
+        sample = 4 * manifest.width * faiss_search.training_rows(approximate, manifest.count)
+        ram, disk = size + sample + (0 if path else vector_bytes), disk + size
+
+    def blocks_from(row: int) -> Iterator[np.ndarray]:
+        return _embed(passages, encoder, dtype, row, progress)
+
+    def finish(vectors: Vectors) -> PassageIndex:
+        if approximate is None:
+            return PassageIndex(passages, manifest, vectors)
+        faiss_search.fill(approximate, vectors)
+        recall = _measure_recall(approximate, vectors, str(factory))
+        built = replace(manifest, factory=factory, search_parameters=search_parameters, recall=recall)
+        return PassageIndex(passages, built, approximate)
+
+    if path is None:
+        check_resources(manifest.count, ram, 0, None)
+        return finish(Vectors.collect(blocks_from(0), manifest.shape, dtype))
+    with _unfinished_vectors(path, manifest) as file:
+        written = rows_written(file, manifest.shape, dtype) * vector_bytes // manifest.count
+        check_resources(manifest.count, ram, disk - written, path)
+        append_vectors(file, manifest.shape, dtype, blocks_from, BLOCK_ROWS)
+        finish(Vectors.open(file, manifest.shape, dtype))._save(path, vectors_file=file)
+    return PassageIndex.from_pretrained(path)
+
+
+def _with_doc_ids(passages: pa.Table) -> pa.Table:
+    if "embeddings" in passages.column_names:
+        raise InputError("The passages have a column named 'embeddings', which the index needs. Rename or remove it.")
+    return passages if "doc_id" in passages.column_names else passages.append_column("doc_id", passages["id"])
+
+
+def _embed(passages: pa.Table, encoder: PassageEncoder, dtype: str, row: int, progress: bool) -> Iterator[np.ndarray]:
+    count = len(passages)
+    with tqdm(
+        total=count, initial=row, desc="Indexing", unit="passage", leave=False, delay=1, disable=not progress
+    ) as bar:
+        for start in range(row, count, BLOCK_ROWS):
+            block = passages.slice(start, BLOCK_ROWS)
+            with np.errstate(over="ignore"):
+                vectors = encoder.embed(block["title"].to_pylist(), block["text"].to_pylist()).astype(dtype, copy=False)
+            if not (finite := np.isfinite(vectors).all(1)).all():
+                raise InputError(
+                    f"The vector of passage {block['id'][int(finite.argmin())].as_py()!r} is not finite in {dtype}. "
+                    "The encoder has diverged or overflowed."
+                )
+            yield vectors
+            bar.update(len(block))
+
+
+@contextmanager
+def _unfinished_vectors(path: Path, manifest: Manifest) -> Iterator[Path]:
+    """The file to embed into. It outlives a failed build, and is reused only for the same encoder and passages."""
+    require_index_folder(path)
+    folder = path / ".unfinished"
+    make_folder(path)
+    make_folder(folder)
+    try:
+        lock = FileLock(folder / "lock").acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"Another process is building an index in {path}.") from None
+    with lock:
+        try:
+            resumable = Manifest.load(folder) == manifest
+        except InputError:
+            resumable = False
+        if not resumable:
+            (folder / MANIFEST_FILE).unlink(missing_ok=True)
+            (folder / VECTORS_FILE).unlink(missing_ok=True)
+            manifest.save(folder)
+        yield folder / VECTORS_FILE
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _measure_recall(index: Any, vectors: Vectors, factory: str) -> float:
+    """The share of a passage's exact nearest neighbours, itself aside, that the index finds, over a random sample."""
+    count = len(vectors.array)
+    sample = np.random.default_rng(1).choice(count, min(count, _RECALL_QUERIES), replace=False)
+    queries = torch.from_numpy(vectors.array[sample]).float()
+    depth = min(count, _RECALL_DEPTH + 1)
+    exact, found = (search(queries, depth)[1].tolist() for search in (ExactSearch(vectors), ApproximateSearch(index)))
+    hits = [row in got for own, rows, got in zip(sample, exact, found, strict=True) for row in rows if row != own]
+    recall = sum(hits) / len(hits) if hits else 1.0
+    if recall < _MINIMUM_RECALL:
+        warnings.warn(
+            f"The {factory} index finds only {recall:.0%} of the {_RECALL_DEPTH} nearest passages that exact search "
+            "finds. Raise nprobe or efSearch in search_parameters, compress less, or use the exact index.",
+            stacklevel=2,
+        )
+    return recall

@@ -1,0 +1,127 @@
+"""Everything that touches faiss, which is imported on first use."""
+
+import importlib.util
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from emdr2_hf._files import reading
+from emdr2_hf.errors import InputError
+from emdr2_hf.index.vectors import HEADROOM, Vectors
+
+_MAX_TRAINING_ROWS = 65_536
+_ROWS_PER_LIST = 40
+
+
+def available() -> bool:
+    return importlib.util.find_spec("faiss") is not None
+
+
+def _faiss() -> Any:
+    if not available():
+        raise InputError("This needs faiss. Install the package's 'cpu' extra (faiss-cpu) or 'gpu' extra (faiss-gpu).")
+    import faiss
+
+    return faiss
+
+
+def flat_view(vectors: Vectors) -> Any:
+    """An exact inner-product index that reads the vectors where they are."""
+    faiss = _faiss()
+    count, width = vectors.array.shape
+    half = vectors.array.dtype == np.float16
+    empty = faiss.index_factory(width, "SQfp16" if half else "Flat", faiss.METRIC_INNER_PRODUCT)
+    # A serialised flat index is a header, then the vectors. The header has the row count at byte 8
+    # and ends with the length of the data: in bytes for fp16, in floats for fp32.
+    header = faiss.serialize_index(empty).copy()
+    header[8:16] = np.array([count], np.int64).view(np.uint8)
+    header[-8:] = np.array([vectors.array.nbytes if half else vectors.array.size], np.int64).view(np.uint8)
+    serialised = vectors.buffer[HEADROOM - len(header) :]
+    serialised[: len(header)] = header
+    index = faiss.read_index(faiss.ZeroCopyIOReader(faiss.swig_ptr(serialised), serialised.size))
+    index.referenced_objects = [serialised]
+    return index
+
+
+def factory_string(factory: str, count: int, width: int) -> str:
+    """Expand the short names "hnsw" and "ivfpq" for a corpus of this size."""
+    if factory.lower() == "hnsw":
+        return "HNSW32,Flat"
+    if factory.lower() == "ivfpq":
+        lists = max(1, min(int(math.sqrt(count)), count // _ROWS_PER_LIST))
+        codes = next(n for n in range(max(1, width // 2), 0, -1) if width % n == 0)
+        return f"IVF{lists},PQ{codes}x4fs"
+    return factory
+
+
+def new_index(factory: str, width: int, search_parameters: str | None) -> Any:
+    """An empty approximate index, made before any passage is embedded so that a mistake costs nothing."""
+    faiss = _faiss()
+    try:
+        index = faiss.index_factory(width, factory, faiss.METRIC_INNER_PRODUCT)
+    except RuntimeError as error:
+        raise InputError(f"faiss cannot make a {factory!r} index of width {width}: {_cause(error)}") from None
+    # faiss's own defaults, one list or 16 candidates, lose most of the neighbours.
+    if (inverted := faiss.try_extract_index_ivf(index)) is not None:
+        inverted.nprobe = min(inverted.nlist, max(16, inverted.nlist // 8))
+    elif "HNSW" in factory:
+        set_parameters(index, "efSearch=128")
+    if search_parameters:
+        set_parameters(index, search_parameters)
+    return index
+
+
+def set_parameters(index: Any, parameters: str) -> None:
+    try:
+        _faiss().ParameterSpace().set_index_parameters(index, parameters)
+    except RuntimeError as error:
+        raise InputError(f"faiss refused the search parameters {parameters!r}: {_cause(error)}") from None
+
+
+def bytes_per_vector(index: Any, factory: str) -> int:
+    """An estimate of the memory that each added vector takes, with its id and graph links."""
+    try:
+        code = index.sa_code_size()
+    except RuntimeError:
+        code = 4 * index.d
+    graph = re.match(r"(?:[^,]*,)*HNSW(\d*)", factory)
+    return int(code + 8 + (8 * int(graph[1] or 32) + 16 if graph else 0))
+
+
+def training_rows(index: Any, count: int) -> int:
+    if index.is_trained:
+        return 0
+    inverted = _faiss().try_extract_index_ivf(index)
+    return min(count, max(_MAX_TRAINING_ROWS, _ROWS_PER_LIST * inverted.nlist if inverted else 0))
+
+
+def fill(index: Any, vectors: Vectors) -> None:
+    """Train on a random sample, since a corpus's first rows are seldom typical of it, and add every vector."""
+    count = len(vectors.array)
+    try:
+        if rows := training_rows(index, count):
+            sample = np.sort(np.random.default_rng(0).choice(count, rows, replace=False))
+            index.train(vectors.array[sample].astype(np.float32, copy=False))
+        for block in vectors.blocks():
+            index.add(block.astype(np.float32, copy=False))
+    except RuntimeError as error:
+        raise InputError(f"faiss cannot build this index from {count:,} passages: {_cause(error)}") from None
+
+
+def save(index: Any, path: Path) -> None:
+    faiss = _faiss()
+    with path.open("wb") as file:
+        faiss.write_index(index, faiss.PyCallbackIOWriter(file.write))
+
+
+def load(path: Path) -> Any:
+    faiss = _faiss()
+    with reading(path), path.open("rb") as file:
+        return faiss.read_index(faiss.PyCallbackIOReader(file.read))
+
+
+def _cause(error: RuntimeError) -> str:
+    return re.sub(r"^Error in .*? at \S+:\d+: ", "", str(error), flags=re.DOTALL)

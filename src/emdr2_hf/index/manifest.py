@@ -1,0 +1,65 @@
+"""What an index records about itself, and the fingerprints that tie it to an encoder and a corpus."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from emdr2_hf._files import reading, require_format, write_json
+
+FORMAT_VERSION = 1
+MANIFEST_FILE = "index.json"
+PASSAGES_FILE = "passages.arrow"
+VECTORS_FILE = "embeddings.npy"
+FAISS_FILE = "embeddings.faiss"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    """The content of index.json."""
+
+    format_version: int = FORMAT_VERSION
+    count: int
+    width: int
+    dtype: str
+    corpus: str  # digest of the ordered passages
+    encoder: dict[str, Any]  # digests of the passage tower and its tokenizer, and its text settings
+    stale_for: dict[str, Any] | None = None  # the encoder that this index was saved with, if that is another one
+    factory: str | None = None
+    search_parameters: str | None = None
+    recall: float | None = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.count, self.width
+
+    def save(self, folder: Path) -> None:
+        write_json(folder / MANIFEST_FILE, asdict(self))
+
+    @classmethod
+    def load(cls, folder: Path) -> "Manifest":
+        path = folder / MANIFEST_FILE
+        with reading(path):
+            fields = dict(json.loads(path.read_text(encoding="utf-8")))
+            require_format(str(path), fields.get("format_version"), FORMAT_VERSION)
+            return cls(**fields)
+
+
+def corpus_digest(passages: pa.Table) -> str:
+    """A digest of the ids, titles and texts in order, however the table is cut into chunks."""
+    digest = xxhash.xxh3_128()
+    for name in ("id", "title", "text"):
+        lengths, content = xxhash.xxh3_128(), xxhash.xxh3_128()
+        for chunk in passages[name].cast(pa.string()).chunks:
+            if len(chunk):
+                lengths.update(pc.binary_length(chunk).to_numpy().astype("<i8").tobytes())
+                _, offsets, data = chunk.buffers()
+                start, end = np.frombuffer(offsets, np.int32)[[chunk.offset, chunk.offset + len(chunk)]]
+                content.update(memoryview(data[start:end]))
+        digest.update(lengths.digest() + content.digest())
+    return digest.hexdigest()

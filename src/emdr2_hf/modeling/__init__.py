@@ -1,0 +1,1 @@
+"""The retriever, the reader and the model that joins them."""

@@ -1,0 +1,162 @@
+"""What the three models share: saving, loading and uploading one self-contained folder."""
+
+import json
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from safetensors import SafetensorError
+from transformers import AutoTokenizer, PreTrainedModel
+
+from emdr2_hf._files import StrPath, reading, staged
+from emdr2_hf.errors import InputError, require_known
+from emdr2_hf.hub.card import model_card
+from emdr2_hf.hub.folders import hub_options, local_folder, require_folder_or_repository
+from emdr2_hf.hub.upload import upload
+from emdr2_hf.modeling.backbones import LOADING_OPTIONS
+from emdr2_hf.modeling.processing import TextEncoder
+
+_OWN_ENTRIES = ("config.json", "generation_config.json", "model*.safetensors*", "*_tokenizer")
+_UPLOADED = ("README.md", "config.json", "generation_config.json", "model*.safetensors*", "*_tokenizer/*")
+_SAVE_OPTIONS = ("max_shard_size", "state_dict", "variant")
+_PUSH_OPTIONS = ("repo_id", "private", "token", "commit_message", "commit_description", "revision", "create_pr")
+
+
+class EMDR2PreTrainedModel(PreTrainedModel):
+    _supports_sdpa = True
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: StrPath, *args: Any, **kwargs: Any) -> Any:
+        """Load a saved model, tokenizers included, from a folder or a Hub repository.
+
+        Keywords are those of transformers, and any setting of the config. A retriever or a reader also loads
+        from the folder of a whole model.
+        """
+        source, options = pretrained_model_name_or_path, hub_options(kwargs)
+        subfolder = kwargs.get("subfolder", "")
+        require_folder_or_repository(source)
+        if Path(source).is_dir():
+            cls._check_folder(Path(source) / subfolder)
+        wants_report = kwargs.pop("output_loading_info", False)
+        try:
+            model, report = super().from_pretrained(
+                source, *args, output_loading_info=True, **({"use_safetensors": True} | kwargs)
+            )
+        except SafetensorError as error:
+            raise InputError(
+                f"The weights (model.safetensors) of {source} are damaged or cut short: {error}"
+            ) from error
+        if missing := sorted(report["missing_keys"]):
+            raise InputError(f"{source} lacks {len(missing)} weights of an {cls.__name__}, such as {missing[0]}.")
+        model._load_extras(local_folder(source, model._extra_patterns(), subfolder, **options))
+        model._warn_on_fp16()
+        return (model, report) if wants_report else model
+
+    def save_pretrained(
+        self, save_directory: StrPath, is_main_process: bool = True, *, push_to_hub: bool = False, **kwargs: Any
+    ) -> None:
+        """Write one movable folder. A README.md that is already there is kept."""
+        self._save(Path(save_directory), is_main_process, push_to_hub, kwargs, {})
+
+    def push_to_hub(self, repo_id: str, **kwargs: Any) -> str:
+        """Upload the model, and return the commit's URL. Takes `private`, `token` and `upload_folder`'s commit options."""
+        return self._push(repo_id, kwargs, {})
+
+    def _push(self, repo_id: str, kwargs: dict[str, Any], extras: dict[str, Any]) -> str:
+        with tempfile.TemporaryDirectory() as folder:
+            return str(self._save(Path(folder), True, True, kwargs | {"repo_id": repo_id}, extras))
+
+    def _save(
+        self, folder: Path, is_main_process: bool, push: bool, kwargs: dict[str, Any], extras: dict[str, Any]
+    ) -> str | None:
+        """`extras` go to `_save_extras` and `_uploaded_patterns`."""
+        for key in kwargs:
+            require_known("option", key, _SAVE_OPTIONS + _PUSH_OPTIONS)
+        if not is_main_process:
+            return None
+        with staged(folder, replaces=self._replaced_entries(folder)) as staging:
+            self._save_extras(staging, **extras)
+            super().save_pretrained(staging, **{key: kwargs[key] for key in _SAVE_OPTIONS if key in kwargs})
+            if not (folder / "README.md").exists():
+                card = model_card(type(self).__name__, self._base_models())
+                (staging / "README.md").write_text(card, encoding="utf-8")
+        if not push:
+            return None
+        options = {"repo_id": folder.resolve().name} | {key: kwargs[key] for key in _PUSH_OPTIONS if key in kwargs}
+        return upload(folder, patterns=self._uploaded_patterns(**extras), **options)
+
+    def _base_models(self) -> list[str]:
+        return list(self.config.base_models or [])
+
+    def _replaced_entries(self, folder: Path) -> tuple[str, ...]:
+        return _OWN_ENTRIES
+
+    def _uploaded_patterns(self, **extras: Any) -> tuple[str, ...]:
+        return _UPLOADED
+
+    def _extra_patterns(self) -> list[str]:
+        """The files that `_load_extras` reads."""
+        raise NotImplementedError
+
+    def _load_extras(self, folder: Path) -> None:
+        raise NotImplementedError
+
+    def _save_extras(self, folder: Path, **extras: Any) -> None:
+        raise NotImplementedError
+
+    @classmethod
+    def _check_folder(cls, folder: Path) -> None:
+        with reading(folder / "config.json"):
+            found = dict(json.loads((folder / "config.json").read_text(encoding="utf-8"))).get("model_type")
+        if found not in (cls.config_class.model_type, "emdr2"):
+            raise InputError(
+                f"{folder} holds a {found} model, not an {cls.__name__}. To start from one, use from_backbones."
+            )
+
+    @classmethod
+    def _split_keywords(cls, keywords: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The keywords of from_backbones, as config settings and loading options."""
+        for key in keywords:
+            require_known("setting", key, cls.config_class.settings + LOADING_OPTIONS)
+        options = {key: value for key, value in keywords.items() if key in LOADING_OPTIONS}
+        return {key: value for key, value in keywords.items() if key not in options}, options
+
+    def _warn_on_fp16(self) -> Self:
+        if self.dtype == torch.float16:
+            warnings.warn("T5 overflows in float16 and can give empty answers. Use bfloat16 or float32.", stacklevel=3)
+        return self
+
+    def _on_device(self, batch: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        return {name: tensor.to(self.device) for name, tensor in batch.items()}
+
+    @contextmanager
+    def _inference(self) -> Iterator[None]:
+        """No gradients and no dropout, whatever mode the model is in."""
+        training = [module for module in self.modules() if module.training]
+        try:
+            for module in training:
+                module.training = False
+            with torch.no_grad():
+                yield
+        finally:
+            for module in training:
+                module.training = True
+
+
+def load_text_encoder(folder: Path) -> TextEncoder:
+    # Without its vocabulary, a tokenizer still loads, and maps every word to the unknown token.
+    with reading(folder / "tokenizer_config.json"):
+        if [entry.name for entry in folder.iterdir()] == ["tokenizer_config.json"]:
+            raise InputError(f"{folder / 'tokenizer.json'} is missing.")
+    with reading(folder):
+        return TextEncoder(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+
+
+def require_tokenizer(encoder: TextEncoder | None) -> TextEncoder:
+    if encoder is None:
+        raise InputError("This model has no tokenizer. Make it with from_backbones or from_pretrained.")
+    return encoder

@@ -1,0 +1,194 @@
+"""The three configs. Each setting lives in the part that uses it, and `EMDR2Config` forwards to the parts."""
+
+import copy
+import math
+from dataclasses import fields
+from typing import Any, ClassVar
+
+from transformers import AutoConfig, PreTrainedConfig
+from transformers.configuration_utils import SubConfigSpec
+
+from emdr2_hf._files import require_format
+from emdr2_hf.components.objectives import objectives
+from emdr2_hf.components.poolers import poolers
+from emdr2_hf.errors import InputError, require_count
+from emdr2_hf.modeling.processing import PAIR, check_template
+
+FORMAT_VERSION = 1
+
+
+class _Config(PreTrainedConfig):
+    settings: ClassVar[tuple[str, ...]] = ()  # the keywords that from_backbones takes
+
+    format_version: int = FORMAT_VERSION
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        require_format("This model", self.format_version, FORMAT_VERSION)
+        # A parent resets the attention implementation of its sub-configs, which makes a model that already uses
+        # one of them ignore its padding mask. So the parent is shown copies.
+        live = {key: sub for key in self.sub_configs if isinstance(sub := getattr(self, key), PreTrainedConfig)}
+        for key, sub in live.items():
+            setattr(self, key, copy.deepcopy(sub))
+        forwarded = {key: kwargs.pop(key) for key in self.settings if key in kwargs}
+        super().__post_init__(**kwargs)
+        for key, value in ({} if "attn_implementation" in kwargs else live).items():
+            setattr(self, key, value)
+        for key, value in forwarded.items():
+            setattr(self, key, value)
+
+    def _check(self) -> None:
+        """Raise InputError for a setting that cannot work."""
+        for field in fields(self):
+            if field.name in self.settings and field.type in (bool, str):
+                value = getattr(self, field.name)
+                if not isinstance(value, field.type):  # type: ignore[arg-type]
+                    raise InputError(
+                        f"{field.name} must be {'text' if field.type is str else 'a bool'}, not {value!r}."
+                    )
+
+
+class EMDR2RetrieverConfig(_Config):
+    """Settings of `EMDR2Retriever`. docs/reference.md describes each."""
+
+    model_type = "emdr2_retriever"
+    base_config_key = "retriever"
+    sub_configs_defaults: ClassVar[dict[str, SubConfigSpec]] = {
+        "question_encoder": SubConfigSpec(AutoConfig, "bert"),
+        "passage_encoder": SubConfigSpec(AutoConfig, "bert", optional=True),
+    }
+    settings = (
+        "shared_towers",
+        "pooling",
+        "normalize",
+        "lowercase",
+        "question_prefix",
+        "passage_prefix",
+        "passage_format",
+        "retriever_max_length",
+        "retriever_temperature",
+        "low_memory",
+    )
+
+    question_encoder: Any = None
+    passage_encoder: Any = None  # None while the towers are shared
+    shared_towers: bool = True
+    pooling: str = "cls"
+    normalize: bool = False
+    lowercase: bool = False
+    question_prefix: str = ""
+    passage_prefix: str = ""
+    passage_format: str = PAIR
+    retriever_max_length: int = 256
+    retriever_temperature: float = 1.0
+    low_memory: bool = False
+    base_models: list[str] | None = None
+    passage_tower_digest: str | None = None  # of the weights as saved, for a model that is cast while loading
+
+    def _check(self) -> None:
+        super()._check()
+        if self.shared_towers != (self.passage_encoder is None):
+            raise InputError("shared_towers is chosen in from_backbones. Later, call retriever.separate_towers().")
+        poolers.get(self.pooling)
+        if self.passage_format != PAIR:
+            check_template("passage_format", self.passage_format, required={"text"})
+        for encoder in filter(None, (self.question_encoder, self.passage_encoder)):
+            _require_length("retriever_max_length", self.retriever_max_length, encoder)
+        _require_number("retriever_temperature", self.retriever_temperature, positive=True)
+
+
+class EMDR2FiDReaderConfig(_Config):
+    """Settings of `EMDR2FiDReader`. docs/reference.md describes each."""
+
+    model_type = "emdr2_fid_reader"
+    base_config_key = "reader"
+    sub_configs_defaults: ClassVar[dict[str, SubConfigSpec]] = {"seq2seq": SubConfigSpec(AutoConfig, "t5")}
+    settings = ("reader_template", "reader_max_length", "max_answer_length", "prior_weight", "fast_path", "low_memory")
+
+    seq2seq: Any = None
+    reader_template: str = "question: {question} title: {title} context: {text}"
+    reader_max_length: int = 512
+    max_answer_length: int = 32
+    prior_weight: float = 1.0
+    fast_path: bool = True
+    low_memory: bool = False
+    base_models: list[str] | None = None
+    untied_head: bool = False  # T5's own config always claims a tied head, even for Flan-T5 and mT5
+
+    def _check(self) -> None:
+        super()._check()
+        check_template("reader_template", self.reader_template, required={"question", "text"})
+        _require_length("reader_max_length", self.reader_max_length, self.seq2seq)
+        require_count("max_answer_length", self.max_answer_length, 2)
+        _require_number("prior_weight", self.prior_weight, positive=False)
+
+
+class EMDR2Config(_Config):
+    """Settings of `EMDR2ForOpenQA`. The retriever's and the reader's can be read and set here too."""
+
+    model_type = "emdr2"
+    sub_configs_defaults: ClassVar[dict[str, SubConfigSpec]] = {
+        "retriever": SubConfigSpec(EMDR2RetrieverConfig),
+        "reader": SubConfigSpec(EMDR2FiDReaderConfig),
+    }
+    settings = tuple(
+        dict.fromkeys(
+            ("top_k", "objective", "passage_mass", *EMDR2RetrieverConfig.settings, *EMDR2FiDReaderConfig.settings)
+        )
+    )
+
+    retriever: Any = None
+    reader: Any = None
+    top_k: int = 8
+    objective: str = "emdr2"
+    passage_mass: float = 1.0
+
+    def _check(self, *, objective: bool = True) -> None:
+        super()._check()
+        self.retriever._check()
+        self.reader._check()
+        require_count("top_k", self.top_k)
+        require_mass(self.passage_mass)
+        if objective:
+            objectives.get(self.objective)
+
+
+def _forward_to_parts(name: str, parts: list[str]) -> property:
+    def write(config: EMDR2Config, value: Any) -> None:
+        for part in parts:
+            setattr(getattr(config, part), name, value)
+
+    return property(lambda config: getattr(getattr(config, parts[0]), name), write)
+
+
+for _name in EMDR2Config.settings:
+    if _parts := [key for key, part in EMDR2Config.sub_configs.items() if _name in part.settings]:
+        setattr(EMDR2Config, _name, _forward_to_parts(_name, _parts))
+
+
+def require_mass(value: float) -> None:
+    _require_number("passage_mass", value, positive=True)
+    if value > 1:
+        raise InputError(f"passage_mass is a share of the probability, at most 1, not {value}.")
+
+
+def position_limit(backbone: PreTrainedConfig) -> int:
+    """The most tokens that a backbone can read."""
+    positions = getattr(backbone, "max_position_embeddings", None)
+    if not positions or positions < 0:
+        return 2**31
+    # RoBERTa and its relatives count positions from 2.
+    return (
+        positions - 2 if any(name in backbone.model_type for name in ("roberta", "mpnet", "camembert")) else positions
+    )
+
+
+def _require_length(name: str, value: int, backbone: PreTrainedConfig) -> None:
+    require_count(name, value, 8)
+    if value > position_limit(backbone):
+        raise InputError(f"{name} is {value}, but this {backbone.model_type} reads {position_limit(backbone)} tokens.")
+
+
+def _require_number(name: str, value: Any, *, positive: bool) -> None:
+    number = isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+    if not number or value < 0 or (positive and value == 0):
+        raise InputError(f"{name} must be a number {'above' if positive else 'of at least'} 0, not {value!r}.")

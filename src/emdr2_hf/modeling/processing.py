@@ -1,0 +1,187 @@
+"""Text to token ids. A passage is tokenised once and remembered, not again for every question that retrieves it."""
+
+import re
+import string
+import threading
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from emdr2_hf.data.passages import clean_passage
+from emdr2_hf.errors import InputError
+from emdr2_hf.outputs import Passage
+
+PAIR = "pair"
+IGNORED_LABEL = -100
+PassageLike = str | Mapping[str, Any] | Passage
+_ONE_PASSAGE = (str, Mapping, Passage)
+Tokens = dict[str, np.ndarray]
+Key = TypeVar("Key", bound=Hashable)
+
+_CACHED_PASSAGES = 50_000
+_PROBE = {"question": "Who wrote “Œuvre”?", "title": "A Title", "text": "(It) was 1,5 café-naïve."}
+# A fast tokenizer changes its own truncation setting when called, and fails if another thread is inside it.
+_LOCK = threading.RLock()
+
+
+def check_template(name: str, template: str, required: set[str]) -> None:
+    allowed = required | {"title"}
+    try:
+        used = {field for _, field, _, _ in string.Formatter().parse(template) if field is not None}
+    except ValueError as error:
+        raise InputError(f"{name} is not a valid template: {error}.") from None
+    if not required <= used <= allowed:
+        needed = " and ".join(f"{{{field}}}" for field in sorted(required))
+        raise InputError(f"{name} must hold {needed}, may hold {{title}}, and no other field: {template!r}.")
+
+
+def text_list(name: str, texts: str | Iterable[str]) -> list[str]:
+    """One text or several as a list, none of them empty."""
+    listed = list(texts) if isinstance(texts, Iterable) and not isinstance(texts, str | Mapping) else [texts]
+    for number, text in enumerate(listed, 1):
+        if not isinstance(text, str) or not text.strip():
+            raise InputError(f"The {name} must be a non-empty string; {name} {number} is {text!r:.60}.")
+    return [str(text).strip() for text in listed]
+
+
+def as_passages(passages: Iterable[PassageLike]) -> list[Passage]:
+    if isinstance(passages, _ONE_PASSAGE) or not isinstance(passages, Iterable):
+        raise InputError("Give passages as a list, even if there is only one.")
+    return [_as_passage(number, passage) for number, passage in enumerate(passages)]
+
+
+def passage_groups(passages: Sequence[Any], questions: int) -> list[list[Passage]]:
+    """Each question's passages, from one list per question or one list for all of them."""
+    if isinstance(passages, _ONE_PASSAGE) or any(isinstance(item, _ONE_PASSAGE) for item in passages):
+        groups = [as_passages(passages)] * questions
+    else:
+        groups = [as_passages(group) for group in passages]
+    if not groups or not all(groups):
+        raise InputError("Every question needs at least one passage.")
+    if len(groups) != questions:
+        raise InputError(f"Got {questions} questions but {len(groups)} lists of passages.")
+    return groups
+
+
+def _as_passage(number: int, passage: PassageLike) -> Passage:
+    if isinstance(passage, Passage):
+        return passage
+    place = f"passage {number + 1}"
+    if not isinstance(passage, str | Mapping):
+        raise InputError(f"{place}: expected a string, a dict or a Passage, not {passage!r:.60}.")
+    row = clean_passage(place, {"text": passage} if isinstance(passage, str) else dict(passage), str(number))
+    core = {key: row.pop(key) for key in ("id", "title", "text")}
+    try:
+        score = None if (given := row.pop("score", None)) is None else float(given)
+    except (TypeError, ValueError):
+        raise InputError(f"{place}: the score must be a number, not {given!r:.60}.") from None
+    return Passage(**core, score=score, metadata=row.pop("metadata") if set(row) == {"metadata"} else row)
+
+
+class TextEncoder:
+    """A tokenizer that threads can share, with a bounded memory of its results."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self._cache: dict[Hashable, Any] = {}
+
+    def __call__(self, *texts: list[str], **options: Any) -> list[Tokens]:
+        with _LOCK:
+            batch = self.tokenizer(*texts, return_attention_mask=False, verbose=False, **options)
+        return [
+            {name: np.array(ids, np.int32) for name, ids in zip(batch, row, strict=True)}
+            for row in zip(*batch.values(), strict=True)
+        ]
+
+    def remembered(self, keys: list[Key], compute: Callable[[list[Key]], list[Any]]) -> list[Any]:
+        """`compute(keys)`, run only on the keys not seen before. A key must cover every setting that matters."""
+        with _LOCK:
+            if len(self._cache) > _CACHED_PASSAGES:
+                self._cache.clear()
+            if new := [key for key in dict.fromkeys(keys) if key not in self._cache]:
+                self._cache.update(zip(new, compute(new), strict=True))
+            return [self._cache[key] for key in keys]
+
+    def pad(self, groups: Sequence[Sequence[Tokens]], prefix: str = "") -> dict[str, Tensor]:
+        """Tensors of [groups, largest group, longest text]. An absent text has an all-zero attention mask."""
+        shape = (len(groups), max(map(len, groups)), max(len(row["input_ids"]) for group in groups for row in group))
+        arrays = {name: np.zeros(shape, np.int64) for name in (*groups[0][0], "attention_mask")}
+        arrays["input_ids"].fill(self.tokenizer.pad_token_id or 0)
+        for i, group in enumerate(groups):
+            for j, row in enumerate(group):
+                for name, values in (*row.items(), ("attention_mask", 1)):
+                    arrays[name][i, j, : len(row["input_ids"])] = values
+        return {prefix + name: torch.from_numpy(array) for name, array in arrays.items()}
+
+
+def retriever_passage_tokens(encoder: TextEncoder, config: Any, titles: list[str], texts: list[str]) -> list[Tokens]:
+    if config.passage_format == PAIR:
+        columns = [[config.passage_prefix + title for title in titles], texts]
+    else:
+        joined = (
+            config.passage_format.format(title=title, text=text) if title.strip() else text
+            for title, text in zip(titles, texts, strict=True)
+        )
+        columns = [[config.passage_prefix + text for text in joined]]
+    return retriever_tokens(encoder, config, *columns)
+
+
+def retriever_tokens(encoder: TextEncoder, config: Any, *columns: list[str]) -> list[Tokens]:
+    cased = [[text.lower() for text in column] for column in columns] if config.lowercase else columns
+    return encoder(*cased, truncation=True, max_length=config.retriever_max_length)
+
+
+def reader_tokens(
+    encoder: TextEncoder, config: Any, questions: list[str], groups: list[list[Passage]]
+) -> list[list[Tokens]]:
+    """The reader's template filled in for each question and each of its passages."""
+    template, limit = config.reader_template, config.reader_max_length
+    plan = encoder.remembered([("plan", template)], lambda _: [_split_template(encoder, template)])[0]
+    if plan is None:
+        filled = (
+            [template.format(question=question, title=p.title, text=p.text) for p in group]
+            for question, group in zip(questions, groups, strict=True)
+        )
+        return [encoder(texts, truncation=True, max_length=limit, return_token_type_ids=False) for texts in filled]
+    head, tail, before, after = plan
+    room = limit - len(before) - len(after)
+    result = []
+    for question, group in zip(_bare(encoder, [head.format(question=q) for q in questions]), groups, strict=True):
+        if len(question) >= room:
+            raise InputError(
+                f"A question of {len(question)} tokens leaves no room for a passage (reader_max_length is {limit})."
+            )
+        texts = [tail.format(title=p.title, text=p.text) for p in group]
+        bodies = (
+            np.concatenate([question, ids])[:room] for ids in encoder.remembered(texts, lambda new: _bare(encoder, new))
+        )
+        result.append([{"input_ids": np.concatenate([before, body, after])} for body in bodies])
+    return result
+
+
+def _bare(encoder: TextEncoder, texts: list[str]) -> list[np.ndarray]:
+    return [row["input_ids"] for row in encoder(texts, add_special_tokens=False)]
+
+
+def _split_template(encoder: TextEncoder, template: str) -> tuple[str, str, np.ndarray, np.ndarray] | None:
+    """The template's question half and passage half, and the special tokens that go before and after them.
+
+    None if the halves cannot be tokenised apart: the question does not come first, or the tokens would differ.
+    """
+    halves = re.fullmatch(r"([^{}]*\{question\}[^\s{}]*)( .*)", template, re.DOTALL)
+    if halves is None or "{question" in halves[2]:
+        return None
+    body = np.concatenate(_bare(encoder, [half.format(**_PROBE) for half in halves.groups()]))
+    whole = encoder([template.format(**_PROBE)])[0]["input_ids"]
+    for start in range(len(whole) - len(body) + 1):
+        if np.array_equal(whole[start : start + len(body)], body):
+            return halves[1], halves[2], whole[:start], whole[start + len(body) :]
+    return None
+
+
+def answer_labels(encoder: TextEncoder, answers: list[str], limit: int) -> Tensor:
+    padded = encoder.pad([encoder(text_target=answers, truncation=True, max_length=limit)])
+    return padded["input_ids"][0].masked_fill(padded["attention_mask"][0] == 0, IGNORED_LABEL)

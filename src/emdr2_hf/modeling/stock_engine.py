@@ -1,0 +1,45 @@
+"""Running any seq2seq model of transformers through its own forward pass."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache, EncoderDecoderCache
+from transformers.modeling_outputs import BaseModelOutput
+
+from emdr2_hf.modeling.dropout import cheap_dropout
+
+
+class StockEngine:
+    """The two halves of a seq2seq model, with a bias on the decoder's attention to each evidence token."""
+
+    def __init__(self, model: Any, low_memory: bool) -> None:
+        self.model = model
+        self.low_memory = low_memory
+
+    def encode(self, inputs: dict[str, Tensor]) -> Tensor:
+        """States [texts, tokens, width] for `input_ids` and `attention_mask`."""
+        with cheap_dropout(self.model, inputs["input_ids"].device):
+            states: Tensor = self.model.get_encoder()(**inputs).last_hidden_state
+        return states
+
+    def new_cache(self) -> Any:
+        return EncoderDecoderCache(DynamicCache(), DynamicCache())
+
+    def decode(self, ids: Tensor, states: Tensor, bias: Tensor, cache: Any = None) -> Tensor:
+        """Logits for `ids` [rows, tokens], given `states` [n, evidence, width] and `bias` [n, evidence].
+
+        With beams, `rows` is a multiple of n, and consecutive rows share their evidence.
+        """
+        if (beams := len(ids) // len(states)) > 1:
+            states, bias = states.repeat_interleave(beams, 0), bias.repeat_interleave(beams, 0)
+        # transformers adds a four-dimensional mask to the attention logits as it is.
+        mask = bias.to(states.dtype).clamp(min=torch.finfo(states.dtype).min)[:, None, None]
+        logits: Tensor = self.model(
+            encoder_outputs=BaseModelOutput(last_hidden_state=states),
+            attention_mask=mask.expand(-1, -1, ids.shape[1], -1),
+            decoder_input_ids=ids,
+            cache=cache,
+            use_cache=cache is not None,
+        ).logits
+        return logits

@@ -1,0 +1,77 @@
+"""What happens at each step. Everything follows from the seed and the step number, whatever the number of processes."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from datasets import Dataset
+
+from emdr2_hf.training.arguments import TrainingArguments
+
+_LONGEST_INTERVAL = 500  # the paper's, for both refreshes and evaluations
+_MOST_REFRESHES = 10
+_EVALUATIONS = 4
+# Training on a passage costs about eight times as much as embedding it, so a refresh takes at most about
+# a quarter of the time of the steps before it once they have read half as many passages as the index holds.
+_READ_PER_INDEXED = 0.5
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Steps count from 1. An interval of 0 means never."""
+
+    steps: int
+    warmup_steps: int
+    refresh_steps: int
+    eval_steps: int
+
+    @classmethod
+    def make(cls, args: TrainingArguments, questions: int, passages: int, top_k: int) -> "Plan":
+        steps = args.max_steps or math.ceil(args.epochs * math.ceil(questions / args.batch_size))
+        refresh = args.refresh_steps if args.trains("passage_tower") else 0
+        if refresh is None:
+            affordable = _READ_PER_INDEXED * passages / (args.batch_size * top_k)
+            refresh = math.ceil(min(max(affordable, steps / _MOST_REFRESHES), steps / 2, _LONGEST_INTERVAL))
+        evaluation = args.eval_steps
+        if evaluation is None:
+            evaluation = min(math.ceil(steps / _EVALUATIONS), _LONGEST_INTERVAL)
+            if refresh:  # on a fresh index, the scores are those of the model as it would be saved
+                evaluation = refresh * max(1, round(evaluation / refresh))
+        return cls(steps, math.ceil(args.warmup_ratio * steps), refresh, evaluation)
+
+    def rate_factor(self, step: int) -> float:
+        if step <= self.warmup_steps:
+            return step / self.warmup_steps
+        return (self.steps - step + 1) / (self.steps - self.warmup_steps)
+
+    def refreshes_at(self, step: int) -> bool:
+        return self._due(step, self.refresh_steps)
+
+    def evaluates_at(self, step: int) -> bool:
+        return self._due(step, self.eval_steps)
+
+    def _due(self, step: int, interval: int) -> bool:
+        return step == self.steps or (interval > 0 and step % interval == 0)
+
+
+def global_batch(questions: Dataset, step: int, batch_size: int, seed: int) -> tuple[list[str], list[str]]:
+    """A step's questions, each with its `target` or else one of its gold answers at random."""
+    epoch, position = divmod(step - 1, math.ceil(len(questions) / batch_size))
+    order = _epoch_order(len(questions), seed, epoch)
+    rows = [questions[int(row)] for row in order[position * batch_size : (position + 1) * batch_size]]
+    random = np.random.default_rng([seed, 2, step])
+    answers = [row.get("target") or row["answers"][random.integers(len(row["answers"]))] for row in rows]
+    return [row["question"] for row in rows], answers
+
+
+def hold_out(questions: Dataset, count: int, seed: int) -> tuple[Dataset, Dataset]:
+    """The questions to train on, and `count` others. Repeats of a held-out question are not trained on."""
+    aside = questions.select(np.sort(np.random.default_rng([seed, 0]).permutation(len(questions))[:count]))
+    texts = set(aside["question"])
+    return questions.select([row for row, text in enumerate(questions["question"]) if text not in texts]), aside
+
+
+@functools.lru_cache(maxsize=1)
+def _epoch_order(count: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, 1, epoch]).permutation(count)
