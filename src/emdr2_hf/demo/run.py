@@ -33,7 +33,7 @@ def run_demo(retriever: str, reader: str, output_dir: Path | None) -> None:
         run_training(args, {"top_k": 6})
         print("\nReloading the saved model, and asking it questions that it did not train on:\n")
         model = EMDR2ForOpenQA.from_pretrained(folder)
-        questions = list(load_questions(DATA / "test.jsonl")["question"])[::12]
+        questions = list(load_questions(DATA / "test.jsonl")["question"])[::13]
         for question, answer in zip(questions, model.answer(questions), strict=True):
             print(answer_text(question, answer))
     if output_dir is None:
