@@ -32,7 +32,7 @@ class Answer:
 
 @dataclass
 class RetrieverOutput(ModelOutput):
-    """Shapes: scores [questions, K], question_embeddings [questions, width], passage_embeddings [questions, K, width]."""
+    """Scores [questions, K], question vectors [questions, width] and passage vectors [questions, K, width]."""
 
     scores: Tensor | None = None
     question_embeddings: Tensor | None = None

@@ -6,8 +6,8 @@ import json
 from emdr2_hf.cli.loading import add_model_flags, load_model, running
 from emdr2_hf.data.questions import load_questions
 from emdr2_hf.errors import require_count
-from emdr2_hf.evaluation.scoring import RECALL_DEPTHS, evaluate_model
 from emdr2_hf.evaluation.display import score_table
+from emdr2_hf.evaluation.scoring import RECALL_DEPTHS, evaluate_model
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

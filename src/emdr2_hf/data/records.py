@@ -11,14 +11,14 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeAlias
 
 from datasets import Dataset
 
 from emdr2_hf._files import StrPath
 from emdr2_hf.errors import InputError
 
-Source = StrPath | Dataset | Iterable[Any]
+Source: TypeAlias = StrPath | Dataset | Iterable[Any]
 Record = tuple[str, dict[str, Any]]
 SquadReader = Callable[[dict[str, Any], int, dict[str, Any]], Iterable[dict[str, Any]]]
 

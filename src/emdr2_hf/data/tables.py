@@ -4,10 +4,12 @@ import functools
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import datasets
 import pyarrow as pa
 from datasets import Dataset
 from datasets.table import InMemoryTable, MemoryMappedTable
@@ -20,6 +22,19 @@ _BATCH_ROWS = 5000
 def as_dataset(table: pa.Table) -> Dataset:
     # Without a fingerprint, Dataset would read the whole table to make one.
     return Dataset(InMemoryTable(table.replace_schema_metadata(None)), fingerprint=uuid.uuid4().hex)
+
+
+@contextmanager
+def no_progress_bars() -> Iterator[None]:
+    """Silence the bars of `datasets`, which it shows even for no work."""
+    shown = not datasets.are_progress_bars_disabled()
+    if shown:
+        datasets.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if shown:
+            datasets.enable_progress_bars()
 
 
 def build_dataset(name: str, rows: Iterable[dict[str, Any]]) -> Dataset:

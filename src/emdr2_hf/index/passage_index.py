@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from emdr2_hf._files import StrPath, reading, staged
-from emdr2_hf.data.tables import as_dataset, read_table, write_tables
+from emdr2_hf.data.tables import as_dataset, no_progress_bars, read_table, write_tables
 from emdr2_hf.errors import IndexMismatchError, InputError, require_count
 from emdr2_hf.hub.folders import local_folder
 from emdr2_hf.index import faiss_search
@@ -61,7 +61,10 @@ class PassageIndex:
         dataset = as_dataset(table)
         if faiss_search.available():
             nothing = np.empty((0, self._manifest.width), np.float32)
-            dataset.add_faiss_index_from_external_arrays(nothing, "embeddings", custom_index=self._search.faiss_index)
+            with no_progress_bars():
+                dataset.add_faiss_index_from_external_arrays(
+                    nothing, "embeddings", custom_index=self._search.faiss_index
+                )
         return dataset
 
     def search(self, queries: Tensor | np.ndarray, top_k: int) -> list[list[Passage]]:

@@ -119,6 +119,7 @@ def _load_weights(auto: Any, name: str, **options: Any) -> Any:
         transformers.logging.set_verbosity(verbosity)
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{name} lacks {len(missing)} weights of a {type(model).__name__}, such as {missing[0]}.")
+    model.config.name_or_path = ""  # it would be saved, and a local path is nobody else's business
     return model
 
 

@@ -50,6 +50,11 @@ class EMDR2PreTrainedModel(PreTrainedModel):
             raise InputError(
                 f"The weights (model.safetensors) of {source} are damaged or cut short: {error}"
             ) from error
+        except TypeError as error:  # transformers hands the keywords that it does not know to __init__
+            for key in kwargs:
+                if f"unexpected keyword argument {key!r}" in str(error):
+                    require_known("setting", key, cls.config_class.settings)
+            raise
         if missing := sorted(report["missing_keys"]):
             raise InputError(f"{source} lacks {len(missing)} weights of an {cls.__name__}, such as {missing[0]}.")
         model._load_extras(local_folder(source, model._extra_patterns(), subfolder, **options))
@@ -63,7 +68,7 @@ class EMDR2PreTrainedModel(PreTrainedModel):
         self._save(Path(save_directory), is_main_process, push_to_hub, kwargs, {})
 
     def push_to_hub(self, repo_id: str, **kwargs: Any) -> str:
-        """Upload the model, and return the commit's URL. Takes `private`, `token` and `upload_folder`'s commit options."""
+        """Upload the model, and return the commit's URL. Takes `private`, `token` and the Hub's commit options."""
         return self._push(repo_id, kwargs, {})
 
     def _push(self, repo_id: str, kwargs: dict[str, Any], extras: dict[str, Any]) -> str:
@@ -86,7 +91,9 @@ class EMDR2PreTrainedModel(PreTrainedModel):
                 (staging / "README.md").write_text(card, encoding="utf-8")
         if not push:
             return None
-        options = {"repo_id": folder.resolve().name} | {key: kwargs[key] for key in _PUSH_OPTIONS if key in kwargs}
+        options: dict[str, Any] = {"repo_id": folder.resolve().name} | {
+            key: kwargs[key] for key in _PUSH_OPTIONS if key in kwargs
+        }
         return upload(folder, patterns=self._uploaded_patterns(**extras), **options)
 
     def _base_models(self) -> list[str]:
@@ -116,6 +123,8 @@ class EMDR2PreTrainedModel(PreTrainedModel):
             raise InputError(
                 f"{folder} holds a {found} model, not an {cls.__name__}. To start from one, use from_backbones."
             )
+        if not any(folder.glob("model*.safetensors*")):
+            raise InputError(f"{folder / 'model.safetensors'} is missing.")
 
     @classmethod
     def _split_keywords(cls, keywords: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -152,8 +161,14 @@ def load_text_encoder(folder: Path) -> TextEncoder:
     with reading(folder / "tokenizer_config.json"):
         if [entry.name for entry in folder.iterdir()] == ["tokenizer_config.json"]:
             raise InputError(f"{folder / 'tokenizer.json'} is missing.")
-    with reading(folder):
-        return TextEncoder(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+    try:
+        with reading(folder):
+            return TextEncoder(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+    except InputError:
+        for path in folder.glob("*.json"):  # find the file to blame
+            with reading(path):
+                json.loads(path.read_bytes())
+        raise
 
 
 def require_tokenizer(encoder: TextEncoder | None) -> TextEncoder:

@@ -54,13 +54,13 @@ def encode_in_chunks(
     results: dict[int, Tensor] = {}
     for chunk, rows in zip(chunks, order.split([len(chunk) for chunk in chunks]), strict=True):
         part = {name: tensor[rows, : lengths[chunk[0]]] for name, tensor in inputs.items()}
-        output = recomputed(lambda ids, part=part: encode(part), low_memory, part["input_ids"])  # type: ignore[misc]
+        output = recomputed(lambda ids, part=part: encode(part), low_memory, part["input_ids"])
         results.update(zip(chunk, output.unbind(0), strict=True))
     return results
 
 
 def recomputed(function: Callable[..., Tensor], enabled: bool, *tensors: Tensor) -> Tensor:
-    """`function(*tensors)`. If enabled, its activations are dropped and made again, with the same dropout, for backward."""
+    """`function(*tensors)`. If enabled, backward makes its activations again, with the same dropout."""
     if enabled and torch.is_grad_enabled():
         result: Tensor = checkpoint(function, *tensors, use_reentrant=False)
         return result

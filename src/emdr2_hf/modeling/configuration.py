@@ -41,7 +41,7 @@ class _Config(PreTrainedConfig):
         for field in fields(self):
             if field.name in self.settings and field.type in (bool, str):
                 value = getattr(self, field.name)
-                if not isinstance(value, field.type):  # type: ignore[arg-type]
+                if not isinstance(value, field.type):
                     raise InputError(
                         f"{field.name} must be {'text' if field.type is str else 'a bool'}, not {value!r}."
                     )

@@ -85,7 +85,8 @@ class IndexedModel(EMDR2PreTrainedModel):
                 key for key, value in self.retriever._fingerprint().items() if built.encoder.get(key) != value
             ]:
                 raise IndexMismatchError(
-                    f"The index was made by another passage encoder (it differs in {', '.join(changed)}). {rebuild}, {accept}"
+                    f"The index was made by another passage encoder (it differs in {', '.join(changed)}). "
+                    f"{rebuild}, {accept}"
                 )
             if passages is not None and corpus_digest(load_passages(passages).data.table) != built.corpus:
                 raise IndexMismatchError(f"The index holds other passages, or another order. {rebuild}, {accept}")

@@ -28,6 +28,7 @@ class EMDR2ForOpenQA(IndexedModel):
     """Answers questions from an index of passages, and learns to retrieve and to read from answers alone."""
 
     config_class = EMDR2Config
+    reader: EMDR2FiDReader
 
     def __init__(self, config: EMDR2Config, *, _parts: tuple[EMDR2Retriever, EMDR2FiDReader] | None = None) -> None:
         config._check(objective=False)  # a model that only answers does not need its objective's plug-in
@@ -46,14 +47,15 @@ class EMDR2ForOpenQA(IndexedModel):
         """
         settings, options = cls._split_keywords(keywords)
         objectives.get(settings.get("objective", "emdr2"))
-        parts = [
-            part.from_backbones(
-                name, **options, **{k: v for k, v in settings.items() if k in part.config_class.settings}
-            )
-            for part, name in ((EMDR2Retriever, retriever), (EMDR2FiDReader, reader))
-        ]
-        config = EMDR2Config(retriever=parts[0].config, reader=parts[1].config, **settings)
-        return cls(config, _parts=tuple(parts)).eval()  # type: ignore[no-any-return]
+
+        def own(part: Any) -> dict[str, Any]:
+            return options | {key: value for key, value in settings.items() if key in part.config_class.settings}
+
+        parts = (
+            EMDR2Retriever.from_backbones(retriever, **own(EMDR2Retriever)),
+            EMDR2FiDReader.from_backbones(reader, **own(EMDR2FiDReader)),
+        )
+        return cls(EMDR2Config(retriever=parts[0].config, reader=parts[1].config, **settings), _parts=parts).eval()
 
     @property
     def generation_config(self) -> GenerationConfig:
@@ -65,7 +67,7 @@ class EMDR2ForOpenQA(IndexedModel):
         self.reader.generation_config = value
 
     @overload
-    def retrieve(self, questions: str, top_k: TopK = None) -> list[Passage]: ...  # type: ignore[overload-overlap]
+    def retrieve(self, questions: str, top_k: TopK = None) -> list[Passage]: ...
     @overload
     def retrieve(self, questions: Iterable[str], top_k: TopK = None) -> list[list[Passage]]: ...
 
@@ -75,7 +77,7 @@ class EMDR2ForOpenQA(IndexedModel):
         return groups[0] if isinstance(questions, str) else groups
 
     @overload
-    def answer(self, questions: str, top_k: TopK = None, **options: Any) -> Answer: ...  # type: ignore[overload-overlap]
+    def answer(self, questions: str, top_k: TopK = None, **options: Any) -> Answer: ...
     @overload
     def answer(self, questions: Iterable[str], top_k: TopK = None, **options: Any) -> list[Answer]: ...
 

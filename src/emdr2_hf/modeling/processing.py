@@ -112,8 +112,9 @@ class TextEncoder:
         arrays["input_ids"].fill(self.tokenizer.pad_token_id or 0)
         for i, group in enumerate(groups):
             for j, row in enumerate(group):
-                for name, values in (*row.items(), ("attention_mask", 1)):
-                    arrays[name][i, j, : len(row["input_ids"])] = values
+                arrays["attention_mask"][i, j, : len(row["input_ids"])] = 1
+                for name, values in row.items():
+                    arrays[name][i, j, : len(values)] = values
         return {prefix + name: torch.from_numpy(array) for name, array in arrays.items()}
 
 

@@ -68,7 +68,7 @@ class EMDR2FiDReader(EMDR2PreTrainedModel):
         )
         model = cls(config, _seq2seq=seq2seq)
         model._text = TextEncoder(tokenizer)
-        return model.eval()._warn_on_fp16()  # type: ignore[no-any-return]
+        return model.eval()._warn_on_fp16()
 
     @property
     def tokenizer(self) -> Any:

@@ -75,7 +75,7 @@ class EMDR2Retriever(EMDR2PreTrainedModel):
         )
         model = cls(config, _towers=towers)
         model._question_text, model._passage_text = TextEncoder(tokenizers[0]), TextEncoder(tokenizers[-1])
-        return model.eval()._warn_on_fp16()  # type: ignore[no-any-return]
+        return model.eval()._warn_on_fp16()
 
     @property
     def question_tower(self) -> Any:
@@ -142,9 +142,8 @@ class EMDR2Retriever(EMDR2PreTrainedModel):
                 attention_mask=passage_attention_mask,
                 token_type_ids=passage_token_type_ids,
             )
-        scores = (passage_embeddings.float() * questions[:, None]).sum(
-            -1
-        )  # not a matrix product, which autocast lowers
+        # Not a matrix product, which autocast would lower.
+        scores = (passage_embeddings.float() * questions[:, None]).sum(-1)
         if passage_attention_mask is not None:
             scores = scores.masked_fill(~passage_attention_mask.bool().any(-1), -math.inf)
         return RetrieverOutput(scores=scores, question_embeddings=questions, passage_embeddings=passage_embeddings)

@@ -35,7 +35,7 @@ def shared_encoder(accelerator: Accelerator, encoder: PassageEncoder) -> Passage
 
 
 def sum_gradients(accelerator: Accelerator, parameters: Iterable[torch.nn.Parameter]) -> None:
-    """Add up the processes' gradients, once a step. Unlike DDP, this lets processes have unequal numbers of questions."""
+    """Add up the processes' gradients, once a step. Unlike DDP, this lets their shares be unequal."""
     if accelerator.num_processes == 1:
         return
     pending = []

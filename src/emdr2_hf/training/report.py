@@ -65,9 +65,11 @@ def _card_sections(results: Results, model: EMDR2ForOpenQA, args: TrainingArgume
             f"{name.capitalize()} questions": f"{count:,}" + (_origin(sources[name]) or ", held out from training")
             for name, count in results.questions.items()
         },
-        "Objective": f"`{config.objective}`, temperature {config.retriever_temperature:g}, prior weight {config.prior_weight:g}",
+        "Objective": f"`{config.objective}`, temperature {config.retriever_temperature:g}, "
+        f"prior weight {config.prior_weight:g}",
         "Passages per question": config.top_k,
-        "Steps": f"{results.steps:,} of {args.batch_size} questions; dropout {'on' if args.dropout else 'off'}; seed {args.seed}",
+        "Steps": f"{results.steps:,} of {args.batch_size} questions; dropout {'on' if args.dropout else 'off'}; "
+        f"seed {args.seed}",
         "Learning rates": ", ".join(f"{part} {args.peak_rate(part):g}" for part in ("retriever", "reader")),
         "Frozen": ", ".join(args.freeze or ["nothing"]),
         "Index refresh": f"every {results.refresh_steps} steps" if results.refresh_steps else "none during training",

@@ -85,7 +85,11 @@ def _load_model(args: TrainingArguments, settings: dict[str, Any]) -> EMDR2ForOp
     if args.model:
         index = False if args.index or args.passages else None
         # Small updates vanish in 16-bit weights, so training keeps them in fp32 whatever it computes in.
-        options = {"index": index, "accept_index_mismatch": args.accept_index_mismatch, "dtype": "float32"}
+        options: dict[str, Any] = {
+            "index": index,
+            "accept_index_mismatch": args.accept_index_mismatch,
+            "dtype": "float32",
+        }
         model: EMDR2ForOpenQA = EMDR2ForOpenQA.from_pretrained(args.model, **options, **settings)
     else:
         model = EMDR2ForOpenQA.from_backbones(args.retriever or [], str(args.reader), **settings)

@@ -1,0 +1,125 @@
+"""Time and memory of a training step and of an answer: a plain implementation, RAG and this package, in turns.
+
+Each turn is a new question, with the same retrieved passages for all. A step is forward and backward in fp32 with
+dropout, then AdamW at a rate of 0, which keeps the weights equal.
+"""
+
+import argparse
+import functools
+from collections import defaultdict
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from contenders import Ours, Plain, Rag
+from emdr2_hf import load_questions
+from measure import Cost, free_bytes, hardware, indexed_model, measure, model_parser, table
+
+Costs = dict[tuple[str, str, int], list[Cost]]  # by task, contender and K
+
+
+def step(contender: Any, optimizer: torch.optim.Optimizer, *example: Any) -> None:
+    contender.train().loss(*example).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def answer(contender: Any, question: str, passages: Any, _gold: str) -> str:
+    return contender.eval().answer(question, passages)
+
+
+def run(flags: argparse.Namespace) -> Costs:
+    model = indexed_model(flags, prior_weight=0.0)  # as in the paper; the prior costs nothing
+    plain = Plain(flags.retriever, flags.reader).to(flags.device)
+    stock, own = (torch.optim.AdamW(module.parameters(), lr=0.0, fused=True) for module in (plain, model))
+    rag, ours = Rag(plain), Ours(model)
+    work = {
+        ("answer", "plain"): functools.partial(answer, plain),
+        ("answer", "RAG"): functools.partial(answer, rag),
+        ("answer", "ours"): functools.partial(answer, ours),
+        ("step", "plain"): functools.partial(step, plain, stock),
+        ("step", "RAG"): functools.partial(step, rag, stock),
+        ("step", "ours"): functools.partial(step, ours, own),
+        ("step", "ours, low_memory"): functools.partial(step, Ours(model, low_memory=True), own),
+    }
+    rows = load_questions(flags.questions)
+
+    def example(row: int, k: int) -> tuple[Any, ...]:
+        return rows[row]["question"], model.retrieve(rows[row]["question"], k), rows[row]["answers"][0]
+
+    for warm_up in work.values():
+        warm_up(*example(-1, 2))
+    costs: Costs = defaultdict(list)
+    per_passage: dict[tuple[str, str], float] = defaultdict(float)
+    for k in sorted(flags.top_k):
+        measure(lambda: None, flags.device)  # hands back what the last turn freed
+        fitting = [key for key in work if 1.1 * k * per_passage[key] < free_bytes(flags.device)]
+        for turn in range(flags.turns):
+            for key in fitting:
+                costs[*key, k].append(cost := measure(functools.partial(work[key], *example(turn, k)), flags.device))
+                print(f"K = {k}, {' by '.join(key)}: {cost.seconds:.2f} s, {cost.added_bytes / 1e9:.2f} GB", flush=True)
+        per_passage |= {key: gigabytes(costs[*key, k]) * 1e9 / k for key in fitting}
+    return dict(costs)
+
+
+def seconds(costs: list[Cost]) -> float:
+    return fmean(cost.seconds for cost in costs)
+
+
+def gigabytes(costs: list[Cost]) -> float:
+    return fmean(cost.added_bytes for cost in costs) / 1e9
+
+
+PANELS = (
+    ("Training step, s", "step", seconds),
+    ("Answer, s", "answer", seconds),
+    ("Step memory, GB", "step", gigabytes),
+)
+
+
+def report(costs: Costs, depths: list[int]) -> None:
+    for title, task, value in PANELS:
+
+        def cell(name: str, k: int, task: str = task, value: Any = value) -> str:
+            if (task, name, k) not in costs:
+                return "does not fit"
+            own, baseline = value(costs[task, name, k]), costs.get((task, "plain", k))
+            return f"{own:.2f}" + (f" ({value(baseline) / own:.1f}x)" if baseline and own and name != "plain" else "")
+
+        names = dict.fromkeys(name for kind, name, _ in costs if kind == task)
+        print(table([title, *(f"K = {k}" for k in depths)], [[n, *(cell(n, k) for k in depths)] for n in names]))
+    pairs = [zip(costs.get(("answer", "plain", k), []), costs["answer", "ours", k], strict=False) for k in depths]
+    same = [plain.result == ours.result for pair in pairs for plain, ours in pair]
+    print(f"{sum(same)} of {len(same)} answers equal the plain implementation's.")
+
+
+def plot(costs: Costs, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 3.2), layout="constrained")
+    for axes, (title, task, value) in zip(figure.subplots(1, len(PANELS)), PANELS, strict=True):
+        for name in dict.fromkeys(name for kind, name, _ in costs if kind == task):
+            points = {k: value(found) for (kind, who, k), found in costs.items() if (kind, who) == (task, name)}
+            axes.plot(list(points), list(points.values()), marker="o", label=name)
+        axes.set(title=title, xlabel="Passages read (K)", xticks=sorted({k for *_, k in costs}), ylim=(0, None))
+    figure.axes[0].legend(frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = model_parser(__doc__)
+    parser.add_argument("--top-k", nargs="+", type=int, default=[8, 20, 50, 100])
+    parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--plot", type=Path, help="image to write; needs matplotlib")
+    flags = parser.parse_args(argv)
+    costs = run(flags)
+    print(f"\n{hardware(flags.device)}; means of {flags.turns} questions\n")
+    report(costs, sorted(flags.top_k))
+    if flags.plot:
+        plot(costs, flags.plot)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,80 @@
+import functools
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+import tiny
+from emdr2_hf import EMDR2ForOpenQA
+from emdr2_hf.cli.main import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)  # the models are too small to gain from more
+
+
+@pytest.fixture(scope="session")
+def backbone(tmp_path_factory):
+    """The folder of a tiny model, by its name in `tiny.BUILDERS`."""
+
+    @functools.cache
+    def folder(name):
+        path = tmp_path_factory.mktemp(name)
+        tiny.save_backbone(name, path)
+        return str(path)
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def make_model(backbone):
+    def make(retriever="minilm", reader="flan", passages=tiny.PASSAGES, **settings):
+        settings = {"top_k": 3, "max_answer_length": 12} | settings
+        model = EMDR2ForOpenQA.from_backbones(backbone(retriever), backbone(reader), **settings)
+        if passages is not None:
+            model.index_passages(passages)
+        return model
+
+    return make
+
+
+@pytest.fixture
+def model(make_model):
+    return make_model()
+
+
+@pytest.fixture
+def saved(model, tmp_path):
+    model.save_pretrained(tmp_path / "saved")
+    return tmp_path / "saved"
+
+
+@pytest.fixture(scope="session")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+    rows = {"passages": tiny.PASSAGES, "questions": tiny.QUESTIONS}
+    return {name: str(tiny.write_rows(folder / f"{name}.jsonl", rows[name])) for name in rows}
+
+
+@pytest.fixture
+def emdr2(capsys):
+    """Run a command in this process, check its exit status, and return what it printed."""
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        found = main([str(argument) for argument in arguments])
+        printed = capsys.readouterr()
+        assert found == status, printed.err
+        return printed
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of public data sets that docs/development.md describes."""
+    if "EMDR2_TEST_DATA" not in os.environ:
+        pytest.skip("EMDR2_TEST_DATA is not set")
+    return Path(os.environ["EMDR2_TEST_DATA"])

@@ -1,0 +1,144 @@
+import csv
+import gzip
+import json
+
+import pytest
+from datasets import Dataset
+from hypothesis import given
+from hypothesis import strategies as st
+
+from emdr2_hf import InputError, load_passages, load_questions
+
+ROWS = [
+    {"id": "007", "title": "NA", "text": 'He said "café",\nthen left.'},
+    {"id": "1.50", "title": "", "text": "None"},
+]
+TSV = 'id\ttext\ttitle\n007\t"He said ""café"",\nthen left."\tNA\n1.50\tNone\t\n'
+SQUAD = {
+    "data": [
+        {
+            "title": "Red_fox",
+            "paragraphs": [
+                {
+                    "context": "It eats mice.",
+                    "qas": [
+                        {"id": "q1", "question": "What?", "answers": [{"text": "mice"}, {"text": "mice"}]},
+                        {"id": "q2", "question": "Why?", "answers": [], "is_impossible": True},
+                    ],
+                }
+            ],
+        }
+    ]
+}
+
+
+@pytest.fixture
+def write(tmp_path):
+    def save(content):
+        (tmp_path / "file.txt").write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / "file.txt"
+
+    return save
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        TSV,
+        TSV.replace("\t", ","),
+        TSV.replace("\t", ";"),
+        TSV.replace("\n", "\r\n"),
+        TSV.replace("id\ttext", "\n ID \tText") + "\t\t\n\n",
+        TSV.encode("utf-8-sig"),
+        TSV.encode("utf-16"),
+        gzip.compress(TSV.encode(), mtime=0),
+        json.dumps(ROWS, indent=1),
+        "\n".join(map(json.dumps, ROWS)).replace('"1.50"', "1.50"),
+    ],
+    ids=range(10),
+)
+def test_every_form_gives_the_strings_that_were_typed(write, content):
+    assert load_passages(write(content)).to_list() == ROWS
+
+
+def test_rows_in_memory():
+    assert load_passages(ROWS).to_list() == load_passages(Dataset.from_list(ROWS)).to_list() == ROWS
+    assert load_passages(["a", "b"])[1] == {"id": "1", "title": "", "text": "b"}
+
+
+def test_a_column_that_first_appears_late_is_kept():
+    passages = load_passages([{"text": "a"}] * 6000 + [{"text": "b", "team": "red"}])
+    assert (len(passages), passages[0]["team"], passages[6000]["team"]) == (6001, None, "red")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Who's there?\t['007', \"it's 1.50\"]\n",
+        'question,answers\nWho\'s there?,"[""007"", ""it\'s 1.50""]"\n',
+        '{"question": "Who\'s there?", "answer": ["007", "it\'s 1.50"]}',
+        '{"question": "Who\'s there?", "answers": {"text": ["007", "it\'s 1.50"]}}',
+    ],
+)
+def test_question_layouts(write, content):
+    assert load_questions(write(content)).to_list() == [{"question": "Who's there?", "answers": ["007", "it's 1.50"]}]
+
+
+def test_squad_gives_passages_and_questions(write):
+    path = write(json.dumps(SQUAD))
+    assert load_passages(path).to_list() == [{"id": "Red_fox-0", "title": "Red fox", "text": "It eats mice."}]
+    with pytest.warns(UserWarning, match="skipped 1"):
+        assert load_questions(path).to_list() == [{"question": "What?", "answers": ["mice"], "id": "q1"}]
+
+
+def test_a_cell_is_never_run_as_code(write):
+    assert load_questions(write("question\tanswer\nWhat?\t[1 + 1]\n"))[0]["answers"] == ["[1 + 1]"]
+
+
+@pytest.mark.parametrize(
+    ("load", "content", "message"),
+    [
+        (load_passages, "", "No rows"),
+        (load_passages, "id\ttext\n", "No rows"),
+        (load_passages, "id\ttext\n1\ta\n1\tb\n", "line 3: the id '1' was already used at .*line 2"),
+        (load_passages, "id\ttext\n1\ta\n2\n", "line 3: expected 2 cells"),
+        (load_passages, 'id\ttext\n1\t"cut', "line 2: broken quoting"),
+        (load_passages, "id\tprose\n1\ta\n", "no 'text' column"),
+        (load_passages, '{"text": "a"}\n{"text": "b', "line 2: not valid JSON"),
+        (load_passages, '{"text": "a"}\n{"text": " "}', "line 2: the text is empty"),
+        (load_passages, gzip.compress(TSV.encode(), mtime=0)[:-12], "cannot be read"),
+        (load_questions, "Who?\t['a']\nWhy?\t['b\n", "line 2: the list of answers is broken"),
+        (load_questions, "Who?\t[]\n", "line 1: the question has no answer"),
+    ],
+)
+def test_bad_files_name_the_place_and_cause(write, load, content, message):
+    with pytest.raises(InputError, match=message) as caught:
+        load(write(content))
+    assert "file.txt" in str(caught.value)
+
+
+@given(
+    texts=st.lists(st.text("ab \t\n,;\"'é[{", min_size=1).filter(str.strip), min_size=1, max_size=5),
+    delimiter=st.sampled_from("\t,;"),
+)
+def test_what_the_csv_module_writes_is_read_back(tmp_path_factory, texts, delimiter):
+    path = tmp_path_factory.getbasetemp() / "property.csv"
+    with path.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file, delimiter=delimiter).writerows([("id", "text"), *enumerate(texts)])
+    assert load_passages(path)["text"][:] == texts
+
+
+@pytest.mark.parametrize(
+    ("load", "name", "rows"),
+    [
+        (load_passages, "sleepqa/corpus.tsv", 7005),
+        (load_passages, "squad/dev.json", 2067),
+        (load_passages, "wikipedia/passages.tsv.gz", 50_000),
+        (load_questions, "sleepqa/train.csv", 4000),
+        (load_questions, "squad/dev.json", 10_570),
+        (load_questions, "formats/dpr-nq-dev.csv", 8757),
+        (load_questions, "formats/nq-open.jsonl", 1800),
+    ],
+)
+def test_public_files_load_whole(real_data, load, name, rows):
+    assert len(load(real_data / name)) == rows

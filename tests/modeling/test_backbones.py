@@ -1,0 +1,81 @@
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+
+from emdr2_hf import EMDR2ForOpenQA, EMDR2Retriever, InputError
+from tiny import ASKED, PASSAGES
+
+
+@pytest.mark.parametrize("name", ["bert", "distilbert", "mpnet", "xlm-roberta"])
+@pytest.mark.parametrize("pooling", ["cls", "mean"])
+def test_vectors_are_the_encoders_own_after_every_constructor(backbone, tmp_path, name, pooling):
+    stock = transformers.AutoModel.from_pretrained(backbone(name))
+    whole = EMDR2ForOpenQA.from_backbones(backbone(name), backbone("t5"), pooling=pooling)
+    tokenizer = whole.retriever.passage_tokenizer
+    states = [stock(**tokenizer(p["title"], p["text"], return_tensors="pt")).last_hidden_state[0] for p in PASSAGES]
+    expected = torch.stack([s[0] if pooling == "cls" else s.mean(0) for s in states]).detach()
+    whole.save_pretrained(tmp_path)
+    for retriever in (
+        whole.retriever,
+        EMDR2Retriever.from_backbones(backbone(name), pooling=pooling),
+        EMDR2Retriever.from_pretrained(tmp_path),
+        EMDR2ForOpenQA.from_pretrained(tmp_path).retriever,
+    ):
+        torch.testing.assert_close(retriever.embed_passages(PASSAGES), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_dprs_two_encoders_give_their_own_vectors(backbone):
+    retriever = EMDR2Retriever.from_backbones([backbone("dpr-question"), backbone("dpr-context")])
+    tokenizer, passage = retriever.passage_tokenizer, PASSAGES[0]
+    question_encoder = transformers.DPRQuestionEncoder.from_pretrained(backbone("dpr-question"))
+    context_encoder = transformers.DPRContextEncoder.from_pretrained(backbone("dpr-context"))
+    expected = question_encoder(**tokenizer(ASKED[0], return_tensors="pt")).pooler_output
+    torch.testing.assert_close(retriever.embed_questions(ASKED[0]), expected)
+    expected = context_encoder(**tokenizer(passage["title"], passage["text"], return_tensors="pt")).pooler_output
+    torch.testing.assert_close(retriever.embed_passages([passage]), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("minilm", (True, "mean", True, "{title}. {text}", 0.05, 128)), ("bert", (False, "cls", False, "pair", 4.0, 256))],
+)
+def test_defaults_follow_the_encoder(backbone, name, expected):
+    retriever = EMDR2Retriever.from_backbones(backbone(name))
+    keys = ("shared_towers", "pooling", "normalize", "passage_format", "retriever_temperature", "retriever_max_length")
+    assert tuple(getattr(retriever.config, key) for key in keys) == expected
+    assert (retriever.question_tower is retriever.passage_tower) == expected[0]
+
+
+def test_prompts_are_read_from_the_models_files(backbone, tmp_path):
+    shutil.copytree(backbone("minilm"), tmp_path, dirs_exist_ok=True)
+    prompts = {"prompts": {"query": "question: ", "document": "context: "}}
+    (tmp_path / "config_sentence_transformers.json").write_text(json.dumps(prompts))
+    prompted, bare = EMDR2Retriever.from_backbones(tmp_path), EMDR2Retriever.from_backbones(backbone("minilm"))
+    assert torch.equal(prompted.embed_questions("fox"), bare.embed_questions("question: fox"))
+    assert torch.equal(prompted.embed_passages(["fox"]), bare.embed_passages(["context: fox"]))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"topk": 3}, "Did you mean 'top_k'"),
+        ({"objective": "emdr3"}, "emdr2_token"),
+        ({"pooling": "max"}, "Known: cls, mean"),
+        ({"retriever_temperature": 0}, "above 0"),
+        ({"retriever_max_length": 9000}, "reads 512 tokens"),
+        ({"reader_template": "{question} {body}"}, "must hold"),
+        ({"low_memory": "no"}, "must be a bool"),
+        ({"reader": "bert"}, "must be a seq2seq model"),
+    ],
+)
+def test_bad_settings_name_their_cause(make_model, settings, message):
+    with pytest.raises(InputError, match=message):
+        make_model(**settings)
+
+
+def test_fp16_is_warned_of(make_model):
+    with pytest.warns(UserWarning, match="overflows in float16"):
+        make_model(passages=None, dtype="float16")

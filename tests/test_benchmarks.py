@@ -1,0 +1,48 @@
+"""The benchmarks compare like with like, and run. Their figures are not tested."""
+
+import sys
+
+import pytest
+import torch
+
+import approximate
+import operators
+import speed
+from contenders import Ours, Plain
+from tiny import ASKED, GOLD
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+@pytest.fixture
+def flags(backbone, files):
+    given = files | {"retriever": backbone("minilm"), "reader": backbone("flan"), "device": "cpu"}
+    return [f"--{name}={value}" for name, value in given.items()]
+
+
+def test_the_baseline_computes_our_loss(make_model, backbone):
+    ours, plain = Ours(make_model(prior_weight=0.0)), Plain(backbone("minilm"), backbone("flan"))
+    example = ASKED[0], ours.model.retrieve(ASKED[0], 6), GOLD[0]
+    torch.testing.assert_close(ours.loss(*example), plain.loss(*example))
+
+
+@linux
+def test_speed(flags, capsys, tmp_path):
+    speed.main([*flags, "--top-k", "2", "3", "--turns=1", f"--plot={tmp_path}/plot.png"])
+    assert "2 of 2 answers equal" in capsys.readouterr().out
+    assert (tmp_path / "plot.png").stat().st_size
+
+
+@linux
+def test_operators(flags, capsys, monkeypatch):
+    monkeypatch.setattr(operators, "best_rate", lambda: 100.0)
+    operators.main([*flags, "--top-k=2"])
+    assert "| matrix products |" in capsys.readouterr().out
+
+
+@linux
+def test_approximate_resumes(flags, capsys, tmp_path):
+    for count in (2, 3):
+        approximate.main([*flags, "--top-k=4", f"--count={count}", "--timed=1", f"--answers={tmp_path}/answers"])
+    assert "| 1.0 | 4.0 |" in capsys.readouterr().out
+    assert len((tmp_path / "answers").read_text().splitlines()) == 6
