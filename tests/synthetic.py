@@ -4,6 +4,7 @@ import numpy as np
 
 from emdr2_hf import load_passages
 from emdr2_hf.index.build import PassageEncoder, build_index
+from emdr2_hf.index.corpus import Corpus
 
 
 def clustered(count, width=16):
@@ -19,7 +20,7 @@ def index_of(vectors, on_embed=lambda rows: None, fingerprint="one", **options):
         on_embed(rows)
         return vectors[rows]
 
-    passages = load_passages([str(row) for row in range(len(vectors))]).data.table
+    passages = Corpus(load_passages([str(row) for row in range(len(vectors))]).data.table)
     return build_index(passages, PassageEncoder(embed, vectors.shape[1], {"weights": fingerprint}), **options)
 
 

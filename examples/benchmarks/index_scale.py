@@ -16,6 +16,7 @@ import numpy as np
 
 from emdr2_hf import PassageIndex, load_passages
 from emdr2_hf.index.build import PassageEncoder, build_index
+from emdr2_hf.index.corpus import Corpus
 from measure import hardware, measure, peak_bytes, table
 
 QUERIES, DEPTH, TURNS = 64, 50, 5
@@ -25,7 +26,7 @@ def build(folder: Path, width: int, dtype: str) -> list[float]:
     random = np.random.default_rng(0)
     encoder = PassageEncoder(lambda _, texts: random.random((len(texts), width), np.float32) - 0.5, width, {})
     options = {"path": folder / "index", "dtype": dtype, "progress": False}
-    cost = measure(lambda: build_index(load_passages(folder / "passages.jsonl").data.table, encoder, **options))
+    cost = measure(lambda: build_index(Corpus(load_passages(folder / "passages.jsonl").data.table), encoder, **options))
     return [cost.seconds, peak_bytes() / 1e9]
 
 

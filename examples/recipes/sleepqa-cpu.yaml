@@ -4,6 +4,7 @@ retriever: sentence-transformers/all-MiniLM-L6-v2
 reader: google/flan-t5-small
 objective: emdr2
 top_k: 8
+split: never # the published passages, so that recall compares with published figures
 
 batch_size: 8
 max_steps: 100

@@ -1,7 +1,9 @@
 """The errors that the package raises for input it cannot use."""
 
 import difflib
+import importlib
 from collections.abc import Iterable
+from typing import Any
 
 
 class InputError(ValueError):
@@ -23,3 +25,11 @@ def require_known(kind: str, name: object, known: Iterable[str]) -> None:
         close = difflib.get_close_matches(str(name), names, n=1)
         hint = f" Did you mean {close[0]!r}?" if close else ""
         raise InputError(f"Unknown {kind} {name!r}.{hint} Known: {', '.join(names)}.")
+
+
+def import_extra(module: str, extra: str) -> Any:
+    """Import an optional dependency, or say how to get it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(f"This needs {module}: install emdr2_hf with its {extra!r} extra. ({error})") from error

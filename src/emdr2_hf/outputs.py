@@ -1,6 +1,7 @@
 """What the models return."""
 
-from dataclasses import asdict, dataclass, field
+import math
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -9,25 +10,52 @@ from transformers.utils import ModelOutput
 
 @dataclass(frozen=True, kw_only=True)
 class Passage:
-    """A passage. `score` is its inner product with the question, or None if it was not retrieved."""
+    """A passage, and its part in a result.
+
+    Attributes:
+        score: the retriever's score for the question; None if the passage was not retrieved.
+        reliance: in an answer's passages, how much the reader relied on this one. The shares add up to 1.
+        answer_offsets: in an answer's passages, each (start, end) at which `text` holds the answer.
+    """
 
     id: str
     title: str
     text: str
     score: float | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
+    reliance: float | None = None
+    answer_offsets: tuple[tuple[int, int], ...] = ()
+    _neighbors: tuple[str, str] = field(default=("", ""), repr=False)  # the text before and after, for the reader
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values that `json.dumps` accepts."""
+        return {name: _plain(value) for name, value in vars(self).items() if not name.startswith("_")}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Answer:
-    """An answer, its log-probability under the reader, and the passages read, in retrieval order."""
+    """An answer, its log-probability under the reader, and the passages read, in retrieval order.
 
-    text: str
+    `text` is None if the model declined, because the score is below `min_score`.
+    """
+
+    text: str | None
     score: float
     passages: list[Passage]
 
     def to_dict(self) -> dict[str, Any]:
-        return {"answer": self.text, "score": self.score, "passages": [asdict(p) for p in self.passages]}
+        """Plain values that `json.dumps` accepts."""
+        return {"answer": self.text, "score": _plain(self.score), "passages": [p.to_dict() for p in self.passages]}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if value is None or isinstance(value, str | int) else str(value)
 
 
 @dataclass

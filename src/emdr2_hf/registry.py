@@ -1,6 +1,7 @@
 """Plug-ins by name. A config stores the name, never an import path."""
 
 from collections.abc import Callable
+from importlib.metadata import entry_points
 from typing import Any, Generic, TypeVar
 
 from emdr2_hf.errors import InputError, require_known
@@ -10,10 +11,14 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Registry(Generic[T]):
-    """The plug-ins of one kind. `build` turns a registered function and its options into the stored entry."""
+    """The plug-ins of one kind: those registered by decorator, and the entry points in `emdr2_hf.<group>`.
 
-    def __init__(self, kind: str, build: Callable[..., T]) -> None:
+    `build` turns a registered function and its options into the stored entry.
+    """
+
+    def __init__(self, kind: str, group: str, build: Callable[..., T] = lambda function: function) -> None:
         self._kind = kind
+        self._group = f"emdr2_hf.{group}"
         self._build = build
         self._entries: dict[str, T] = {}
 
@@ -25,14 +30,25 @@ class Registry(Generic[T]):
         def decorate(function: F) -> F:
             if name in self._entries:
                 raise InputError(f"The {self._kind} name {name!r} is taken.")
+            if not callable(function):
+                raise InputError(f"The {self._kind} {name!r} must be a function, not {function!r:.60}.")
             self._entries[name] = self._build(function, **options)
             return function
 
         return decorate
 
     def names(self) -> list[str]:
-        return sorted(self._entries)
+        return sorted({*self._entries, *entry_points(group=self._group).names})
 
     def get(self, name: str) -> T:
-        require_known(self._kind, name, self._entries)
+        """The plug-in of that name. An entry point is imported only when it is asked for."""
+        if name not in self._entries:
+            require_known(self._kind, name, self.names())
+            point = entry_points(group=self._group)[name]
+            try:
+                function = point.load()
+            except (ImportError, AttributeError) as error:
+                raise InputError(f"The {self._kind} {name!r} cannot be loaded from {point.value}: {error}") from error
+            if name not in self._entries:  # its module may have used the decorator, to give options
+                self.register(name)(function)
         return self._entries[name]

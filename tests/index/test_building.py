@@ -87,8 +87,8 @@ def test_hits_keep_their_metadata(model):
 
 
 def test_passages_that_the_retriever_cuts_are_reported(model):
-    with pytest.warns(UserWarning, match="1 of the 2 passages"):
-        model.index_passages(["so " * 500, "The fox."])
+    with pytest.warns(UserWarning, match="1 passages exceed the retriever's 128 tokens"):
+        model.index_passages(["so " * 200, "The fox."], split="never")
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from emdr2_hf.modeling import chunks, dropout, reader, t5_kernels
+from emdr2_hf.modeling import chunks, dropout, evidence, t5_kernels
 from plain import assert_same_gradients
 from tiny import ASKED, GOLD, PASSAGES
 
@@ -10,7 +10,7 @@ from tiny import ASKED, GOLD, PASSAGES
 @pytest.fixture
 def small_chunks(monkeypatch):
     monkeypatch.setattr(chunks, "_CPU_CHUNK", (2000, 0.88))
-    monkeypatch.setattr(reader, "_CPU_LOGITS_AT_ONCE", 2000)
+    monkeypatch.setattr(evidence, "_CPU_LOGITS_AT_ONCE", 2000)
 
 
 def step(model, answers=GOLD[:3]):
@@ -62,8 +62,8 @@ def test_short_answers_need_no_keys_or_values_of_the_evidence(model):
         for linear in (block.layer[1].EncDecAttention.k, block.layer[1].EncDecAttention.v):
             linear.register_forward_hook(lambda *_: calls.append(1))
     step(model, ["corn"] * 3)
-    model.answer(ASKED[:2], max_new_tokens=6)
-    model.generate(**model.prepare(ASKED[:2]), num_beams=3)
+    model.answer(ASKED[:2])
+    model.answer(ASKED[:2], num_beams=3)
     assert not calls
     model.config.fast_path = False
     model.answer(ASKED[0])

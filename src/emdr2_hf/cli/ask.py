@@ -21,8 +21,4 @@ def run(flags: argparse.Namespace) -> None:
     with running(load_model(flags), flags) as model:
         answers = model.answer(questions, **options)
     for question, answer in zip(questions, answers, strict=True):
-        print(
-            json.dumps(answer.to_dict(), ensure_ascii=False, default=str)
-            if flags.json
-            else answer_text(question, answer)
-        )
+        print(json.dumps(answer.to_dict(), ensure_ascii=False) if flags.json else answer_text(question, answer))

@@ -3,11 +3,13 @@
 import argparse
 from pathlib import Path
 
-from emdr2_hf.cli.loading import add_device_flags, running
+from emdr2_hf.cli.loading import add_columns_flag, add_device_flags, running
 from emdr2_hf.cli.options import add_flags, given, setting_fields
+from emdr2_hf.data.columns import column_pairs
 from emdr2_hf.data.passages import load_passages
 from emdr2_hf.errors import InputError
 from emdr2_hf.index.passage_index import INDEX_FOLDER
+from emdr2_hf.modeling.lengths import SPLITS
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
 
 
@@ -15,12 +17,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", help="saved EMDR2 model, in place of --retriever and --reader")
     parser.add_argument("--retriever", nargs="+", help="encoder, or a question and a passage encoder")
     parser.add_argument("--reader", help="seq2seq model")
-    parser.add_argument("--passages", required=True, help="file of passages")
+    parser.add_argument("--passages", required=True, help="file, folder or Hub data set of passages or documents")
+    add_columns_flag(parser, "passage")
+    parser.add_argument(
+        "--split", default="auto", choices=SPLITS, help="auto splits the documents that an encoder would cut"
+    )
     parser.add_argument("--output-dir", required=True, type=Path, help="folder to write; an interrupted build resumes")
     parser.add_argument("--index-only", action="store_true", help="write the index alone, without the model")
     parser.add_argument("--dtype", default="float32", choices=("float32", "float16"), help="of the stored vectors")
     parser.add_argument("--factory", help="hnsw, ivfpq or a faiss factory string, for approximate search")
     parser.add_argument("--search-parameters", help="for such an index, as in nprobe=64 or efSearch=256")
+    parser.add_argument("--backend", help="a plug-in that searches the stored vectors")
     add_device_flags(parser)
     add_flags(parser.add_argument_group("model settings (see docs/reference.md)"), setting_fields())
 
@@ -32,12 +39,12 @@ def run(flags: argparse.Namespace) -> None:
     in_place = flags.model and Path(flags.model).resolve() == folder.resolve()
     if (folder / "config.json").exists() and not in_place:
         raise InputError(f"{folder} already holds a model. Choose another --output-dir, or name it as --model too.")
-    passages = load_passages(flags.passages)
+    passages = load_passages(flags.passages, columns=column_pairs(flags.passage_columns))
     if flags.model:
         model = EMDR2ForOpenQA.from_pretrained(flags.model, index=False, **settings)
     else:
         model = EMDR2ForOpenQA.from_backbones(flags.retriever, flags.reader, **settings)
-    kind = {"dtype": flags.dtype, "factory": flags.factory, "search_parameters": flags.search_parameters}
+    kind = {name: getattr(flags, name) for name in ("split", "dtype", "factory", "search_parameters", "backend")}
     with running(model, flags):
         index = model.index_passages(passages, path=folder if flags.index_only else folder / INDEX_FOLDER, **kind)
     if not flags.index_only:

@@ -8,7 +8,9 @@ from emdr2_hf.cli.options import add_flags, given, setting_fields
 from emdr2_hf.modeling.devices import PRECISIONS, autocast, pick_device, pick_precision
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
 
-_ANSWER_SETTINGS = setting_fields(["top_k", "passage_mass", "prior_weight", "max_answer_length"])
+_ANSWER_SETTINGS = setting_fields(
+    ["top_k", "passage_mass", "prior_weight", "max_answer_length", "decoding", "min_score"]
+)
 
 
 def add_device_flags(parser: argparse.ArgumentParser) -> None:
@@ -16,8 +18,13 @@ def add_device_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--precision", default="auto", choices=PRECISIONS, help="auto is bf16 on a GPU that has it")
 
 
-def add_model_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="folder or Hub repository of a saved model")
+def add_columns_flag(parser: argparse.ArgumentParser, kind: str) -> None:
+    example = {"passage": "text=body id=key", "question": "answers=gold"}[kind]
+    parser.add_argument(f"--{kind}-columns", nargs="+", metavar="NAME", help=f"their names, as in {example}")
+
+
+def add_model_flags(parser: argparse.ArgumentParser, optional: bool = False) -> None:
+    parser.add_argument("model", nargs="?" if optional else None, help="folder or Hub repository of a saved model")
     parser.add_argument("--index", help="use this index in place of the model's own")
     parser.add_argument("--accept-index-mismatch", action="store_true", help="use an index that another encoder made")
     add_device_flags(parser)
@@ -32,8 +39,11 @@ def running(model: EMDR2ForOpenQA, flags: argparse.Namespace) -> Iterator[EMDR2F
         yield model.to(device)
 
 
-def load_model(flags: argparse.Namespace) -> EMDR2ForOpenQA:
-    options = {"index": flags.index, "accept_index_mismatch": flags.accept_index_mismatch}
+def load_model(flags: argparse.Namespace, own_index: bool = True) -> EMDR2ForOpenQA:
+    options = {
+        "index": flags.index or (None if own_index else False),
+        "accept_index_mismatch": flags.accept_index_mismatch,
+    }
     model: EMDR2ForOpenQA = EMDR2ForOpenQA.from_pretrained(
         flags.model, **options, **given(vars(flags), _ANSWER_SETTINGS)
     )

@@ -10,10 +10,10 @@ from typing import Any
 import transformers
 from tqdm.auto import tqdm
 
-from emdr2_hf.cli import ask, demo, evaluate, index, train
+from emdr2_hf.cli import ask, demo, evaluate, index, pretrain, train
 from emdr2_hf.errors import InputError
 
-_COMMANDS = {"demo": demo, "index": index, "train": train, "evaluate": evaluate, "ask": ask}
+_COMMANDS = {module.__name__.rpartition(".")[2]: module for module in (demo, index, train, pretrain, evaluate, ask)}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

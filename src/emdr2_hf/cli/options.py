@@ -20,13 +20,13 @@ def setting_fields(names: Iterable[str] = EMDR2Config.settings) -> list[Field[An
     return [_CONFIG_FIELDS[name] for name in names]
 
 
-def add_flags(parser: Any, options: Iterable[Field[Any]]) -> None:
+def add_flags(parser: Any, options: Iterable[Field[Any]], defaults: dict[str, Any] | None = None) -> None:
     """A flag for each field. One that is not given is absent from the parsed namespace."""
     for option in options:
         kind, many = _kind(option)
         text = option.metadata.get("help")
         if text and option.default is not None:
-            text += f" (default: {option.default})"
+            text += f" (default: {(defaults or {}).get(option.name, option.default)})"
         shape: dict[str, Any] = {
             "type": kind,
             "nargs": "*" if many else None,

@@ -1,5 +1,6 @@
 """Objectives give the retriever's loss from the reader's opinion of each passage."""
 
+import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ from torch import Tensor
 from emdr2_hf.errors import InputError, require_known
 from emdr2_hf.registry import Registry
 
-NEEDS = ("fused_loss", "passage_likelihoods", "passage_likelihoods_with_grad")
+NEEDS = ("fused_loss", "passage_likelihoods", "passage_likelihoods_with_grad", "attention_logits")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,15 +26,22 @@ class ObjectiveInput:
     passage_mask: Tensor
     answer_mask: Tensor
     _token_log_probs: Tensor | None
+    _attention_logits: Tensor | None = None
     _num_questions: int
     _num_answer_tokens: int | Tensor
 
     @property
     def token_log_probs(self) -> Tensor:
         """log p(answer token | question, passage k alone), [questions, K, tokens]; 0 where either is absent."""
-        if self._token_log_probs is None:
-            raise InputError('To use token_log_probs, register the objective with "passage_likelihoods" in needs.')
-        return self._token_log_probs
+        return _needed(self._token_log_probs, "passage_likelihoods")
+
+    @property
+    def attention_logits(self) -> Tensor:
+        """The reader's cross-attention logit for each passage, [questions, K], without gradient; 0 where absent.
+
+        It is taken at the first answer token, before the prior is added, and averaged over layers, heads and tokens.
+        """
+        return _needed(self._attention_logits, "attention_logits")
 
     def question_mean(self, values: Tensor) -> Tensor:
         """This batch's share of the mean of `values` [questions] over the global batch."""
@@ -42,6 +50,12 @@ class ObjectiveInput:
     def token_mean(self, values: Tensor) -> Tensor:
         """This batch's share of the mean of `values` [questions, tokens] over the global batch's answer tokens."""
         return values.masked_fill(~self.answer_mask, 0).sum() / self._num_answer_tokens
+
+
+def _needed(value: Tensor | None, need: str) -> Tensor:
+    if value is None:
+        raise InputError(f"The objective uses what it did not ask for: register it with {need!r} in needs.")
+    return value
 
 
 @dataclass(frozen=True)
@@ -56,9 +70,10 @@ class Objective:
             require_known("need", need, NEEDS)
 
 
-objectives: Registry[Objective] = Registry("objective", Objective)
+objectives: Registry[Objective] = Registry("objective", "objectives", Objective)
 
 
+@objectives.register("rag_sequence", needs=["passage_likelihoods_with_grad"])
 @objectives.register("emdr2")
 def marginal_per_answer(batch: ObjectiveInput) -> Tensor:
     """Equation 6 of the paper: -log sum_k p(answer | passage k) p(passage k)."""
@@ -66,8 +81,34 @@ def marginal_per_answer(batch: ObjectiveInput) -> Tensor:
     return -batch.question_mean(joint.logsumexp(1))
 
 
+@objectives.register("rag_token", needs=["passage_likelihoods_with_grad"])
 @objectives.register("emdr2_token")
 def marginal_per_token(batch: ObjectiveInput) -> Tensor:
     """What the authors' code runs: the sum over passages is taken for each answer token."""
     joint = batch.token_log_probs + batch.retrieval_log_probs.unsqueeze(-1)
     return -batch.token_mean(joint.logsumexp(1))
+
+
+@objectives.register("distillation")
+def distil_likelihoods(batch: ObjectiveInput) -> Tensor:
+    """The paper's second alternative: imitate the softmax of the length-averaged likelihoods."""
+    return _divergence(batch, batch.token_log_probs.sum(-1) / batch.answer_mask.sum(-1, keepdim=True))
+
+
+@objectives.register("attention", needs=["fused_loss", "attention_logits"])
+def distil_attention(batch: ObjectiveInput) -> Tensor:
+    """FiD-KD: imitate the softmax of the reader's attention logits."""
+    return _divergence(batch, batch.attention_logits)
+
+
+@objectives.register("uniform", needs=["fused_loss"])
+def all_passages_alike(batch: ObjectiveInput) -> Tensor:
+    """The paper's first alternative, -sum_k log p(passage k): a control that is expected to harm the retriever."""
+    return -batch.question_mean(batch.retrieval_log_probs.masked_fill(~batch.passage_mask, 0).sum(1))
+
+
+def _divergence(batch: ObjectiveInput, teacher_logits: Tensor) -> Tensor:
+    """KL(teacher || retriever)."""
+    teacher = teacher_logits.masked_fill(~batch.passage_mask, -math.inf).log_softmax(1)
+    log_ratio = (teacher - batch.retrieval_log_probs).masked_fill(~batch.passage_mask, 0)
+    return batch.question_mean((teacher.exp() * log_ratio).sum(1))

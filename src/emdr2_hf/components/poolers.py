@@ -6,7 +6,7 @@ from torch import Tensor
 
 from emdr2_hf.registry import Registry
 
-poolers: Registry[Callable[[Tensor, Tensor], Tensor]] = Registry("pooling", lambda function: function)
+poolers: Registry[Callable[[Tensor, Tensor], Tensor]] = Registry("pooling", "poolers")
 
 
 @poolers.register("cls")

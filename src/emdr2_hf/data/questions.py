@@ -1,57 +1,121 @@
 """Loading questions and their gold answers."""
 
+import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from datasets import Dataset
 
-from emdr2_hf.data.records import Source, as_text, describe, parse_list, read_records, required_text
+from emdr2_hf.data.cells import as_text, optional_text, parse_list, required_text
+from emdr2_hf.data.columns import Columns
+from emdr2_hf.data.limits import require_question_length
+from emdr2_hf.data.records import Record, Source, describe, read_records, with_split
 from emdr2_hf.data.tables import build_dataset
 from emdr2_hf.errors import InputError
 
+_USUAL = {
+    "question": ("questions", "query", "input", "question_text"),
+    "answers": ("answer", "golden_answers", "gold_answers", "gold_answer", "answer_text", "output"),
+    "id": ("_id", "qid", "question_id", "questionid"),
+    "target": (),
+    "ctxs": (),
+}
 
-def load_questions(source: Source) -> Dataset:
+
+def load_questions(source: Source, *, columns: Mapping[str, str] | None = None, split: str | None = None) -> Dataset:
     """Read questions into a `Dataset` with `question` and `answers`, a list of strings.
 
-    `id`, `target` and `ctxs` are kept where the source has them. `source` is a file (DPR's header-less layout,
-    TSV or CSV with a header, JSON Lines, a JSON list or SQuAD JSON, gzipped or not), a `Dataset`, or a list of dicts.
+    `id`, `target` and `ctxs` are kept where the source has them. The arguments are those of `load_passages`.
     """
-    skipped = 0
+    source, skipped, asked = with_split(source, split), 0, dict[str, tuple[str, str]]()
 
     def rows() -> Iterator[dict[str, Any]]:
         nonlocal skipped
-        for place, row in read_records(source, bare="question", squad=lambda _a, _n, paragraph: paragraph["qas"]):
-            if row.get("is_impossible") is True:
+        for place, row in _records(source, Columns(_USUAL, columns)):
+            if row.get("is_impossible") is True or row.get("answers") == {"text": [], "answer_start": []}:
                 skipped += 1
                 continue
-            question = {"question": required_text(place, row, "question"), "answers": _answers(place, row)}
-            question |= {
-                key: as_text(place, key, row[key]) for key in ("id", "target") if row.get(key) not in (None, "")
-            }
-            yield question | ({"ctxs": row["ctxs"]} if "ctxs" in row else {})
+            question = _question(place, row)
+            if "id" in question:
+                first, text = asked.setdefault(question["id"], (place, question["question"]))
+                if text != question["question"]:  # TriviaQA repeats a question, with its id, for each kind of evidence
+                    raise InputError(f"{place}: the id {question['id']!r} was already used at {first}.")
+            yield question
 
-    dataset = build_dataset(describe(source), rows())
-    if skipped:
-        warnings.warn(f"{describe(source)}: skipped {skipped} questions marked as unanswerable.", stacklevel=2)
-    return dataset
+    try:
+        return build_dataset(describe(source), rows())
+    finally:
+        if skipped:
+            warnings.warn(f"{describe(source)}: skipped {skipped:,} questions marked as unanswerable.", stacklevel=2)
 
 
-def _answers(place: str, row: dict[str, Any]) -> list[str]:
-    column = next((name for name in ("answers", "answer") if row.get(name) is not None), None)
-    if column is None:
-        raise InputError(f"{place}: no value under 'answers' or 'answer'. The columns are: {', '.join(row):.200}.")
-    value = row[column]
+def clean_contexts(place: str, contexts: Any) -> list[dict[str, Any]]:
+    """Pre-retrieved passages, each with the same keys."""
+    contexts = parse_list(contexts) if isinstance(contexts, str) else [] if contexts is None else contexts
+    if not isinstance(contexts, list) or not all(isinstance(context, dict | str) for context in contexts):
+        raise InputError(f"{place}: ctxs must be a list of passages, each with a text.")
+    cleaned = []
+    for number, context in enumerate(contexts):
+        where, row = f"{place}, passage {number + 1}", {"text": context} if isinstance(context, str) else context
+        identifier = optional_text(where, row, "id") or optional_text(where, row, "passage_id") or str(number)
+        cleaned.append(
+            {"id": identifier, "text": required_text(where, row, "text")}
+            | {name: optional_text(where, row, name) for name in ("title", "before", "after")}
+            | {name: _number(where, name, row.get(name)) for name in ("score", "logit")}
+        )
+    return cleaned
+
+
+def _records(source: Source, columns: Columns) -> Iterator[Record]:
+    for place, row in read_records(source, columns):
+        if "qas" in row and "question" not in row:  # a paragraph of SQuAD
+            yield from ((f"{place}, {where}", inner) for where, inner in read_records(list(row["qas"]), columns))
+        else:
+            yield place, row
+
+
+def _question(place: str, row: dict[str, Any]) -> dict[str, Any]:
+    text = required_text(place, row, "question")
+    require_question_length(f"{place}: the question", text)
+    if "answers" not in row:
+        raise InputError(f"{place}: no 'answers' column. The columns are: {', '.join(row):.200}.")
+    value, target = row["answers"], optional_text(place, row, "target")
     if isinstance(value, dict):
-        value = value.get("text", value)
+        value = {str(key).lower(): item for key, item in value.items()}
+        if "value" in value:  # TriviaQA: the answer that a person wrote, and its other names
+            target, value = (
+                target or optional_text(place, value, "value"),
+                [value["value"], *(value.get("aliases") or ())],
+            )
+        else:
+            value = value.get("text", [value])
+    question = {"question": text, "answers": _answers(place, value)}
+    question |= {name: found for name, found in (("id", optional_text(place, row, "id")), ("target", target)) if found}
+    return question | ({"ctxs": clean_contexts(place, row["ctxs"])} if "ctxs" in row else {})
+
+
+def _answers(place: str, value: Any) -> list[str]:
     if isinstance(value, str):
         listed = parse_list(value)
         if listed is None and value.lstrip().startswith(("['", '["')):
             raise InputError(f"{place}: the list of answers is broken or cut short: {value!r:.80}.")
         value = value if listed is None else listed
     items = value if isinstance(value, list | tuple) else [value]
-    texts = [as_text(place, "an answer", item.get("text") if isinstance(item, dict) else item) for item in items]
-    answers = [text for text in dict.fromkeys(texts) if text.strip()]
+    # SQuAD has "text". KILT has "answer", and entries with only a source.
+    found = (item.get("text", item.get("answer")) if isinstance(item, dict) else item for item in items)
+    answers = [
+        text for text in dict.fromkeys(as_text(place, "an answer", a) for a in found if a is not None) if text.strip()
+    ]
     if not answers:
         raise InputError(f"{place}: the question has no answer.")
     return answers
+
+
+def _number(place: str, name: str, value: Any) -> float | None:
+    try:
+        if value is None or math.isfinite(number := float(value)):
+            return None if value is None else number
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise InputError(f"{place}: the {name} must be a finite number, not {value!r:.60}.")

@@ -5,7 +5,7 @@ import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,10 @@ import pyarrow as pa
 from datasets import Dataset
 from datasets.table import InMemoryTable, MemoryMappedTable
 
+from emdr2_hf.data.cells import TypedFloat, as_text
 from emdr2_hf.errors import InputError
 
-_BATCH_ROWS = 5000
+BATCH_ROWS = 5000
 
 
 def as_dataset(table: pa.Table) -> Dataset:
@@ -39,15 +40,18 @@ def no_progress_bars() -> Iterator[None]:
 
 def build_dataset(name: str, rows: Iterable[dict[str, Any]]) -> Dataset:
     """A dataset with every column that any row has. Beyond one batch of rows it is mapped from a temporary file."""
-    batches = _batches(name, iter(rows))
+    return join_tables(name, _batches(name, iter(rows)))
+
+
+def join_tables(name: str, batches: Iterator[pa.Table]) -> Dataset:
     first = next(batches, None)
     if first is None:
         raise InputError(f"No rows found in {name}.")
     try:
-        if len(first) < _BATCH_ROWS:
+        if (second := next(batches, None)) is None:
             return as_dataset(first)
         # A later batch may bring a new column or a wider type, so the schema is known only at the end.
-        parts = [_spill([first], first.schema), *(_spill([batch], batch.schema) for batch in batches)]
+        parts = [_spill([batch], batch.schema) for batch in chain([first, second], batches)]
         schema = pa.unify_schemas([read_table(part).schema for part in parts], promote_options="permissive")
         path = _spill(_widened(parts, schema), schema)
         for part in parts:
@@ -70,14 +74,22 @@ def write_tables(path: Path, tables: Iterable[pa.Table], schema: pa.Schema) -> N
 
 
 def _batches(name: str, rows: Iterator[dict[str, Any]]) -> Iterator[pa.Table]:
-    while batch := list(islice(rows, _BATCH_ROWS)):
+    while batch := list(islice(rows, BATCH_ROWS)):
         columns = {}
         for column in dict.fromkeys(key for row in batch for key in row):
             try:
-                columns[column] = pa.array([row.get(column) for row in batch])
+                columns[column] = _array([row.get(column) for row in batch])
             except (pa.ArrowException, OverflowError, UnicodeError) as error:
                 raise InputError(f"{name}: the values of column {column!r} are not of one type ({error}).") from None
         yield pa.table(columns)
+
+
+def _array(values: list[Any]) -> pa.Array:
+    """A column that mixes text and numbers, as JSON may, holds them all as typed."""
+    kinds = set(map(type, values)) - {type(None)}
+    if len(kinds) > 1 and str in kinds and kinds <= {str, int, float, TypedFloat}:
+        values = [None if value is None or value != value else as_text("", "", value) for value in values]
+    return pa.array(values)
 
 
 def _widened(parts: list[Path], schema: pa.Schema) -> Iterator[pa.Table]:

@@ -1,5 +1,6 @@
 """Scores and answers as text for a terminal."""
 
+import re
 from collections.abc import Mapping
 
 from emdr2_hf.outputs import Answer
@@ -21,8 +22,9 @@ def score_table(corner: str, rows: Mapping[str, Mapping[str, float]]) -> str:
 
 def answer_text(question: str, answer: Answer) -> str:
     """An answer and its best sources, each with its id and retrieval score."""
-    lines = [f"Q: {question}", f"A: {answer.text}   (log-probability {answer.score:.2f})"]
+    said = "(declined)" if answer.text is None else answer.text
+    lines = [f"Q: {question}", f"A: {said}   (log-probability {answer.score:.2f})"]
     for passage in answer.passages[:_SOURCES_SHOWN]:
         text = " ".join(f"{passage.title}: {passage.text}".removeprefix(": ").split())
         lines.append(f"   [{passage.id}] {passage.score:.2f}  {text if len(text) <= 140 else text[:137] + '...'}")
-    return "\n".join(lines) + "\n"
+    return "".join(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", line) + "\n" for line in lines)  # no terminal commands

@@ -8,46 +8,72 @@ from datasets import Dataset
 from tqdm.auto import tqdm
 
 from emdr2_hf import metrics
+from emdr2_hf.evaluation.contexts import context_passages
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
+from emdr2_hf.modeling.reader_inputs import NO_PASSAGE
+from emdr2_hf.modeling.retrieval import Retrieval
+from emdr2_hf.outputs import Answer, Passage
 
 RECALL_DEPTHS = (1, 5, 20)
-_QUESTIONS_AT_ONCE = 8
+_READ_AT_ONCE, _SEARCHED_AT_ONCE = 8, 256  # questions
 
 
 @dataclass(frozen=True)
 class Prediction:
-    answer: str
-    ranked_texts: list[str]
+    """`answer` is None without a reader, and `ranked` without retrieval."""
+
+    answer: Answer | None
+    ranked: list[Passage] | None
 
 
 def metric_names(depths: Sequence[int] = RECALL_DEPTHS) -> list[str]:
     return ["exact_match", "f1", *(f"recall@{k}" for k in depths)]
 
 
-def evaluate_model(
-    model: EMDR2ForOpenQA,
+def predict(
+    model: EMDR2ForOpenQA | None,
+    retrieval: Retrieval | None,
     questions: Dataset,
-    depths: Sequence[int] = RECALL_DEPTHS,
+    depth: int = max(RECALL_DEPTHS),
     *,
     progress: bool = True,
-    map_batches: Callable[[Callable[[Any], Any], Any], Any] = map,
-) -> dict[str, float]:
-    """Exact match, F1 and recall@k, from 0 to 1. `map_batches` may share the batches among processes."""
-    texts, gold, top_k = list(questions["question"]), list(questions["answers"]), model.config.top_k
+    share: Callable[[Callable[[Any], Any], Any], Any] = map,
+) -> list[Prediction]:
+    """Rank at least `depth` passages and answer. Without `retrieval`, the questions' `ctxs` are read, if any.
 
-    def predict(batch: list[str]) -> list[Prediction]:
-        ranked = model.retrieve(batch, top_k=max(top_k, *depths))
-        answers = model.answer(batch, top_k=top_k, passages=ranked)
-        return [Prediction(a.text, [p.text for p in hits]) for a, hits in zip(answers, ranked, strict=True)]
+    `share` may spread the reading over processes, all of which then make this call.
+    """
+    texts, top_k = list(questions["question"]), model.config.top_k if model else 0
+    ranked: list[Any] = [None] * len(texts)
+    if retrieval is not None:
+        parts = (texts[start : start + _SEARCHED_AT_ONCE] for start in range(0, len(texts), _SEARCHED_AT_ONCE))
+        hits = (found for part in parts for found in retrieval.find(part, [max(top_k, depth)] * len(part)))
+        ranked = [retrieval.passages(found) for found in hits]
+    elif model and top_k:
+        ranked = [context_passages(contexts or [], model.retriever._temperature) for contexts in questions["ctxs"]]
+    if model is None:
+        return [Prediction(None, passages) for passages in ranked]
 
-    batches = [texts[start : start + _QUESTIONS_AT_ONCE] for start in range(0, len(texts), _QUESTIONS_AT_ONCE)]
-    predictions: list[Prediction] = []
+    def read(start: int) -> list[Answer]:
+        part = slice(start, start + _READ_AT_ONCE)
+        groups = [passages or [NO_PASSAGE] for passages in ranked[part]]
+        return model.answer(texts[part], top_k=top_k, passages=groups)
+
+    answers: list[Answer] = []
     with tqdm(total=len(texts), desc="Evaluating", unit="question", leave=False, disable=not progress) as bar:
-        for part in map_batches(predict, batches):
-            predictions += part
-            bar.update(len(part))
-    answers = [prediction.answer for prediction in predictions]
-    scores: dict[str, float] = metrics.ExactMatch().compute(predictions=answers, references=gold)
-    scores |= metrics.F1().compute(predictions=answers, references=gold)
-    scores |= metrics.RecallAtK().compute(predictions=[p.ranked_texts for p in predictions], references=gold, k=depths)
+        for found in share(read, range(0, len(texts), _READ_AT_ONCE)):
+            answers += found
+            bar.update(len(found))
+    return [Prediction(*pair) for pair in zip(answers, ranked, strict=True)]
+
+
+def score(predictions: list[Prediction], questions: Dataset, depths: Sequence[int] = RECALL_DEPTHS) -> dict[str, float]:
+    """Exact match and F1 if there are answers, and recall@k if there is a ranking; from 0 to 1."""
+    gold, scores = list(questions["answers"]), dict[str, float]()
+    # A declined answer is wrong, even against a gold answer that normalises to nothing.
+    if answers := ["\0" if p.answer.text is None else p.answer.text for p in predictions if p.answer]:
+        scores |= metrics.ExactMatch().compute(predictions=answers, references=gold)
+        scores |= metrics.F1().compute(predictions=answers, references=gold)
+    if rankings := [[hit.text for hit in p.ranked[: max(depths)]] for p in predictions if p.ranked is not None]:
+        scores |= metrics.RecallAtK().compute(predictions=rankings, references=gold, k=depths)
     return scores

@@ -1,17 +1,36 @@
 """Model cards."""
 
+import json
+import re
 from collections.abc import Iterable
 
-from huggingface_hub import ModelCardData
+from huggingface_hub import EvalResult, ModelCardData
+
+_PASSAGE = "Refunds are approved by the duty manager."
+_USES = {
+    "EMDR2ForOpenQA": f"""if model.index is None:  # passages are uploaded only on request
+    model.index_passages(["{_PASSAGE}"])
+print(model.answer("Who approves refunds?").text)""",
+    "EMDR2Retriever": f"""passages = model.embed_passages(["{_PASSAGE}"])
+print(model.embed_questions("Who approves refunds?") @ passages.T)""",
+    "EMDR2FiDReader": f"""inputs = model.prepare("Who approves refunds?", ["{_PASSAGE}"])
+print(model.tokenizer.batch_decode(model.generate(**inputs), skip_special_tokens=True))""",
+}
 
 
-def model_card(class_name: str, base_models: Iterable[str], sections: str = "") -> str:
-    """The text of a README.md for a saved model, with the Hub's metadata."""
+def model_card(
+    class_name: str, name: str, base_models: Iterable[str], sections: str = "", results: list[EvalResult] | None = None
+) -> str:
+    """The text of a README.md, with the Hub's metadata. `name` is the model's repository or folder."""
     bases = list(dict.fromkeys(filter(None, base_models)))
     metadata = ModelCardData(
-        library_name="emdr2_hf", base_model=bases or None, tags=["emdr2", "open-domain-qa", "retrieval"]
+        library_name="emdr2_hf",
+        base_model=bases or None,
+        tags=["emdr2", "open-domain-qa", "retrieval"],
+        model_name=re.sub(r"[^\w.-]", "-", name.rpartition("/")[2]) if results else None,
+        eval_results=results or None,
     )
-    origin = f" It was built from {' and '.join(f'`{name}`' for name in bases)}." if bases else ""
+    origin = f" It was built from {' and '.join(map(as_code, bases))}." if bases else ""
     return f"""---
 {metadata.to_yaml()}
 ---
@@ -23,6 +42,22 @@ A model for open-domain question answering with the `emdr2_hf` package.{origin}
 ```python
 from emdr2_hf import {class_name}
 
-model = {class_name}.from_pretrained("<this folder or repository>")
+model = {class_name}.from_pretrained({json.dumps(name)})
+{_USES.get(class_name, "")}
 ```
-{sections}"""
+{sections}
+## Limits
+
+A reader writes an answer even when no passage holds one, and no score is calibrated. Any figures above hold for
+those passages and that kind of question only. The licences and biases of the base models carry over.
+"""
+
+
+def renamed(card: str, name: str) -> str:
+    """A card whose snippet loads the model from another place."""
+    return re.sub(r'(?m)^(model = EMDR2\w+\.from_pretrained\()".*"\)$', lambda m: f"{m[1]}{json.dumps(name)})", card)
+
+
+def as_code(text: str) -> str:
+    """Markdown that shows any text as it is, also in a table."""
+    return "`" + re.sub(r"[`\s]+", " ", text).replace("|", "\\|") + "`"

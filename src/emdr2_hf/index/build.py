@@ -2,7 +2,7 @@
 
 import shutil
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,19 +11,20 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import torch
-from filelock import FileLock, Timeout
 from tqdm.auto import tqdm
 
-from emdr2_hf._files import make_folder
+from emdr2_hf._files import locked, make_folder
 from emdr2_hf.errors import InputError, require_known
 from emdr2_hf.index import faiss_search
-from emdr2_hf.index.manifest import MANIFEST_FILE, VECTORS_FILE, Manifest, corpus_digest
+from emdr2_hf.index.corpus import Corpus
+from emdr2_hf.index.manifest import MANIFEST_FILE, PASSAGES_FILE, VECTORS_FILE, Manifest
 from emdr2_hf.index.passage_index import PassageIndex, require_index_folder
 from emdr2_hf.index.resources import check_resources
-from emdr2_hf.index.search import ApproximateSearch, ExactSearch
+from emdr2_hf.index.search import ApproximateSearch, ExactSearch, search_backends
 from emdr2_hf.index.vectors import Vectors, append_vectors, rows_written
 
 BLOCK_ROWS = 512
+DTYPES = ("float32", "float16")
 _MINIMUM_RECALL = 0.9
 _RECALL_QUERIES = 256
 _RECALL_DEPTH = 10
@@ -39,30 +40,42 @@ class PassageEncoder:
 
 
 def build_index(
-    passages: pa.Table,
+    corpus: Corpus,
     encoder: PassageEncoder,
     *,
     path: Path | None = None,
     dtype: str = "float32",
     factory: str | None = None,
     search_parameters: str | None = None,
+    backend: str | None = None,
+    next_id: int = 0,
+    blocks_from: Callable[[int], Iterable[np.ndarray]] | None = None,
+    passages_file: Path | None = None,
     progress: bool = True,
 ) -> PassageIndex:
-    """Embed the passages in memory, or into the folder `path`, where an interrupted build of the same index resumes."""
-    require_known("dtype", dtype, ("float32", "float16"))
+    """Embed the passages in memory, or into the folder `path`, where an interrupted build of the same index resumes.
+
+    A caller that has the vectors already gives `blocks_from(row)`, and one that has saved the corpus its file.
+    """
+    require_known("dtype", dtype, DTYPES)
     factory = None if factory is None or factory.lower() == "flat" else factory
     if search_parameters and not factory:
         raise InputError("search_parameters apply to an approximate index: give a factory too.")
-    passages = _with_doc_ids(passages)
+    if backend is not None:
+        search_backends.get(backend)
+        if factory:
+            raise InputError("Give a faiss factory or a search back end, not both.")
     manifest = Manifest(
-        count=len(passages),
+        count=len(corpus),
         width=encoder.width,
         dtype=dtype,
-        corpus=corpus_digest(passages),
+        corpus=corpus.digest,
         encoder=encoder.fingerprint,
+        backend=backend,
+        next_id=next_id,
     )
     vector_bytes = manifest.count * manifest.width * np.dtype(dtype).itemsize
-    approximate, ram, disk = None, vector_bytes, vector_bytes + passages.nbytes
+    approximate, ram, disk = None, vector_bytes, vector_bytes + (0 if passages_file else corpus.table.nbytes)
     if factory:
         factory = faiss_search.factory_string(factory, *manifest.shape)
         approximate = faiss_search.new_index(factory, manifest.width, search_parameters)
@@ -70,35 +83,33 @@ def build_index(
         sample = 4 * manifest.width * faiss_search.training_rows(approximate, manifest.count)
         ram, disk = size + sample + (0 if path else vector_bytes), disk + size
 
-    def blocks_from(row: int) -> Iterator[np.ndarray]:
-        return _embed(passages, encoder, dtype, row, progress)
+    blocks = blocks_from or (lambda row: embed_rows(corpus.table, encoder, dtype, row, progress))
 
     def finish(vectors: Vectors) -> PassageIndex:
         if approximate is None:
-            return PassageIndex(passages, manifest, vectors)
+            return PassageIndex(corpus, manifest, vectors)
         faiss_search.fill(approximate, vectors)
         recall = _measure_recall(approximate, vectors, str(factory))
         built = replace(manifest, factory=factory, search_parameters=search_parameters, recall=recall)
-        return PassageIndex(passages, built, approximate)
+        return PassageIndex(corpus, built, approximate)
 
     if path is None:
         check_resources(manifest.count, ram, 0, None)
-        return finish(Vectors.collect(blocks_from(0), manifest.shape, dtype))
+        return finish(Vectors.collect(blocks(0), manifest.shape, dtype))
     with _unfinished_vectors(path, manifest) as file:
         written = rows_written(file, manifest.shape, dtype) * vector_bytes // manifest.count
-        check_resources(manifest.count, ram, disk - written, path)
-        append_vectors(file, manifest.shape, dtype, blocks_from, BLOCK_ROWS)
-        finish(Vectors.open(file, manifest.shape, dtype))._save(path, vectors_file=file)
-    return PassageIndex.from_pretrained(path)
+        # Given vectors come from a training run, which maps only its share of them and has stated its needs.
+        check_resources(0 if blocks_from else manifest.count, 0 if blocks_from else ram, disk - written, path)
+        append_vectors(file, manifest.shape, dtype, blocks, BLOCK_ROWS)
+        files = {VECTORS_FILE: file} | ({PASSAGES_FILE: passages_file} if passages_file else {})
+        finish(Vectors.open(file, manifest.shape, dtype))._save(path, files)
+    return PassageIndex._open(path, corpus if passages_file else None)
 
 
-def _with_doc_ids(passages: pa.Table) -> pa.Table:
-    if "embeddings" in passages.column_names:
-        raise InputError("The passages have a column named 'embeddings', which the index needs. Rename or remove it.")
-    return passages if "doc_id" in passages.column_names else passages.append_column("doc_id", passages["id"])
-
-
-def _embed(passages: pa.Table, encoder: PassageEncoder, dtype: str, row: int, progress: bool) -> Iterator[np.ndarray]:
+def embed_rows(
+    passages: pa.Table, encoder: PassageEncoder, dtype: str, row: int, progress: bool
+) -> Iterator[np.ndarray]:
+    """The vectors of the passages from `row` on, a block at a time."""
     count = len(passages)
     with tqdm(
         total=count, initial=row, desc="Indexing", unit="passage", leave=False, delay=1, disable=not progress
@@ -123,14 +134,11 @@ def _unfinished_vectors(path: Path, manifest: Manifest) -> Iterator[Path]:
     folder = path / ".unfinished"
     make_folder(path)
     make_folder(folder)
-    try:
-        lock = FileLock(folder / "lock").acquire(blocking=False)
-    except Timeout:
-        raise InputError(f"Another process is building an index in {path}.") from None
-    with lock:
+    with locked(folder / "lock", f"Another process is building an index in {path}."):
         try:
-            resumable = Manifest.load(folder) == manifest
-        except InputError:
+            # A file with another link is part of a finished index, and must not be written again.
+            resumable = Manifest.load(folder) == manifest and (folder / VECTORS_FILE).stat().st_nlink == 1
+        except (InputError, FileNotFoundError):
             resumable = False
         if not resumable:
             (folder / MANIFEST_FILE).unlink(missing_ok=True)
@@ -146,7 +154,9 @@ def _measure_recall(index: Any, vectors: Vectors, factory: str) -> float:
     sample = np.random.default_rng(1).choice(count, min(count, _RECALL_QUERIES), replace=False)
     queries = torch.from_numpy(vectors.array[sample]).float()
     depth = min(count, _RECALL_DEPTH + 1)
-    exact, found = (search(queries, depth)[1].tolist() for search in (ExactSearch(vectors), ApproximateSearch(index)))
+    exact, found = (
+        search(queries, depth)[1].tolist() for search in (ExactSearch(vectors.array), ApproximateSearch(index))
+    )
     hits = [row in got for own, rows, got in zip(sample, exact, found, strict=True) for row in rows if row != own]
     recall = sum(hits) / len(hits) if hits else 1.0
     if recall < _MINIMUM_RECALL:

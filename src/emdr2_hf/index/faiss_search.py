@@ -3,6 +3,7 @@
 import importlib.util
 import math
 import re
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from emdr2_hf.index.vectors import HEADROOM, Vectors
 
 _MAX_TRAINING_ROWS = 65_536
 _ROWS_PER_LIST = 40
+_LOCK = threading.Lock()
 
 
 def available() -> bool:
@@ -111,6 +113,29 @@ def fill(index: Any, vectors: Vectors) -> None:
         raise InputError(f"faiss cannot build this index from {count:,} passages: {_cause(error)}") from None
 
 
+def reconstruct(index: Any, rows: np.ndarray) -> np.ndarray:
+    """The vectors of some rows, as far as an approximate index has kept them."""
+    try:
+        with _LOCK:
+            if (inverted := _faiss().try_extract_index_ivf(index)) is not None and inverted.direct_map.no():
+                inverted.make_direct_map()
+        return np.asarray(index.reconstruct_batch(rows))
+    except RuntimeError as error:
+        raise InputError(
+            f"Filters, edits and hybrid search need vectors that this index lacks: {_cause(error)}"
+        ) from None
+
+
+def emptied(index: Any) -> Any:
+    """A copy with the same training and settings, and no vectors."""
+    faiss = _faiss()
+    copy = faiss.deserialize_index(faiss.serialize_index(index))
+    if (inverted := faiss.try_extract_index_ivf(copy)) is not None:
+        inverted.make_direct_map(False)
+    copy.reset()
+    return copy
+
+
 def save(index: Any, path: Path) -> None:
     faiss = _faiss()
     with path.open("wb") as file:
@@ -120,7 +145,8 @@ def save(index: Any, path: Path) -> None:
 def load(path: Path) -> Any:
     faiss = _faiss()
     with reading(path), path.open("rb") as file:
-        return faiss.read_index(faiss.PyCallbackIOReader(file.read))
+        # With this flag, an index that names another file for its lists fails to load.
+        return faiss.read_index(faiss.PyCallbackIOReader(file.read), faiss.IO_FLAG_ONDISK_SAME_DIR)
 
 
 def _cause(error: RuntimeError) -> str:

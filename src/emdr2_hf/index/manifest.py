@@ -1,6 +1,5 @@
 """What an index records about itself, and the fingerprints that tie it to an encoder and a corpus."""
 
-import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from emdr2_hf._files import reading, require_format, write_json
+from emdr2_hf._files import read_json, reading, require_format, write_json
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "index.json"
@@ -33,10 +32,17 @@ class Manifest:
     factory: str | None = None
     search_parameters: str | None = None
     recall: float | None = None
+    backend: str | None = None
+    next_id: int = 0  # no passage, present or removed, has had a whole number this high as its id
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.count, self.width
+
+    @property
+    def kind(self) -> dict[str, Any]:
+        """The options of `build_index` that give another index like this one."""
+        return {name: getattr(self, name) for name in ("dtype", "factory", "search_parameters", "backend", "next_id")}
 
     def save(self, folder: Path) -> None:
         write_json(folder / MANIFEST_FILE, asdict(self))
@@ -44,8 +50,8 @@ class Manifest:
     @classmethod
     def load(cls, folder: Path) -> "Manifest":
         path = folder / MANIFEST_FILE
+        fields = read_json(path)
         with reading(path):
-            fields = dict(json.loads(path.read_text(encoding="utf-8")))
             require_format(str(path), fields.get("format_version"), FORMAT_VERSION)
             return cls(**fields)
 

@@ -1,39 +1,44 @@
 """Passages with their vectors."""
 
 import functools
+import tempfile
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import datasets
 import numpy as np
-import pyarrow as pa
 import torch
 from torch import Tensor
 
-from emdr2_hf._files import StrPath, reading, staged
+from emdr2_hf._files import StrPath, current, link, reading, staged
 from emdr2_hf.data.tables import as_dataset, no_progress_bars, read_table, write_tables
 from emdr2_hf.errors import IndexMismatchError, InputError, require_count
 from emdr2_hf.hub.folders import local_folder
+from emdr2_hf.hub.upload import upload
+from emdr2_hf.hub.vetting import require_self_contained
 from emdr2_hf.index import faiss_search
-from emdr2_hf.index.manifest import FAISS_FILE, MANIFEST_FILE, PASSAGES_FILE, VECTORS_FILE, Manifest, corpus_digest
-from emdr2_hf.index.search import ApproximateSearch, ExactSearch
+from emdr2_hf.index.corpus import Corpus
+from emdr2_hf.index.manifest import FAISS_FILE, MANIFEST_FILE, PASSAGES_FILE, VECTORS_FILE, Manifest
+from emdr2_hf.index.search import ApproximateSearch, ExactSearch, Search, merge_hits, search_backends
 from emdr2_hf.index.vectors import Vectors
 from emdr2_hf.outputs import Passage
 
 INDEX_FOLDER = "index"
+SCANNED_AT_ONCE = 16_384
 _FILES = [MANIFEST_FILE, PASSAGES_FILE, VECTORS_FILE, FAISS_FILE]
 
 
 class PassageIndex:
     """Passages, searchable by inner product. Get one from `EMDR2ForOpenQA.index_passages` or `from_pretrained`."""
 
-    def __init__(self, passages: pa.Table, manifest: Manifest, store: Any) -> None:
+    def __init__(self, corpus: Corpus, manifest: Manifest, store: Any) -> None:
         """Internal. `store` is the `Vectors` of an exact index, or an approximate faiss index."""
-        self._passages = passages
+        self._corpus = corpus
         self._manifest = manifest
         self._vectors = store if isinstance(store, Vectors) else None
-        self._search = ExactSearch(store) if isinstance(store, Vectors) else ApproximateSearch(store)
+        self._store = store
 
     def __len__(self) -> int:
         return self._manifest.count
@@ -57,19 +62,20 @@ class PassageIndex:
 
         An exact index also has the `embeddings` column. An approximate one does not keep the full vectors.
         """
-        table = self._passages.append_column("embeddings", self._vectors.column()) if self._vectors else self._passages
-        dataset = as_dataset(table)
-        if faiss_search.available():
+        table = self._corpus.table
+        dataset = as_dataset(table.append_column("embeddings", self._vectors.column()) if self._vectors else table)
+        if self._faiss_index is not None:
             nothing = np.empty((0, self._manifest.width), np.float32)
             with no_progress_bars():
-                dataset.add_faiss_index_from_external_arrays(
-                    nothing, "embeddings", custom_index=self._search.faiss_index
-                )
+                dataset.add_faiss_index_from_external_arrays(nothing, "embeddings", custom_index=self._faiss_index)
         return dataset
 
-    def search(self, queries: Tensor | np.ndarray, top_k: int) -> list[list[Passage]]:
-        """The best passages for each row of `queries`, best first. A small corpus gives fewer than `top_k`."""
-        return [self._fetch(rows, scores) for rows, scores in self._search_rows(queries, top_k)]
+    def search(
+        self, queries: Tensor | np.ndarray, top_k: int, *, where: Mapping[str, Any] | None = None
+    ) -> list[list[Passage]]:
+        """The best passages for each row of `queries`, best first. If fewer than `top_k` match, there are fewer."""
+        allowed = None if where is None else self._corpus.matching(where)
+        return [self._corpus.fetch(*hits) for hits in self._search_rows(queries, top_k, allowed)]
 
     def save_pretrained(self, folder: StrPath) -> None:
         """Write the index alone, so that several models can share it."""
@@ -78,21 +84,33 @@ class PassageIndex:
     @classmethod
     def from_pretrained(cls, source: StrPath, *, subfolder: str = "", **hub_options: Any) -> "PassageIndex":
         """Open a saved index, or the index of a saved model. Passages and exact vectors are memory-mapped."""
-        patterns = [*_FILES, f"{INDEX_FOLDER}/*"]
-        folder = local_folder(source, patterns, subfolder, **hub_options)
-        if not (folder / MANIFEST_FILE).exists() and (folder / INDEX_FOLDER).is_dir():
-            folder /= INDEX_FOLDER
+        folder = local_folder(source, [*_FILES, f"{INDEX_FOLDER}/*"], subfolder, **hub_options)
+        if not current(folder, MANIFEST_FILE).exists() and current(folder, INDEX_FOLDER).is_dir():
+            folder = current(folder, INDEX_FOLDER)
+        return cls._open(folder)
+
+    def push_to_hub(self, repo_id: str, **options: Any) -> str:
+        """Upload the passages and their vectors, and return the commit's URL. Options are those of a model's push."""
+        with tempfile.TemporaryDirectory() as folder:
+            self._save(Path(folder))
+            return upload(Path(folder), repo_id, _FILES, **options)
+
+    @classmethod
+    def _open(cls, folder: Path, corpus: Corpus | None = None) -> "PassageIndex":
+        """`corpus` saves reading the folder's passages again."""
+        folder = current(folder)
+        require_self_contained(folder, _FILES)
         manifest = Manifest.load(folder)
         with reading(folder / PASSAGES_FILE):
-            passages = read_table(folder / PASSAGES_FILE)
-            digest = corpus_digest(passages)
+            corpus = corpus or Corpus(read_table(folder / PASSAGES_FILE))
+            digest = corpus.digest
         if digest != manifest.corpus:
             raise IndexMismatchError(
                 f"{folder / PASSAGES_FILE} does not hold the passages, in order, that the vectors were made from. "
                 "Restore the file, or rebuild the index with index_passages(...) or `emdr2 index`."
             )
         if manifest.factory is None:
-            return cls(passages, manifest, Vectors.open(folder / VECTORS_FILE, manifest.shape, manifest.dtype))
+            return cls(corpus, manifest, Vectors.open(folder / VECTORS_FILE, manifest.shape, manifest.dtype))
         index = faiss_search.load(folder / FAISS_FILE)
         if (index.ntotal, index.d) != manifest.shape:
             raise IndexMismatchError(
@@ -100,9 +118,38 @@ class PassageIndex:
             )
         if manifest.search_parameters:
             faiss_search.set_parameters(index, manifest.search_parameters)
-        return cls(passages, manifest, index)
+        return cls(corpus, manifest, index)
 
-    def _search_rows(self, queries: Tensor | np.ndarray, top_k: int) -> list[tuple[list[int], list[float]]]:
+    @functools.cached_property
+    def _faiss_index(self) -> Any:
+        if self._vectors is None:
+            return self._store
+        return faiss_search.flat_view(self._vectors) if faiss_search.available() else None
+
+    @functools.cached_property
+    def _search(self) -> Search:
+        if self._vectors is None:
+            return ApproximateSearch(self._store)
+        if self._manifest.backend:
+            return search_backends.get(self._manifest.backend)(self._vectors.array)
+        return ExactSearch(self._vectors.array, self._faiss_index)
+
+    def _vectors_of(self, rows: Any) -> np.ndarray:
+        rows = np.asarray(rows, np.int64)
+        return self._vectors.array[rows] if self._vectors else faiss_search.reconstruct(self._store, rows)
+
+    def _scan(self, allowed: np.ndarray, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """Exact search among some rows, so that even an approximate index finds k of them."""
+        best = queries.new_empty(len(queries), 0).cpu(), torch.empty(len(queries), 0, dtype=torch.long)
+        for start in range(0, len(allowed), SCANNED_AT_ONCE):
+            block = allowed[start : start + SCANNED_AT_ONCE]
+            scores, rows = ExactSearch(self._vectors_of(block))(queries, min(k, len(block)))
+            best = merge_hits([best, (scores, torch.from_numpy(block)[rows])], k)
+        return best
+
+    def _search_rows(
+        self, queries: Tensor | np.ndarray, top_k: int, allowed: np.ndarray | None = None
+    ) -> list[tuple[list[int], list[float]]]:
         require_count("top_k", top_k)
         matrix = torch.as_tensor(queries).detach().float().contiguous()
         if matrix.ndim != 2 or matrix.shape[1] != self._manifest.width:
@@ -111,39 +158,33 @@ class PassageIndex:
             raise InputError("A query vector is not finite. The question encoder has diverged or overflowed.")
         if not len(matrix):
             return []
-        scores, rows = self._search(matrix, min(int(top_k), len(self)))
+        search = self._search if allowed is None else functools.partial(self._scan, allowed)
+        scores, rows = search(matrix, min(int(top_k), len(self)))
         return [(r[r >= 0].tolist(), s[r >= 0].tolist()) for r, s in zip(rows, scores, strict=True)]
 
-    @functools.cached_property
-    def _rows(self) -> datasets.Dataset:
-        return as_dataset(self._passages)
-
-    def _fetch(self, rows: list[int], scores: list[float]) -> list[Passage]:
-        records = self._rows.data.fast_gather(rows).to_pylist() if rows else []
-        return [
-            Passage(id=row.pop("id"), title=row.pop("title"), text=row.pop("text"), score=score, metadata=row)
-            for row, score in zip(records, scores, strict=True)
-        ]
-
-    def _save(self, folder: Path, vectors_file: Path | None = None, **manifest_changes: Any) -> None:
-        """`vectors_file`, if given, already holds the vectors and is moved into place."""
+    def _save(self, folder: Path, files: Mapping[str, Path] | None = None, **manifest_changes: Any) -> None:
+        """`files` names those of the index's files that exist already, and need only a link."""
+        files = files or {}
         require_index_folder(folder)
         with staged(folder, replaces=_FILES) as staging:
-            write_tables(staging / PASSAGES_FILE, [self._passages], self._passages.schema)
+            if PASSAGES_FILE in files:
+                link(files[PASSAGES_FILE], staging / PASSAGES_FILE)
+            else:
+                write_tables(staging / PASSAGES_FILE, [self._corpus.table], self._corpus.table.schema)
             replace(self._manifest, **manifest_changes).save(staging)
             if self._vectors is None:
-                faiss_search.save(self._search.faiss_index, staging / FAISS_FILE)
-            elif vectors_file is None:
-                self._vectors.save(staging / VECTORS_FILE)
+                faiss_search.save(self._store, staging / FAISS_FILE)
+            elif VECTORS_FILE in files:
+                link(files[VECTORS_FILE], staging / VECTORS_FILE)
             else:
-                vectors_file.rename(staging / VECTORS_FILE)
+                self._vectors.save(staging / VECTORS_FILE)
 
 
 def require_index_folder(folder: Path) -> None:
     """Refuse to write over files that have an index's names but belong to something else."""
-    if (folder / MANIFEST_FILE).exists():
+    if current(folder, MANIFEST_FILE).exists():
         try:
-            Manifest.load(folder)
+            Manifest.load(current(folder))
         except InputError as error:
             raise InputError(f"Will not overwrite {folder}. {error}") from None
     elif clashes := [name for name in _FILES if (folder / name).exists()]:

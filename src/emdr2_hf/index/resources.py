@@ -14,27 +14,27 @@ _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 def check_resources(count: int, ram: int, disk: int, folder: Path | None) -> None:
     """Print the needs of a long build, and refuse one that cannot fit."""
-    needs = f"Indexing {count:,} passages needs about {_size(ram)} of RAM"
-    needs += f" and {_size(disk)} of disk." if folder else "."
-    if ram > (free_ram := _available_ram()):
+    needs = f"Indexing {count:,} passages needs about {size_text(ram)} of RAM"
+    needs += f" and {size_text(disk)} of disk." if folder else "."
+    if ram > (free_ram := available_ram()):
         raise InputError(
-            f"{needs} Only {_size(free_ram)} of RAM is available. Store the vectors as float16 (dtype), "
+            f"{needs} Only {size_text(free_ram)} of RAM is available. Store the vectors as float16 (dtype), "
             'or build a compressed index (factory "ivfpq") into a folder.'
         )
     if folder and disk > (free_disk := shutil.disk_usage(folder).free):
         raise InputError(
-            f"{needs} Only {_size(free_disk)} is free in {folder}. Store the vectors as float16 (dtype), "
+            f"{needs} Only {size_text(free_disk)} is free in {folder}. Store the vectors as float16 (dtype), "
             "or choose another folder."
         )
     if count >= _LONG_BUILD:
         print(needs, file=sys.stderr)
 
 
-def _available_ram() -> int:
+def available_ram() -> int:
     limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
     available = int(psutil.virtual_memory().available)
     return min(available, int(limit)) if limit.isdigit() else available
 
 
-def _size(size: int) -> str:
+def size_text(size: float) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"

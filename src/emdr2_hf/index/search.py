@@ -1,33 +1,41 @@
 """Search back ends. Each returns scores and rows, [queries, k], best first; a missing hit has row -1."""
 
-import functools
 import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from emdr2_hf.index import faiss_search
-from emdr2_hf.index.vectors import Vectors
+from emdr2_hf.registry import Registry
+
+Search = Callable[[Tensor, int], tuple[Tensor, Tensor]]
+# A plug-in takes the read-only vectors [passages, width], and returns a search for (queries, k).
+search_backends: Registry[Callable[[np.ndarray], Search]] = Registry("search back end", "search_backends")
 
 _QUERIES_AT_ONCE = 512
 _SPARE_HITS = 8
 
 
+def merge_hits(parts: Sequence[tuple[Tensor, Tensor]], k: int) -> tuple[Tensor, Tensor]:
+    """The k best of several searches over ascending ranges of rows, with ties broken by row."""
+    scores, rows = (torch.cat(tensors, 1) for tensors in zip(*parts, strict=True))
+    scores, order = scores.sort(descending=True, stable=True)
+    return scores[:, :k], rows.gather(1, order[:, :k])
+
+
+@search_backends.register("torch")
 class ExactSearch:
     """Exact inner-product search, with ties broken by row.
 
-    faiss or torch proposes a few more than k rows, and these are scored again in double precision. So the result
-    does not depend on the back end, the device, or the other queries in the batch.
+    torch, or a flat faiss index of the same vectors, proposes a few more than k rows, and these are scored again in
+    double precision. So the result depends on neither the library, the device, nor the other queries in the batch.
     """
 
-    def __init__(self, vectors: Vectors) -> None:
-        self._vectors = vectors
-        self._matrices = {torch.device("cpu"): torch.from_numpy(vectors.array)}
-
-    @functools.cached_property
-    def faiss_index(self) -> Any:
-        return faiss_search.flat_view(self._vectors)
+    def __init__(self, vectors: np.ndarray, faiss_index: Any = None) -> None:
+        self._matrices = {torch.device("cpu"): torch.from_numpy(vectors)}
+        self._faiss_index = faiss_index
 
     def __call__(self, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
         matrix = self._matrix(queries.device)
@@ -62,8 +70,8 @@ class ExactSearch:
 
     def _candidates(self, matrix: Tensor, queries: Tensor, depth: int) -> Tensor:
         # faiss searches fp16 vectors one query at a time, without a matrix product.
-        if matrix.is_cpu and matrix.dtype == torch.float32 and faiss_search.available():
-            return torch.from_numpy(self.faiss_index.search(queries.numpy(), depth)[1])
+        if matrix.is_cpu and matrix.dtype == torch.float32 and self._faiss_index is not None:
+            return torch.from_numpy(self._faiss_index.search(queries.numpy(), depth)[1])
         block_rows = max(depth, 4096 if matrix.is_cpu else 2**17)
         scores = queries.new_empty(len(queries), 0)
         rows = scores.long()
@@ -79,8 +87,8 @@ class ApproximateSearch:
     """Search in any faiss index, on the CPU."""
 
     def __init__(self, faiss_index: Any) -> None:
-        self.faiss_index = faiss_index
+        self._faiss_index = faiss_index
 
     def __call__(self, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        scores, rows = self.faiss_index.search(queries.cpu().numpy(), k)
+        scores, rows = self._faiss_index.search(queries.cpu().numpy(), k)
         return torch.from_numpy(scores), torch.from_numpy(rows)

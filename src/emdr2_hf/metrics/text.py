@@ -17,20 +17,20 @@ _TOKEN = regex.compile(r"[\p{L}\p{N}\p{M}]+|[^\p{Z}\p{C}]")
 
 def exact_match(prediction: str, answers: str | Sequence[str]) -> float:
     """1.0 if the prediction equals a gold answer, ignoring case, ASCII punctuation, articles and spacing."""
-    words = _words(prediction)
-    return float(any(words == _words(answer) for answer in gold_list(answers)))
+    words = normal_words(prediction)
+    return float(any(words == normal_words(answer) for answer in gold_list(answers)))
 
 
 def f1(prediction: str, answers: str | Sequence[str]) -> float:
     """The best word-overlap F1 between the prediction and a gold answer, normalised as for `exact_match`."""
-    predicted = Counter(_words(prediction))
-    return max(_overlap(predicted, Counter(_words(answer))) for answer in gold_list(answers))
+    predicted = Counter(normal_words(prediction))
+    return max(_overlap(predicted, Counter(normal_words(answer))) for answer in gold_list(answers))
 
 
 def has_answer(text: str, answers: str | Sequence[str]) -> bool:
     """Whether the text holds a gold answer as a run of whole tokens: "art" is not in "party"."""
-    haystack = _spaced_tokens(text)
-    return any(needle.strip() and needle in haystack for needle in map(_spaced_tokens, gold_list(answers)))
+    haystack = spaced_tokens(text)
+    return any(needle.strip() and needle in haystack for needle in map(spaced_tokens, gold_list(answers)))
 
 
 def recall_at_k(passages: Sequence[str], answers: str | Sequence[str], k: int) -> float:
@@ -52,11 +52,11 @@ def _fold(text: str) -> str:
     return unicodedata.normalize("NFD", text).lower()
 
 
-def _words(text: str) -> list[str]:
+def normal_words(text: str) -> list[str]:
     return _ARTICLE.sub(" ", _fold(text).translate(_NO_PUNCTUATION)).split()
 
 
-def _spaced_tokens(text: str) -> str:
+def spaced_tokens(text: str) -> str:
     return f" {' '.join(_TOKEN.findall(_fold(text)))} "
 
 

@@ -16,6 +16,8 @@ from emdr2_hf.hub.folders import require_folder_or_repository
 from emdr2_hf.modeling.generation import token_settings
 
 LOADING_OPTIONS = ("token", "cache_dir", "local_files_only", "force_download", "dtype")
+# FiD wraps T5's encoder, and each of the encoder's blocks, in a module of its own.
+_FID_KEYS = {r"^encoder\.encoder\.": "encoder.", r"\.module\.layer\.": ".layer."}
 _POOLING_FLAGS = {"pooling_mode_cls_token": "cls", "pooling_mode_mean_tokens": "mean"}
 
 
@@ -51,7 +53,8 @@ def load_seq2seq(name: str, **options: Any) -> tuple[Any, Any]:
         raise InputError(
             f"{name} is a {config.model_type} model. The reader must be a seq2seq model, such as T5 or BART."
         )
-    model = _load_weights(AutoModelForSeq2SeqLM, name, config=config, **options)
+    renames = {"key_mapping": _FID_KEYS} if config.model_type == "t5" else {}
+    model = _load_weights(AutoModelForSeq2SeqLM, name, config=config, **renames, **options)
     model.generation_config = token_settings(model.generation_config)
     return model, _load_tokenizer(name, options)
 
@@ -91,6 +94,11 @@ def sentence_transformers_settings(name: str, **options: Any) -> dict[str, Any]:
     return settings | ({"retriever_max_length": text["max_seq_length"]} if text.get("max_seq_length") else {})
 
 
+def is_saved_model(name: str, **options: Any) -> bool:
+    """Whether this package saved the model."""
+    return str(_load_config(name, options).model_type).startswith("emdr2")
+
+
 def public_name(name: str) -> list[str]:
     """A backbone's name for the model card. A local path means nothing to others, and is not recorded."""
     return [] if Path(name).exists() else [name]
@@ -106,7 +114,14 @@ def _load_config(name: str, options: dict[str, Any]) -> Any:
 
 def _load_tokenizer(name: str, options: dict[str, Any]) -> Any:
     options = {key: value for key, value in options.items() if key not in ("dtype", "key_mapping")}
-    return AutoTokenizer.from_pretrained(name, trust_remote_code=False, truncation_side="right", **options)
+    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, truncation_side="right", **options)
+    # Without its files a tokenizer still loads, and maps every word to the unknown token.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise InputError(
+            f"{name} has no tokenizer files. Add those of the model that it was trained from: "
+            f"AutoTokenizer.from_pretrained(...).save_pretrained({name!r})."
+        )
+    return tokenizer
 
 
 def _load_weights(auto: Any, name: str, **options: Any) -> Any:
@@ -119,6 +134,7 @@ def _load_weights(auto: Any, name: str, **options: Any) -> Any:
         transformers.logging.set_verbosity(verbosity)
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{name} lacks {len(missing)} weights of a {type(model).__name__}, such as {missing[0]}.")
+    model._weight_conversions = []  # or save_pretrained would undo the renaming of keys
     model.config.name_or_path = ""  # it would be saved, and a local path is nobody else's business
     return model
 

@@ -1,6 +1,7 @@
 """What the three models share: saving, loading and uploading one self-contained folder."""
 
 import json
+import os
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -12,22 +13,25 @@ import torch
 from safetensors import SafetensorError
 from transformers import AutoTokenizer, PreTrainedModel
 
-from emdr2_hf._files import StrPath, reading, staged
+from emdr2_hf._files import StrPath, current, read_json, reading, staged
 from emdr2_hf.errors import InputError, require_known
-from emdr2_hf.hub.card import model_card
-from emdr2_hf.hub.folders import hub_options, local_folder, require_folder_or_repository
-from emdr2_hf.hub.upload import upload
+from emdr2_hf.hub.card import model_card, renamed
+from emdr2_hf.hub.folders import hub_options, local_folder
+from emdr2_hf.hub.upload import create_repository, upload
+from emdr2_hf.hub.vetting import require_self_contained
 from emdr2_hf.modeling.backbones import LOADING_OPTIONS
+from emdr2_hf.modeling.fingerprint import weights_digest
 from emdr2_hf.modeling.processing import TextEncoder
 
 _OWN_ENTRIES = ("config.json", "generation_config.json", "model*.safetensors*", "*_tokenizer")
-_UPLOADED = ("README.md", "config.json", "generation_config.json", "model*.safetensors*", "*_tokenizer/*")
+MODEL_FILES = ("README.md", "config.json", "generation_config.json", "model*.safetensors*", "*_tokenizer/*")
 _SAVE_OPTIONS = ("max_shard_size", "state_dict", "variant")
 _PUSH_OPTIONS = ("repo_id", "private", "token", "commit_message", "commit_description", "revision", "create_pr")
 
 
 class EMDR2PreTrainedModel(PreTrainedModel):
     _supports_sdpa = True
+    _loaded_card: tuple[str, str] | None = None  # its text, and the digest of the weights
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: StrPath, *args: Any, **kwargs: Any) -> Any:
@@ -36,15 +40,15 @@ class EMDR2PreTrainedModel(PreTrainedModel):
         Keywords are those of transformers, and any setting of the config. A retriever or a reader also loads
         from the folder of a whole model.
         """
-        source, options = pretrained_model_name_or_path, hub_options(kwargs)
-        subfolder = kwargs.get("subfolder", "")
-        require_folder_or_repository(source)
-        if Path(source).is_dir():
-            cls._check_folder(Path(source) / subfolder)
+        source, subfolder = pretrained_model_name_or_path, kwargs.pop("subfolder", "")
+        folder = current(local_folder(source, list(MODEL_FILES), subfolder, **hub_options(kwargs)))
+        cls._check_folder(folder)
+        if folder.name == ".pending" and kwargs.pop("_from_auto", False):
+            del kwargs["config"]  # AutoModel read the config of the save before
         wants_report = kwargs.pop("output_loading_info", False)
         try:
             model, report = super().from_pretrained(
-                source, *args, output_loading_info=True, **({"use_safetensors": True} | kwargs)
+                folder, *args, output_loading_info=True, **({"use_safetensors": True} | kwargs)
             )
         except SafetensorError as error:
             raise InputError(
@@ -55,9 +59,13 @@ class EMDR2PreTrainedModel(PreTrainedModel):
                 if f"unexpected keyword argument {key!r}" in str(error):
                     require_known("setting", key, cls.config_class.settings)
             raise
-        if missing := sorted(report["missing_keys"]):
+        if missing := sorted(key for key in report["missing_keys"] if not key.endswith("mixture")):
             raise InputError(f"{source} lacks {len(missing)} weights of an {cls.__name__}, such as {missing[0]}.")
-        model._load_extras(local_folder(source, model._extra_patterns(), subfolder, **options))
+        model._load_extras(folder)
+        model.name_or_path = os.fspath(source)
+        whole = read_json(folder / "config.json")["model_type"] == cls.config_class.model_type
+        if whole and (folder / "README.md").is_file() and not any(p.is_meta for p in model.parameters()):
+            model._loaded_card = (folder / "README.md").read_text("utf-8", "replace"), weights_digest(model)
         model._warn_on_fp16()
         return (model, report) if wants_report else model
 
@@ -83,18 +91,24 @@ class EMDR2PreTrainedModel(PreTrainedModel):
             require_known("option", key, _SAVE_OPTIONS + _PUSH_OPTIONS)
         if not is_main_process:
             return None
+        options: dict[str, Any] = {key: kwargs[key] for key in _PUSH_OPTIONS if key in kwargs}
+        name = options.pop("repo_id", folder.resolve().name)
+        if push:
+            name = create_repository(name, options.get("private"), options.get("token"))
         with staged(folder, replaces=self._replaced_entries(folder)) as staging:
             self._save_extras(staging, **extras)
-            super().save_pretrained(staging, **{key: kwargs[key] for key in _SAVE_OPTIONS if key in kwargs})
+            try:
+                super().save_pretrained(staging, **{key: kwargs[key] for key in _SAVE_OPTIONS if key in kwargs})
+            except SafetensorError as error:
+                raise OSError(f"Cannot write the weights to {folder}, which is left as it was: {error}") from error
             if not (folder / "README.md").exists():
-                card = model_card(type(self).__name__, self._base_models())
+                card = renamed(self._card() or model_card(type(self).__name__, name, self._base_models()), name)
                 (staging / "README.md").write_text(card, encoding="utf-8")
-        if not push:
-            return None
-        options: dict[str, Any] = {"repo_id": folder.resolve().name} | {
-            key: kwargs[key] for key in _PUSH_OPTIONS if key in kwargs
-        }
-        return upload(folder, patterns=self._uploaded_patterns(**extras), **options)
+        return upload(folder, name, self._uploaded_patterns(**extras), **options) if push else None
+
+    def _card(self) -> str | None:
+        """The card that this model was loaded with, as long as it describes these weights."""
+        return self._loaded_card[0] if self._loaded_card and self._loaded_card[1] == weights_digest(self) else None
 
     def _base_models(self) -> list[str]:
         return list(self.config.base_models or [])
@@ -103,11 +117,7 @@ class EMDR2PreTrainedModel(PreTrainedModel):
         return _OWN_ENTRIES
 
     def _uploaded_patterns(self, **extras: Any) -> tuple[str, ...]:
-        return _UPLOADED
-
-    def _extra_patterns(self) -> list[str]:
-        """The files that `_load_extras` reads."""
-        raise NotImplementedError
+        return MODEL_FILES
 
     def _load_extras(self, folder: Path) -> None:
         raise NotImplementedError
@@ -117,8 +127,8 @@ class EMDR2PreTrainedModel(PreTrainedModel):
 
     @classmethod
     def _check_folder(cls, folder: Path) -> None:
-        with reading(folder / "config.json"):
-            found = dict(json.loads((folder / "config.json").read_text(encoding="utf-8"))).get("model_type")
+        require_self_contained(folder, [*MODEL_FILES, "*_tokenizer"])
+        found = read_json(folder / "config.json").get("model_type")
         if found not in (cls.config_class.model_type, "emdr2"):
             raise InputError(
                 f"{folder} holds a {found} model, not an {cls.__name__}. To start from one, use from_backbones."
@@ -133,6 +143,10 @@ class EMDR2PreTrainedModel(PreTrainedModel):
             require_known("setting", key, cls.config_class.settings + LOADING_OPTIONS)
         options = {key: value for key, value in keywords.items() if key in LOADING_OPTIONS}
         return {key: value for key, value in keywords.items() if key not in options}, options
+
+    @classmethod
+    def _from_saved(cls, source: StrPath, settings: dict[str, Any], options: dict[str, Any]) -> Any:
+        return cls.from_pretrained(source, **({"dtype": "float32"} | options), **settings)
 
     def _warn_on_fp16(self) -> Self:
         if self.dtype == torch.float16:

@@ -9,12 +9,15 @@ from transformers import AutoConfig, PreTrainedConfig
 from transformers.configuration_utils import SubConfigSpec
 
 from emdr2_hf._files import require_format
+from emdr2_hf.components.decoders import decoders
 from emdr2_hf.components.objectives import objectives
 from emdr2_hf.components.poolers import poolers
-from emdr2_hf.errors import InputError, require_count
+from emdr2_hf.errors import InputError, require_count, require_known
+from emdr2_hf.index.lexical import require_language
 from emdr2_hf.modeling.processing import PAIR, check_template
 
 FORMAT_VERSION = 1
+MAX_TOP_K = 10_000
 
 
 class _Config(PreTrainedConfig):
@@ -66,6 +69,9 @@ class EMDR2RetrieverConfig(_Config):
         "passage_format",
         "retriever_max_length",
         "retriever_temperature",
+        "lexical",
+        "lexical_language",
+        "retriever_lora_rank",
         "low_memory",
     )
 
@@ -80,6 +86,9 @@ class EMDR2RetrieverConfig(_Config):
     passage_format: str = PAIR
     retriever_max_length: int = 256
     retriever_temperature: float = 1.0
+    lexical: str | None = None
+    lexical_language: str = "english"
+    retriever_lora_rank: int = 0
     low_memory: bool = False
     base_models: list[str] | None = None
     passage_tower_digest: str | None = None  # of the weights as saved, for a model that is cast while loading
@@ -94,6 +103,10 @@ class EMDR2RetrieverConfig(_Config):
         for encoder in filter(None, (self.question_encoder, self.passage_encoder)):
             _require_length("retriever_max_length", self.retriever_max_length, encoder)
         _require_number("retriever_temperature", self.retriever_temperature, positive=True)
+        require_count("retriever_lora_rank", self.retriever_lora_rank, 0)
+        if self.lexical is not None:
+            require_known("lexical", self.lexical, ["bm25"])
+            require_language(self.lexical_language)
 
 
 class EMDR2FiDReaderConfig(_Config):
@@ -102,13 +115,26 @@ class EMDR2FiDReaderConfig(_Config):
     model_type = "emdr2_fid_reader"
     base_config_key = "reader"
     sub_configs_defaults: ClassVar[dict[str, SubConfigSpec]] = {"seq2seq": SubConfigSpec(AutoConfig, "t5")}
-    settings = ("reader_template", "reader_max_length", "max_answer_length", "prior_weight", "fast_path", "low_memory")
+    settings = (
+        "reader_template",
+        "closed_book_template",
+        "reader_max_length",
+        "max_answer_length",
+        "prior_weight",
+        "decoding",
+        "reader_lora_rank",
+        "fast_path",
+        "low_memory",
+    )
 
     seq2seq: Any = None
     reader_template: str = "question: {question} title: {title} context: {text}"
+    closed_book_template: str = "question: {question}"
     reader_max_length: int = 512
     max_answer_length: int = 32
     prior_weight: float = 1.0
+    decoding: str = "fused"
+    reader_lora_rank: int = 0
     fast_path: bool = True
     low_memory: bool = False
     base_models: list[str] | None = None
@@ -117,6 +143,9 @@ class EMDR2FiDReaderConfig(_Config):
     def _check(self) -> None:
         super()._check()
         check_template("reader_template", self.reader_template, required={"question", "text"})
+        check_template("closed_book_template", self.closed_book_template, required={"question"})
+        decoders.get(self.decoding)
+        require_count("reader_lora_rank", self.reader_lora_rank, 0)
         _require_length("reader_max_length", self.reader_max_length, self.seq2seq)
         require_count("max_answer_length", self.max_answer_length, 2)
         _require_number("prior_weight", self.prior_weight, positive=False)
@@ -130,23 +159,24 @@ class EMDR2Config(_Config):
         "retriever": SubConfigSpec(EMDR2RetrieverConfig),
         "reader": SubConfigSpec(EMDR2FiDReaderConfig),
     }
-    settings = tuple(
-        dict.fromkeys(
-            ("top_k", "objective", "passage_mass", *EMDR2RetrieverConfig.settings, *EMDR2FiDReaderConfig.settings)
-        )
-    )
+    _own = ("top_k", "objective", "passage_mass", "min_score", "neighbor_padding", "neighbors_in_likelihoods")
+    settings = tuple(dict.fromkeys((*_own, *EMDR2RetrieverConfig.settings, *EMDR2FiDReaderConfig.settings)))
 
     retriever: Any = None
     reader: Any = None
     top_k: int = 8
     objective: str = "emdr2"
     passage_mass: float = 1.0
+    min_score: float | None = None
+    neighbor_padding: bool = False
+    neighbors_in_likelihoods: bool = False
 
     def _check(self, *, objective: bool = True) -> None:
         super()._check()
         self.retriever._check()
         self.reader._check()
-        require_count("top_k", self.top_k)
+        require_top_k(self.top_k)
+        require_min_score(self.min_score)
         require_mass(self.passage_mass)
         if objective:
             objectives.get(self.objective)
@@ -163,6 +193,17 @@ def _forward_to_parts(name: str, parts: list[str]) -> property:
 for _name in EMDR2Config.settings:
     if _parts := [key for key, part in EMDR2Config.sub_configs.items() if _name in part.settings]:
         setattr(EMDR2Config, _name, _forward_to_parts(_name, _parts))
+
+
+def require_top_k(value: Any) -> None:
+    require_count("top_k", value, 0)
+    if value > MAX_TOP_K:
+        raise InputError(f"top_k is {value:,}, above the limit of {MAX_TOP_K:,}.")
+
+
+def require_min_score(value: Any) -> None:
+    if value is not None and not (isinstance(value, int | float) and value <= 0):
+        raise InputError(f"min_score is a log-probability, at most 0, not {value!r}. For 20%, give math.log(0.2).")
 
 
 def require_mass(value: float) -> None:

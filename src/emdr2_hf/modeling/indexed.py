@@ -2,23 +2,26 @@
 
 import sys
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from emdr2_hf._files import StrPath
-from emdr2_hf.data.passages import load_passages
+from emdr2_hf._files import StrPath, current
+from emdr2_hf.data.passages import load_passages, read_passages
 from emdr2_hf.data.records import Source
 from emdr2_hf.errors import IndexMismatchError, InputError
 from emdr2_hf.hub.folders import hub_options, local_folder
-from emdr2_hf.index.build import PassageEncoder, build_index
+from emdr2_hf.hub.vetting import require_self_contained
+from emdr2_hf.index import editing
+from emdr2_hf.index.build import build_index
+from emdr2_hf.index.corpus import Corpus
 from emdr2_hf.index.manifest import corpus_digest
 from emdr2_hf.index.passage_index import INDEX_FOLDER, PassageIndex, require_index_folder
-from emdr2_hf.modeling import processing
-from emdr2_hf.modeling.base import EMDR2PreTrainedModel, require_tokenizer
+from emdr2_hf.modeling.base import EMDR2PreTrainedModel
+from emdr2_hf.modeling.lengths import Gauge, fitted
 from emdr2_hf.modeling.retriever import EMDR2Retriever
 
 _STALE = "The passage encoder has changed since the index was built, so retrieval is off. Call model.refresh_index()."
-_LENGTH_SAMPLE = 2000
 
 
 class IndexedModel(EMDR2PreTrainedModel):
@@ -43,26 +46,52 @@ class IndexedModel(EMDR2PreTrainedModel):
         self,
         source: Source,
         *,
+        split: str | bool = "auto",
         path: StrPath | None = None,
         dtype: str = "float32",
         factory: str | None = None,
         search_parameters: str | None = None,
+        backend: str | None = None,
     ) -> PassageIndex:
         """Embed the passages of `source` (see `load_passages`), and attach and return their index.
 
         Args:
+            split: "auto" splits the documents that an encoder would cut; "never" or False splits nothing.
             path: build in this folder and not in memory. An interrupted build resumes when called again.
             dtype: "float32", or "float16" for half the size.
             factory: "hnsw", "ivfpq" or any faiss factory string, for approximate search.
             search_parameters: faiss's settings for such an index, such as "nprobe=64" or "efSearch=256".
+            backend: the name of a plug-in that searches the stored vectors.
         """
-        options = {"dtype": dtype, "factory": factory, "search_parameters": search_parameters}
-        folder = None if path is None else Path(path)
-        return self._build(load_passages(source), self.retriever._passage_encoder(), path=folder, **options)
+        self._index = build_index(
+            self._corpus(load_passages(source), split),
+            self.retriever._passage_encoder(),
+            path=None if path is None else Path(path),
+            dtype=dtype,
+            factory=factory,
+            search_parameters=search_parameters,
+            backend=backend,
+        )
+        return self._index
 
     def refresh_index(self, *, path: StrPath | None = None) -> PassageIndex:
         """Embed the indexed passages again with the present passage tower, in memory or into the folder `path`."""
-        return self._refresh(self.retriever._passage_encoder(), path=None if path is None else Path(path))
+        old, folder = self._require_index(), None if path is None else Path(path)
+        self._index = build_index(old._corpus, self.retriever._passage_encoder(), path=folder, **old._manifest.kind)
+        return self._index
+
+    def add_passages(self, source: Source, *, split: str | bool = "auto") -> list[str]:
+        """Embed and index further passages, and return their ids. Those without an id get unused numbers."""
+        if self._index is None:
+            return list(self.index_passages(source, split=split)._corpus.table["id"].to_pylist())
+        new = self._corpus(read_passages(source, editing.next_id(self._index)), split)
+        self._index = editing.with_passages(self._index, new, self.retriever._passage_encoder())
+        return list(new.table["id"].to_pylist())
+
+    def remove_passages(self, ids: str | Iterable[str]) -> None:
+        """Drop passages, text and vector, by their own ids or by their document's. The others keep their ids."""
+        listed = [str(key) for key in ([ids] if isinstance(ids, str | int) else ids)]
+        self._index = editing.without_passages(self._require_index(), listed)
 
     def attach_index(self, index: Any, *, passages: Source | None = None, accept_mismatch: bool = False) -> None:
         """Use a `PassageIndex`, another model's index, or the one in a folder or repository.
@@ -88,7 +117,7 @@ class IndexedModel(EMDR2PreTrainedModel):
                     f"The index was made by another passage encoder (it differs in {', '.join(changed)}). "
                     f"{rebuild}, {accept}"
                 )
-            if passages is not None and corpus_digest(load_passages(passages).data.table) != built.corpus:
+            if passages is not None and not self._holds(index, load_passages(passages)):
                 raise IndexMismatchError(f"The index holds other passages, or another order. {rebuild}, {accept}")
         self._index = index
 
@@ -110,9 +139,10 @@ class IndexedModel(EMDR2PreTrainedModel):
         loaded = super().from_pretrained(source, *args, **kwargs)
         model = loaded[0] if isinstance(loaded, tuple) else loaded
         if index is None:
-            folder = local_folder(source, [f"{INDEX_FOLDER}/*"], kwargs.get("subfolder", ""), **options) / INDEX_FOLDER
-            if folder.is_dir():
-                own = PassageIndex.from_pretrained(folder)
+            root = local_folder(source, [f"{INDEX_FOLDER}/*"], kwargs.get("subfolder", ""), **options)
+            if (folder := current(root, INDEX_FOLDER)).is_dir():
+                require_self_contained(root, [INDEX_FOLDER])
+                own = PassageIndex._open(folder)
                 stale = (
                     own._manifest.stale_for is not None and own._manifest.stale_for == model.retriever._fingerprint()
                 )
@@ -154,31 +184,24 @@ class IndexedModel(EMDR2PreTrainedModel):
     def _index_is_stale(self) -> bool:
         return self._require_index()._manifest.encoder != self.retriever._fingerprint()
 
-    def _build(self, passages: Any, encoder: PassageEncoder, **options: Any) -> PassageIndex:
-        self._warn_of_long_passages(passages)
-        self._index = build_index(passages.data.table, encoder, **options)
-        return self._index
+    def _gauges(self) -> list[Gauge]:
+        raise NotImplementedError
 
-    def _refresh(self, encoder: PassageEncoder, **options: Any) -> PassageIndex:
-        old = self._require_index()
-        kind = {name: getattr(old._manifest, name) for name in ("dtype", "factory", "search_parameters")}
-        self._index = build_index(old._passages, encoder, **kind, **options)
-        return self._index
+    def _corpus(self, passages: Any, split: str | bool) -> Corpus:
+        return Corpus(fitted(passages.data.table, self._gauges(), split))
 
-    def _warn_of_long_passages(self, passages: Any) -> None:
-        sample = passages[:: max(1, len(passages) // _LENGTH_SAMPLE)]
-        config, encoder = self.retriever.config, require_tokenizer(self.retriever._passage_text)
-        tokens = processing.retriever_passage_tokens(encoder, config, sample["title"], sample["text"])
-        if full := sum(len(row["input_ids"]) >= config.retriever_max_length for row in tokens):
-            warnings.warn(
-                f"{full} of the {len(tokens):,} passages checked fill the retriever's {config.retriever_max_length} "
-                "tokens. Text past that point cannot be searched: split long documents first.",
-                stacklevel=3,
-            )
+    def _holds(self, index: PassageIndex, passages: Any) -> bool:
+        """Whether the index was made from these passages, split or not."""
+        digest = index._manifest.corpus
+        return corpus_digest(passages.data.table) == digest or self._corpus(passages, "auto").digest == digest
 
     def _replaced_entries(self, folder: Path) -> tuple[str, ...]:
         target = folder / INDEX_FOLDER
-        if target.exists() and not (target / "index.json").exists() and (target.is_file() or any(target.iterdir())):
+        if (
+            target.exists()
+            and not current(target, "index.json").exists()
+            and (target.is_file() or any(target.iterdir()))
+        ):
             raise InputError(f"{target} is not an index, and saving the model there would replace it.")
         require_index_folder(target)
         return super()._replaced_entries(folder)
@@ -188,9 +211,7 @@ class IndexedModel(EMDR2PreTrainedModel):
             print("The passages and their index were not uploaded; with_index=True uploads them.", file=sys.stderr)
         return (*super()._uploaded_patterns(), *([f"{INDEX_FOLDER}/*"] if with_index else []))
 
-    def _save_extras(
-        self, folder: Path, with_index: bool | None = None, warn_stale: bool = True, **extras: Any
-    ) -> None:
+    def _save_extras(self, folder: Path, with_index: bool | None = None, **extras: Any) -> None:
         if with_index is False or (self._index is None and not with_index):
             return
         index, saved = self._require_index(), self.retriever._fingerprint(as_loaded=False)
@@ -198,8 +219,7 @@ class IndexedModel(EMDR2PreTrainedModel):
             index._save(folder / INDEX_FOLDER, encoder=saved, stale_for=None)
             return
         index._save(folder / INDEX_FOLDER, stale_for=saved)
-        if warn_stale:
-            warnings.warn(f"{_STALE} The saved index is marked as stale.", stacklevel=5)
+        warnings.warn(f"{_STALE} The saved index is marked as stale.", stacklevel=5)
 
 
 def _as_index(source: Any, **options: Any) -> PassageIndex:

@@ -1,6 +1,5 @@
 """Text to token ids. A passage is tokenised once and remembered, not again for every question that retrieves it."""
 
-import re
 import string
 import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -10,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from emdr2_hf.data.limits import require_question_length
 from emdr2_hf.data.passages import clean_passage
 from emdr2_hf.errors import InputError
 from emdr2_hf.outputs import Passage
@@ -22,20 +22,19 @@ Tokens = dict[str, np.ndarray]
 Key = TypeVar("Key", bound=Hashable)
 
 _CACHED_PASSAGES = 50_000
-_PROBE = {"question": "Who wrote “Œuvre”?", "title": "A Title", "text": "(It) was 1,5 café-naïve."}
 # A fast tokenizer changes its own truncation setting when called, and fails if another thread is inside it.
 _LOCK = threading.RLock()
 
 
 def check_template(name: str, template: str, required: set[str]) -> None:
-    allowed = required | {"title"}
+    allowed = required | ({"title"} if "text" in required else set())
     try:
         used = {field for _, field, _, _ in string.Formatter().parse(template) if field is not None}
     except ValueError as error:
         raise InputError(f"{name} is not a valid template: {error}.") from None
     if not required <= used <= allowed:
         needed = " and ".join(f"{{{field}}}" for field in sorted(required))
-        raise InputError(f"{name} must hold {needed}, may hold {{title}}, and no other field: {template!r}.")
+        raise InputError(f"{name} must hold {needed}, and no field but {', '.join(sorted(allowed))}: {template!r}.")
 
 
 def text_list(name: str, texts: str | Iterable[str]) -> list[str]:
@@ -44,6 +43,7 @@ def text_list(name: str, texts: str | Iterable[str]) -> list[str]:
     for number, text in enumerate(listed, 1):
         if not isinstance(text, str) or not text.strip():
             raise InputError(f"The {name} must be a non-empty string; {name} {number} is {text!r:.60}.")
+        require_question_length(f"{name.capitalize()} {number}", text)
     return [str(text).strip() for text in listed]
 
 
@@ -78,7 +78,9 @@ def _as_passage(number: int, passage: PassageLike) -> Passage:
         score = None if (given := row.pop("score", None)) is None else float(given)
     except (TypeError, ValueError):
         raise InputError(f"{place}: the score must be a number, not {given!r:.60}.") from None
-    return Passage(**core, score=score, metadata=row.pop("metadata") if set(row) == {"metadata"} else row)
+    results = {"metadata", "reliance", "answer_offsets"}  # the other keys of Passage.to_dict
+    nested = set(row) <= results and isinstance(row.get("metadata"), dict)
+    return Passage(**core, score=score, metadata=row["metadata"] if nested else row)
 
 
 class TextEncoder:
@@ -118,7 +120,9 @@ class TextEncoder:
         return {prefix + name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
-def retriever_passage_tokens(encoder: TextEncoder, config: Any, titles: list[str], texts: list[str]) -> list[Tokens]:
+def retriever_passage_tokens(
+    encoder: TextEncoder, config: Any, titles: list[str], texts: list[str], cut: bool = True
+) -> list[Tokens]:
     if config.passage_format == PAIR:
         columns = [[config.passage_prefix + title for title in titles], texts]
     else:
@@ -127,62 +131,9 @@ def retriever_passage_tokens(encoder: TextEncoder, config: Any, titles: list[str
             for title, text in zip(titles, texts, strict=True)
         )
         columns = [[config.passage_prefix + text for text in joined]]
-    return retriever_tokens(encoder, config, *columns)
+    return retriever_tokens(encoder, config, *columns, cut=cut)
 
 
-def retriever_tokens(encoder: TextEncoder, config: Any, *columns: list[str]) -> list[Tokens]:
+def retriever_tokens(encoder: TextEncoder, config: Any, *columns: list[str], cut: bool = True) -> list[Tokens]:
     cased = [[text.lower() for text in column] for column in columns] if config.lowercase else columns
-    return encoder(*cased, truncation=True, max_length=config.retriever_max_length)
-
-
-def reader_tokens(
-    encoder: TextEncoder, config: Any, questions: list[str], groups: list[list[Passage]]
-) -> list[list[Tokens]]:
-    """The reader's template filled in for each question and each of its passages."""
-    template, limit = config.reader_template, config.reader_max_length
-    plan = encoder.remembered([("plan", template)], lambda _: [_split_template(encoder, template)])[0]
-    if plan is None:
-        filled = (
-            [template.format(question=question, title=p.title, text=p.text) for p in group]
-            for question, group in zip(questions, groups, strict=True)
-        )
-        return [encoder(texts, truncation=True, max_length=limit, return_token_type_ids=False) for texts in filled]
-    head, tail, before, after = plan
-    room = limit - len(before) - len(after)
-    result = []
-    for question, group in zip(_bare(encoder, [head.format(question=q) for q in questions]), groups, strict=True):
-        if len(question) >= room:
-            raise InputError(
-                f"A question of {len(question)} tokens leaves no room for a passage (reader_max_length is {limit})."
-            )
-        texts = [tail.format(title=p.title, text=p.text) for p in group]
-        bodies = (
-            np.concatenate([question, ids])[:room] for ids in encoder.remembered(texts, lambda new: _bare(encoder, new))
-        )
-        result.append([{"input_ids": np.concatenate([before, body, after])} for body in bodies])
-    return result
-
-
-def _bare(encoder: TextEncoder, texts: list[str]) -> list[np.ndarray]:
-    return [row["input_ids"] for row in encoder(texts, add_special_tokens=False)]
-
-
-def _split_template(encoder: TextEncoder, template: str) -> tuple[str, str, np.ndarray, np.ndarray] | None:
-    """The template's question half and passage half, and the special tokens that go before and after them.
-
-    None if the halves cannot be tokenised apart: the question does not come first, or the tokens would differ.
-    """
-    halves = re.fullmatch(r"([^{}]*\{question\}[^\s{}]*)( .*)", template, re.DOTALL)
-    if halves is None or "{question" in halves[2]:
-        return None
-    body = np.concatenate(_bare(encoder, [half.format(**_PROBE) for half in halves.groups()]))
-    whole = encoder([template.format(**_PROBE)])[0]["input_ids"]
-    for start in range(len(whole) - len(body) + 1):
-        if np.array_equal(whole[start : start + len(body)], body):
-            return halves[1], halves[2], whole[:start], whole[start + len(body) :]
-    return None
-
-
-def answer_labels(encoder: TextEncoder, answers: list[str], limit: int) -> Tensor:
-    padded = encoder.pad([encoder(text_target=answers, truncation=True, max_length=limit)])
-    return padded["input_ids"][0].masked_fill(padded["attention_mask"][0] == 0, IGNORED_LABEL)
+    return encoder(*cased, truncation=cut, max_length=config.retriever_max_length if cut else None)

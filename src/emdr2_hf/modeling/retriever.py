@@ -11,6 +11,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 from torch.nn import functional
+from transformers import initialization
 
 from emdr2_hf._files import StrPath
 from emdr2_hf.components.poolers import poolers
@@ -22,10 +23,12 @@ from emdr2_hf.modeling.chunks import encode_in_chunks, mask_lengths
 from emdr2_hf.modeling.configuration import EMDR2RetrieverConfig, position_limit
 from emdr2_hf.modeling.dropout import cheap_dropout
 from emdr2_hf.modeling.fingerprint import text_fingerprint, weights_digest
+from emdr2_hf.modeling.lora import add_lora
 from emdr2_hf.modeling.processing import PassageLike, TextEncoder, Tokens
 from emdr2_hf.outputs import Passage, RetrieverOutput
 
 _TEXTS_AT_ONCE = 512
+_DENSE_WEIGHT = 0.25  # over the temperature: for unit vectors, hybrid retrieval starts at BM25 + 5 x cosine
 
 
 class EMDR2Retriever(EMDR2PreTrainedModel):
@@ -34,7 +37,7 @@ class EMDR2Retriever(EMDR2PreTrainedModel):
     config_class = EMDR2RetrieverConfig
     base_model_prefix = "retriever"
     main_input_name = "question_input_ids"
-    _keys_to_ignore_on_load_unexpected = (r"^reader\.",)
+    _keys_to_ignore_on_load_unexpected = (r"^reader\.", r"mixture$")
 
     def __init__(self, config: EMDR2RetrieverConfig, *, _towers: Sequence[Any] = ()) -> None:
         config._check()
@@ -43,18 +46,25 @@ class EMDR2Retriever(EMDR2PreTrainedModel):
         self.question_encoder = towers[0]
         if not config.shared_towers:  # a shared tower is one module: an alias could not be saved
             self.passage_encoder = towers[1]
+        if config.lexical:
+            # The logarithms of the factors by which training has changed the dense and the lexical weight.
+            self.mixture = torch.nn.Parameter(torch.zeros(2, dtype=torch.float32))
         self._question_text: TextEncoder | None = None
         self._passage_text: TextEncoder | None = None
         self._digest_before_cast: dict[str, str] = {}
         self.post_init()
+        for tower in towers:
+            add_lora(tower, config.retriever_lora_rank)
 
     @classmethod
     def from_backbones(cls, retriever: StrPath | Sequence[StrPath], **keywords: Any) -> Self:
-        """Start from an encoder, or from a (question encoder, passage encoder) pair. Keywords set the config."""
+        """Start from an encoder, a (question, passage) pair of them or a saved retriever. Keywords set the config."""
         settings, options = cls._split_keywords(keywords)
         names = [os.fspath(name) for name in ([retriever] if isinstance(retriever, str | os.PathLike) else retriever)]
         if len(names) not in (1, 2) or (len(names) == 2 and settings.get("shared_towers")):
             raise InputError("Name one encoder, or a question encoder and a passage encoder that are not shared.")
+        if len(names) == 1 and backbones.is_saved_model(names[0], **options):
+            return cls._from_saved(names[0], settings, options)
         towers, tokenizers = map(list, zip(*(backbones.load_encoder(name, **options) for name in names), strict=True))
         if towers[0].config.hidden_size != towers[-1].config.hidden_size:
             raise InputError(f"{names[0]} and {names[-1]} give vectors of different widths.")
@@ -94,6 +104,19 @@ class EMDR2Retriever(EMDR2PreTrainedModel):
     def passage_tokenizer(self) -> Any:
         return require_tokenizer(self._passage_text).tokenizer
 
+    @property
+    def score_weights(self) -> Tensor:
+        """With `lexical`, the weights of the inner product and of BM25 in a passage's score."""
+        if not hasattr(self, "mixture"):
+            raise InputError('This retriever is dense only. Give lexical="bm25" to from_backbones or from_pretrained.')
+        factors = self.mixture.float().exp()
+        return torch.stack([factors[0] * _DENSE_WEIGHT / self.config.retriever_temperature, factors[1]])
+
+    @property
+    def _temperature(self) -> float:
+        """What a score is divided by to give the softmax's logit. A hybrid score is the logit itself."""
+        return 1.0 if self.config.lexical else float(self.config.retriever_temperature)
+
     def separate_towers(self) -> None:
         """Give a shared pair a tower each, so that one can be frozen. Scores and indexes stay valid."""
         if self.config.shared_towers:
@@ -125,10 +148,12 @@ class EMDR2Retriever(EMDR2PreTrainedModel):
         passage_attention_mask: Tensor | None = None,
         passage_token_type_ids: Tensor | None = None,
         passage_embeddings: Tensor | None = None,
+        passage_lexical_scores: Tensor | None = None,
     ) -> RetrieverOutput:
         """Score each question's K passages, given as tokens [questions, K, length] or as vectors.
 
-        A passage whose attention mask is all zero is absent, and scores -inf.
+        A passage whose attention mask is all zero is absent, and scores -inf. With `lexical`, the score also
+        weighs `passage_lexical_scores` [questions, K], which are 0 if not given.
         """
         questions = self._embed(
             self.question_tower, input_ids=question_input_ids, attention_mask=question_attention_mask
@@ -144,6 +169,9 @@ class EMDR2Retriever(EMDR2PreTrainedModel):
             )
         # Not a matrix product, which autocast would lower.
         scores = (passage_embeddings.float() * questions[:, None]).sum(-1)
+        if self.config.lexical:
+            dense, lexical = self.score_weights
+            scores = dense * scores + lexical * (0 if passage_lexical_scores is None else passage_lexical_scores)
         if passage_attention_mask is not None:
             scores = scores.masked_fill(~passage_attention_mask.bool().any(-1), -math.inf)
         return RetrieverOutput(scores=scores, question_embeddings=questions, passage_embeddings=passage_embeddings)
@@ -210,8 +238,9 @@ class EMDR2Retriever(EMDR2PreTrainedModel):
             fingerprint=self._fingerprint(),
         )
 
-    def _extra_patterns(self) -> list[str]:
-        return ["question_tokenizer/*", "passage_tokenizer/*"]
+    def _init_weights(self, module: torch.nn.Module) -> None:
+        if module is self and self.config.lexical:
+            initialization.zeros_(self.mixture)
 
     def _load_extras(self, folder: Path) -> None:
         self._question_text = self._passage_text = load_text_encoder(folder / "question_tokenizer")

@@ -10,7 +10,7 @@ from transformers import DynamicCache
 
 from emdr2_hf.modeling.chunks import recomputed
 from emdr2_hf.modeling.dropout import attention, dropout
-from emdr2_hf.modeling.stock_engine import StockEngine
+from emdr2_hf.modeling.stock_engine import Observer, StockEngine
 from emdr2_hf.modeling.t5_kernels import gated_gelu, rms_norm
 
 
@@ -41,7 +41,9 @@ class T5Engine(StockEngine):
     def new_cache(self) -> Any:
         return DynamicCache()  # self-attention only: the evidence has no keys or values to keep
 
-    def decode(self, ids: Tensor, states: Tensor, bias: Tensor, cache: Any = None) -> Tensor:
+    def decode(
+        self, ids: Tensor, states: Tensor, bias: Tensor, cache: Any = None, observe: Observer | None = None
+    ) -> Tensor:
         stack, length = self.model.decoder, ids.shape[1]
         seen = 0 if cache is None else cache.get_seq_length()
         future = torch.ones(length, seen + length, dtype=torch.bool, device=ids.device).triu(seen + 1)
@@ -49,7 +51,7 @@ class T5Engine(StockEngine):
         hidden = _drop(stack.dropout, stack.embed_tokens(ids))
         for block in stack.block:
             hidden = _self_attention(block.layer[0], hidden, causal_bias, cache)
-            attend = functools.partial(_cross_attention, block.layer[1], decoding=cache is not None)
+            attend = functools.partial(_cross_attention, block.layer[1], decoding=cache is not None, observe=observe)
             hidden = recomputed(attend, self.low_memory, hidden, states, bias)
             hidden = _feed_forward(block.layer[2], hidden)
         hidden = _drop(stack.dropout, _norm(stack.final_layer_norm, hidden))
@@ -86,7 +88,9 @@ def _self_attention(layer: Any, hidden: Tensor, bias: Tensor, cache: Any) -> Ten
     return hidden + _drop(layer.dropout, module.o(mixed.transpose(1, 2).flatten(2)))
 
 
-def _cross_attention(layer: Any, hidden: Tensor, states: Tensor, bias: Tensor, *, decoding: bool) -> Tensor:
+def _cross_attention(
+    layer: Any, hidden: Tensor, states: Tensor, bias: Tensor, *, decoding: bool, observe: Observer | None
+) -> Tensor:
     """Attention to the evidence X, without its keys and values while there are few queries.
 
     Per head, q (X Wk)' = (q Wk') X' and A (X Wv) = (A X) Wv: project the queries and the results, not the evidence.
@@ -96,10 +100,13 @@ def _cross_attention(layer: Any, hidden: Tensor, states: Tensor, bias: Tensor, *
     # Beams become further queries over the same evidence.
     query = _heads(module, module.q(_norm(layer.layer_norm, hidden)).reshape(len(states), -1, module.inner_dim))
     _, heads, queries, _ = query.shape
-    if decoding or queries * heads < module.inner_dim:
+    if decoding or observe or queries * heads < module.inner_dim:
         to_keys, to_values = (linear.weight.unflatten(0, (heads, -1)) for linear in (module.k, module.v))
         projected = torch.einsum("bhqk,hkd->bhqd", query, to_keys).flatten(1, 2)
-        scores = torch.baddbmm(bias[:, None].to(projected.dtype), projected, states.transpose(1, 2))
+        scores = projected @ states.transpose(1, 2)
+        if observe:
+            observe(scores.unflatten(1, (heads, queries)))
+        scores = scores + bias[:, None].to(scores.dtype)
         pooled = dropout(scores.softmax(-1), rate) @ states
         mixed = torch.einsum("bhqd,hkd->bhqk", pooled.unflatten(1, (heads, queries)), to_values)
     else:

@@ -1,142 +1,262 @@
-"""The training loop."""
+"""The training loop, for every task."""
 
-import functools
+import copy
 import math
+import shutil
 import time
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from accelerate import Accelerator
+import numpy as np
+import torch
 from datasets import Dataset
 from tqdm.auto import tqdm
 
+from emdr2_hf._files import link
 from emdr2_hf.errors import InputError
-from emdr2_hf.evaluation.scoring import evaluate_model
-from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
-from emdr2_hf.training.arguments import TrainingArguments
+from emdr2_hf.evaluation.scoring import predict, score
+from emdr2_hf.index.passage_index import INDEX_FOLDER
+from emdr2_hf.modeling.devices import pick_device
+from emdr2_hf.modeling.retrieval import Retrieval
+from emdr2_hf.training.checkpoints import TRAINING_FOLDER, Checkpoints, State
+from emdr2_hf.training.optimizer import Optimizer, trained_parts
 from emdr2_hf.training.plan import Plan, global_batch
-from emdr2_hf.training.ranks import shared_encoder, shared_map
+from emdr2_hf.training.ranks import Stopped
+from emdr2_hf.training.refresh import Refresher
 from emdr2_hf.training.report import Results
-from emdr2_hf.training.step import Stepper
+from emdr2_hf.training.tasks.base import Task
+from emdr2_hf.training.workspace import Workspace
 
 _NON_FINITE_STEPS = 3
+_CHECKPOINT_SECONDS = 600
 
 
 class Trainer:
-    """Trains a model that has an index, and leaves the best one, with a fresh index, in the output folder.
+    """Trains a task's model from its start or from the last checkpoint, and leaves the best weights in it.
 
-    `questions` holds "train", and may hold "eval", which chooses the best model, and "test", which chooses nothing.
+    `scored` may hold "eval" questions, which choose the best model, and "test" questions, which choose nothing.
     """
 
     def __init__(
-        self, model: EMDR2ForOpenQA, questions: Mapping[str, Dataset], args: TrainingArguments, accelerator: Accelerator
+        self, task: Task, plan: Plan, scored: Mapping[str, Dataset], refresher: Refresher | None, workspace: Workspace
     ) -> None:
-        self._model, self._questions, self._args, self._accelerator = model, questions, args, accelerator
-        self._folder = Path(str(args.output_dir))
-        self._plan = Plan.make(args, len(questions["train"]), len(model._require_index()), model.config.top_k)
-        self._stepper = Stepper(model, args, accelerator)
-        self._best_step, self._best_scores = 0, dict[str, float]()
+        self._task, self._model, self._args, self._ranks = task, task.model, task.args, task.ranks
+        self._plan, self._scored, self._refresher, self._workspace = plan, scored, refresher, workspace
+        self._retriever = getattr(self._model, "retriever", self._model)
+        self._optimizer = Optimizer(self._model, self._args, self._ranks)
+        self._checkpoints, self._state = Checkpoints(workspace), State()
+        self._failures = 0
+        self._saved: State | None = None
+        self._started = self._saved_at = time.monotonic()
 
     def train(self) -> Results:
-        started, scored = time.monotonic(), [name for name in ("eval", "test") if name in self._questions]
-        self._announce()
-        self._refresh(0)
-        before = {name: self._evaluate(name, 0) for name in scored}
-        if "eval" in before:
-            self._keep(0, before["eval"])
-        self._run_steps()
-
-        if self._best_step != self._plan.steps:
-            self._restore_best()
-        after = {"eval": self._best_scores} if "eval" in before else {}
-        if self._refresh(self._plan.steps):  # the best model was scored on an index that lagged behind it
-            after = {}
-            self._save()
-        unchanged = self._best_step == 0
-        after |= {n: before[n] if unchanged else self._evaluate(n, None) for n in scored if n not in after}
-        self._accelerator.log({f"final/{n}/{k}": v for n in after for k, v in after[n].items()}, step=self._plan.steps)
-        return Results(
-            steps=self._plan.steps,
-            best_step=self._best_step,
-            refresh_steps=self._plan.refresh_steps,
-            seconds=round(time.monotonic() - started),
-            questions={name: len(rows) for name, rows in self._questions.items()},
-            scores={name: {"before": before[name], "after": after[name]} for name in scored},
-        )
+        try:
+            with self._ranks.deferring_signals():
+                self._resume()
+                try:
+                    self._run_steps()
+                except Stopped:
+                    self._checkpoint()
+                    self._ranks.print(f"Stopped after step {self._state.step}. Repeat the command to resume.")
+                    raise
+            return self._finish()
+        finally:
+            if self._refresher:
+                self._refresher.cancel()
 
     def _run_steps(self) -> None:
-        args, plan, failures = self._args, self._plan, 0
-        quiet = not self._accelerator.is_main_process
+        state, plan, ranks = self._state, self._plan, self._ranks
+        self._between_steps()
         # Without smoothing, the time remaining includes the refreshes and evaluations so far.
-        with tqdm(range(1, plan.steps + 1), desc="Training", unit="step", smoothing=0, disable=quiet) as bar:
-            for step in bar:
-                batch = global_batch(self._questions["train"], step, args.batch_size, args.seed)
-                logged = self._stepper(step, *batch, plan.rate_factor(step))
-                self._accelerator.log({f"train/{name}": value for name, value in logged.items()}, step=step)
-                bar.set_postfix(
-                    {part: f"{logged[f'{part}_loss']:.3f}" for part in ("reader", "retriever")}, refresh=False
-                )
-                failures = 0 if math.isfinite(logged["loss"]) else failures + 1
-                if failures == _NON_FINITE_STEPS:
-                    raise InputError(
-                        f"The loss was not finite {failures} times in a row, up to step {step}. "
-                        "Lower the learning rate, or use --precision bf16 or fp32."
-                    )
-                if plan.refreshes_at(step):
-                    self._refresh(step)
-                if "eval" in self._questions and plan.evaluates_at(step):
-                    scores = self._evaluate("eval", step)
-                    if scores[args.metric] > self._best_scores[args.metric]:
-                        self._keep(step, scores)
-        if "eval" not in self._questions:
-            self._keep(plan.steps, {})
+        bar = tqdm(
+            total=plan.steps, initial=state.step, desc="Training", unit="step", smoothing=0, disable=not ranks.is_main
+        )
+        with bar:
+            while state.step < plan.steps:
+                ranks.gather(None, may_stop=True)
+                losses = self._step(state.step + 1)
+                bar.set_postfix({name.removesuffix("_loss"): f"{v:.3f}" for name, v in losses.items()}, refresh=False)
+                bar.update()
+                self._between_steps()
 
-    def _announce(self) -> None:
-        plan, model, args = self._plan, self._model, self._args
-        refreshes = sum(map(plan.refreshes_at, range(1, plan.steps + 1))) if args.trains("passage_tower") else 0
-        self._accelerator.print(
-            f"Training on {len(self._questions['train']):,} questions and {len(model._require_index()):,} passages: "
-            f"{plan.steps:,} steps of {args.batch_size} questions, {model.config.top_k} passages each, "
-            f"{refreshes} index refreshes, on {self._accelerator.num_processes} x {self._accelerator.device.type}."
+    def _step(self, step: int) -> dict[str, float]:
+        args, ranks, state = self._args, self._ranks, self._state
+        torch.manual_seed(int(np.random.default_rng([args.seed, 3, step, ranks.rank]).integers(2**62)))
+        for part in trained_parts(self._model, args).values():
+            part.train(args.dropout)
+        batch = global_batch(len(self._task.examples), step, args.batch_size, args.seed)
+        own = self._task.backward(*batch, self._retrieval())
+        self._model.eval()
+        if self._refresher:
+            self._refresher.check()
+        shares = ranks.gather(own)
+        losses = {name: sum(share[name] for share in shares) for name in own}
+        logged = {"loss": sum(losses.values())} | losses | self._optimizer.step(self._plan.rate_factor(step))
+        if self._retriever.config.lexical:
+            logged |= zip(("dense_weight", "lexical_weight"), self._retriever.score_weights.tolist(), strict=True)
+        aged = args.reads and args.trains("passage_tower")
+        age = {"index/age": step - 1 - state.index_step} if aged else {}
+        ranks.accelerator.log({f"train/{name}": value for name, value in logged.items()} | age, step=step)
+
+        finite = math.isfinite(logged["loss"] + (0 if ranks.accelerator.scaler else logged["grad_norm"]))
+        self._failures = 0 if finite else self._failures + 1
+        if self._failures == _NON_FINITE_STEPS or (self._failures and step == self._plan.steps):
+            raise InputError(
+                f"The loss or its gradient was not finite in the {self._failures} steps up to step {step}. "
+                "The checkpoints are untouched. Lower the learning rate, or use --precision bf16 or fp32."
+            )
+        if finite and self._saved and self._saved.step == state.step:  # the newest checkpoint has proved sound
+            best = state.best_step if "eval" in self._scored else None
+            ranks.on_main(lambda: self._checkpoints.prune(args.keep_checkpoints, best))
+        state.step = step
+        return losses
+
+    def _between_steps(self) -> None:
+        """What is due after a step. A resumed run comes here first, and skips what was done before it stopped."""
+        args, plan, state, step = self._args, self._plan, self._state, self._state.step
+        if self._failures:
+            return
+        if step == 0:
+            if self._refresher and not (self._refresher.index and args.accept_index_mismatch):
+                self._refresh_if_stale(step)
+            for name in [name for name in self._scored if name not in state.before]:
+                state.before[name] = self._evaluate(name, step)
+                state.best_scores = state.before.get("eval", {})
+        elif args.reads and args.trains("passage_tower") and plan.refreshes_at(step):
+            if args.async_refresh and step < plan.steps:
+                self._swap_and_snapshot(step)
+            else:
+                self._refresh_if_stale(step)
+        if "eval" in self._scored and plan.evaluates_at(step) and state.evaluated_step < step:
+            scores = self._evaluate("eval", step)
+            state.evaluated_step = step
+            if scores[args.metric] > state.best_scores[args.metric]:
+                state.best_step, state.best_scores = step, scores
+        if args.checkpoint_steps is None:
+            due = self._ranks.on_main(lambda: time.monotonic() - self._saved_at > _CHECKPOINT_SECONDS)
+        else:
+            due = args.checkpoint_steps > 0 and step % args.checkpoint_steps == 0
+        if due or step in (state.best_step, plan.steps):
+            self._checkpoint()
+
+    def _retrieval(self) -> Retrieval | None:
+        if self._refresher is None or self._refresher.index is None:
+            return None
+        return Retrieval(
+            self._retriever, self._refresher.index, self._args.reads and self._model.config.neighbor_padding
         )
 
-    def _refresh(self, step: int) -> bool:
-        """Embed the passages again if the passage tower has moved, and say whether it had."""
-        model, accelerator, started = self._model, self._accelerator, time.monotonic()
-        if (step == 0 and self._args.accept_index_mismatch) or not model._index_is_stale():
+    def _refresh_if_stale(self, step: int) -> bool:
+        if self._refresher is None or not self._refresher.is_stale(self._retriever):
             return False
-        with accelerator.autocast():
-            encoder = shared_encoder(accelerator, model.retriever._passage_encoder())
-            model._refresh(encoder, progress=accelerator.is_main_process)
-        accelerator.log({"index/refresh_seconds": time.monotonic() - started}, step=step)
+        self._state.snapshot_step = None
+        self._refresher.start(self._retriever, progress=True)
+        self._ranks.accelerator.log(self._refresher.finish(), step=self._state.step)
+        self._state.index_step = step
         return True
 
+    def _swap_and_snapshot(self, step: int) -> None:
+        """Take the index that was begun at the last refresh, waiting if need be, and begin the next."""
+        state, snapshot = self._state, self._workspace.snapshot
+        if self._refresher is None or state.snapshot_step == step:
+            return
+        if (previous := state.snapshot_step) is not None:
+            self._ranks.accelerator.log(self._refresher.finish(), step=step)
+            state.index_step, state.snapshot_step = previous, None
+            self._ranks.on_main(lambda: shutil.rmtree(snapshot(previous)))
+        if step + self._plan.refresh_steps < self._plan.steps:  # the last refresh is never from a snapshot
+            self._ranks.on_main(lambda: self._retriever.save_pretrained(snapshot(step)))
+            self._start_worker(step)
+
+    def _start_worker(self, step: int) -> None:
+        assert self._refresher is not None
+        accelerator, devices = self._ranks.accelerator, self._args.refresh_devices
+        device = pick_device(devices[accelerator.local_process_index % len(devices)]) if devices else accelerator.device
+        self._refresher.start_from(self._workspace.snapshot(step), device)
+        self._state.snapshot_step = step
+
     def _evaluate(self, name: str, step: int | None) -> dict[str, float]:
-        accelerator = self._accelerator
-        with accelerator.autocast():
-            share = functools.partial(shared_map, accelerator)
-            scores = evaluate_model(
-                self._model, self._questions[name], progress=accelerator.is_main_process, map_batches=share
-            )
+        ranks, questions = self._ranks, self._scored[name]
+        if not self._args.reads:  # such a task has an index only to be scored
+            self._refresh_if_stale(self._state.step)
+        with ranks.accelerator.autocast():
+            model = self._model if self._args.reads else None
+            predictions = predict(model, self._retrieval(), questions, progress=ranks.is_main, share=ranks.map)
+        scores = score(predictions, questions)
         if step is not None:
-            accelerator.log({f"{name}/{key}": value for key, value in scores.items()}, step=step)
-            if accelerator.is_main_process:
-                tqdm.write(f"Step {step}, {name}: " + ", ".join(f"{key} {100 * v:.1f}" for key, v in scores.items()))
+            ranks.accelerator.log({f"{name}/{key}": value for key, value in scores.items()}, step=step)
+            ranks.print(f"Step {step}, {name}: " + ", ".join(f"{key} {100 * v:.1f}" for key, v in scores.items()))
         return scores
 
-    def _keep(self, step: int, scores: dict[str, float]) -> None:
-        self._best_step, self._best_scores = step, scores
-        self._save()
+    def _checkpoint(self) -> None:
+        state, scaler, log = self._state, self._ranks.accelerator.scaler, self._workspace.log
+        unready = self._args.reads and self._refresher is not None and self._refresher.index is None
+        if self._failures or unready or state == self._saved:
+            return
+        state.seconds, state.scaler = time.monotonic() - self._started, scaler.state_dict() if scaler else None
+        state.log_bytes = log.stat().st_size if log.exists() else 0
 
-    def _save(self) -> None:
-        self._model._save(self._folder, self._accelerator.is_main_process, False, {}, {"warn_stale": False})
-        self._accelerator.wait_for_everyone()
+        def save() -> None:
+            path = self._checkpoints.save(self._model, state, self._optimizer.save)
+            if state.best_step == state.step > 0:
+                self._checkpoints.publish(path)
 
-    def _restore_best(self) -> None:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The passage encoder has changed")  # a refresh follows
-            best = EMDR2ForOpenQA.from_pretrained(self._folder)
-        self._model.load_state_dict(best.state_dict())
-        self._model._index = best.index
-        self._accelerator.wait_for_everyone()
+        self._ranks.on_main(save)
+        self._saved, self._saved_at = copy.deepcopy(state), time.monotonic()
+
+    def _resume(self) -> None:
+        checkpoint = self._ranks.on_main(self._checkpoints.find)
+        if checkpoint is not None:
+            self._state = state = self._checkpoints.state(checkpoint)
+            self._saved, self._started = copy.deepcopy(state), self._started - state.seconds
+            self._ranks.print(f"Resuming after step {state.step}.")
+            self._restore(checkpoint)
+            self._optimizer.load(checkpoint / TRAINING_FOLDER)
+            if state.scaler and self._ranks.accelerator.scaler:
+                self._ranks.accelerator.scaler.load_state_dict(state.scaler)
+
+        def rewind() -> None:
+            with self._workspace.log.open("ab") as log:
+                log.truncate(min(self._state.log_bytes, log.tell()))
+            for snapshot in self._workspace.work.glob("snapshot-*"):
+                shutil.rmtree(snapshot)
+            if checkpoint and self._state.snapshot_step is not None:
+                link(checkpoint / TRAINING_FOLDER / "snapshot", self._workspace.snapshot(self._state.snapshot_step))
+
+        self._ranks.on_main(rewind)
+        if self._state.snapshot_step is not None:
+            self._start_worker(self._state.snapshot_step)
+
+    def _restore(self, checkpoint: Path) -> None:
+        options: dict[str, Any] = {"index": False} if self._args.reads else {}
+        self._model.load_state_dict(type(self._model).from_pretrained(checkpoint, **options).state_dict())
+        if self._refresher and self._args.reads:
+            self._refresher.adopt(checkpoint / INDEX_FOLDER)
+
+    def _finish(self) -> Results:
+        """Go back to the best weights, make the index match them, and score them."""
+        state, plan, args = self._state, self._plan, self._args
+        best = state.best_step if "eval" in self._scored else plan.steps
+        if best != plan.steps:
+            checkpoint = self._ranks.on_main(lambda: self._checkpoints.find(best))
+            if checkpoint is None:
+                raise InputError(
+                    f"The checkpoint of the best step, {best}, is missing from {self._workspace.checkpoints}."
+                )
+            self._restore(checkpoint)
+        after = dict(state.before) if best == 0 else {"eval": state.best_scores} if "eval" in self._scored else {}
+        if args.reads and args.trains("passage_tower") and self._refresh_if_stale(best):
+            after = {}  # they were scored on an index that lagged behind the weights
+        after = {name: after.get(name) or self._evaluate(name, None) for name in self._scored}
+        final = {f"final/{name}/{key}": value for name, scores in after.items() for key, value in scores.items()}
+        self._ranks.accelerator.log(final, step=plan.steps)
+        return Results(
+            steps=plan.steps,
+            best_step=best,
+            refresh_steps=plan.refresh_steps,
+            seconds=round(time.monotonic() - self._started),
+            passages=len(self._refresher.corpus) if self._refresher else 0,
+            questions={"train": len(self._task.examples)} | {name: len(rows) for name, rows in self._scored.items()},
+            scores={name: {"before": state.before[name], "after": after[name]} for name in self._scored},
+        )

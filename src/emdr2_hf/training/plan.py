@@ -29,7 +29,7 @@ class Plan:
     @classmethod
     def make(cls, args: TrainingArguments, questions: int, passages: int, top_k: int) -> "Plan":
         steps = args.max_steps or math.ceil(args.epochs * math.ceil(questions / args.batch_size))
-        refresh = args.refresh_steps if args.trains("passage_tower") else 0
+        refresh = args.refresh_steps if args.reads and args.trains("passage_tower") else 0
         if refresh is None:
             affordable = _READ_PER_INDEXED * passages / (args.batch_size * top_k)
             refresh = math.ceil(min(max(affordable, steps / _MOST_REFRESHES), steps / 2, _LONGEST_INTERVAL))
@@ -48,6 +48,11 @@ class Plan:
     def refreshes_at(self, step: int) -> bool:
         return self._due(step, self.refresh_steps)
 
+    def refreshes(self, args: TrainingArguments) -> int:
+        """How many new indexes the run makes after the first. With a worker, the first due step only starts it."""
+        due = sum(map(self.refreshes_at, range(1, self.steps + 1))) if args.trains("passage_tower") else 0
+        return due - (args.async_refresh and due > 1)
+
     def evaluates_at(self, step: int) -> bool:
         return self._due(step, self.eval_steps)
 
@@ -55,14 +60,11 @@ class Plan:
         return step == self.steps or (interval > 0 and step % interval == 0)
 
 
-def global_batch(questions: Dataset, step: int, batch_size: int, seed: int) -> tuple[list[str], list[str]]:
-    """A step's questions, each with its `target` or else one of its gold answers at random."""
-    epoch, position = divmod(step - 1, math.ceil(len(questions) / batch_size))
-    order = _epoch_order(len(questions), seed, epoch)
-    rows = [questions[int(row)] for row in order[position * batch_size : (position + 1) * batch_size]]
-    random = np.random.default_rng([seed, 2, step])
-    answers = [row.get("target") or row["answers"][random.integers(len(row["answers"]))] for row in rows]
-    return [row["question"] for row in rows], answers
+def global_batch(count: int, step: int, batch_size: int, seed: int) -> tuple[list[int], np.random.Generator]:
+    """A step's examples, by row, and the generator for its random choices."""
+    epoch, position = divmod(step - 1, math.ceil(count / batch_size))
+    rows = _epoch_order(count, seed, epoch)[position * batch_size : (position + 1) * batch_size]
+    return rows.tolist(), np.random.default_rng([seed, 2, step])
 
 
 def hold_out(questions: Dataset, count: int, seed: int) -> tuple[Dataset, Dataset]:

@@ -1,47 +1,125 @@
-"""Sharing work among the processes of a run. Each holds the whole model and the whole index."""
+"""The processes of a run, and how they wait for one another.
 
+Every wait goes through `gather`, on a group of its own that is patient enough for any refresh. A process that has
+failed or been told to stop says so there, and one that has died is noticed by its closed connection. Accelerate's
+group, with its usual time-out, carries only the gradients, once all processes are known to be ready.
+"""
+
+import functools
+import signal
+import threading
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from contextlib import contextmanager, suppress
+from datetime import timedelta
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from accelerate import Accelerator
-from accelerate.utils import gather_object
-
-from emdr2_hf.index.build import PassageEncoder
+from torch import distributed
+from tqdm.auto import tqdm
 
 T = TypeVar("T")
 
 
-def shared_map(accelerator: Accelerator, function: Callable[[Any], T], items: Sequence[Any]) -> Iterator[T]:
-    """`map`, with each item computed by one process and every result given to all."""
-    ranks, rank = accelerator.num_processes, accelerator.process_index
-    for start in range(0, len(items), ranks):
-        yield from gather_object([function(item) for item in items[start + rank : start + rank + 1]])
+class Stopped(SystemExit):
+    """A signal asked the run to end. The exit status is the usual one for that signal."""
 
 
-def shared_encoder(accelerator: Accelerator, encoder: PassageEncoder) -> PassageEncoder:
-    """An encoder whose every call is split among the processes."""
+class Ranks:
+    def __init__(self, accelerator: Accelerator) -> None:
+        self.accelerator = accelerator
+        self.rank: int = accelerator.process_index
+        self.count: int = accelerator.num_processes
+        self.is_main = self.rank == 0
+        self._signal = 0
+        self._connected = self.count > 1
+        self._group = _patient_group(distributed.group.WORLD) if self._connected else None
 
-    def embed(titles: list[str], texts: list[str]) -> np.ndarray:
-        size = -(-len(texts) // accelerator.num_processes)
-        parts = [slice(start, start + size) for start in range(0, len(texts), size)]
-        return np.concatenate(
-            list(shared_map(accelerator, lambda part: encoder.embed(titles[part], texts[part]), parts))
-        )
+    def gather(self, value: T, *, may_stop: bool = False) -> list[T]:
+        """Every process's value, in order of rank. With `may_stop`, all raise Stopped if one has had a signal."""
+        values, signals, errors = zip(*self._exchange(value, None), strict=True)
+        if failures := [(rank, error) for rank, error in enumerate(errors) if error]:
+            self._connected = False
+            raise ChildProcessError("Stopping, because process {} failed: {}".format(*failures[0]))
+        if may_stop and any(signals):
+            raise Stopped(128 + max(signals))
+        return list(values)
 
-    return replace(encoder, embed=embed)
+    def on_main(self, work: Callable[[], T]) -> T:
+        """Run `work` in the first process, and give its result to all."""
+        return self.gather(work() if self.is_main else None)[0]  # type: ignore[return-value]
+
+    def map(self, function: Callable[[Any], T], items: Sequence[Any]) -> Iterator[T]:
+        """`map`, with each item computed by one process and every result given to all."""
+        for start in range(0, len(items), self.count):
+            own = [function(item) for item in items[start + self.rank : start + self.rank + 1]]
+            for results in self.gather(own, may_stop=True):
+                yield from results
+
+    def share(self, count: int, rank: int | None = None) -> slice:
+        """A process's part of `count` rows."""
+        rank = self.rank if rank is None else rank
+        return slice(count * rank // self.count, count * (rank + 1) // self.count)
+
+    def sum_gradients(self, parameters: Iterable[torch.nn.Parameter]) -> None:
+        """Add up the processes' gradients, once a step. Unlike DDP, this lets their shares be unequal."""
+        pending = []
+        for parameter in parameters:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            if self.count > 1:
+                pending.append(distributed.all_reduce(parameter.grad, async_op=True))
+        for work in pending:
+            work.wait()
+
+    def print(self, message: str) -> None:
+        if self.is_main:
+            tqdm.write(message)
+
+    def warn(self, message: str) -> None:
+        if self.is_main:
+            warnings.warn(message, stacklevel=2)
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """An error in this process ends the others too, with its message."""
+        try:
+            yield
+        except Exception as error:
+            if self._connected:
+                with suppress(ConnectionError):
+                    self._exchange(None, f"{type(error).__name__}: {error}")
+            raise
+
+    @contextmanager
+    def deferring_signals(self) -> Iterator[None]:
+        """SIGTERM, and the first Ctrl-C, take effect at the next `gather` that may stop."""
+
+        def note(number: int, _frame: Any) -> None:
+            if self._signal and number == signal.SIGINT and self.count == 1:
+                raise KeyboardInterrupt
+            self._signal = number
+
+        numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+        previous = {number: signal.signal(number, note) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    def _exchange(self, value: Any, error: str | None) -> list[Any]:
+        messages: list[Any] = [(value, self._signal, error)] * self.count
+        if self.count > 1:
+            try:
+                distributed.all_gather_object(messages, messages[0], group=self._group)
+            except RuntimeError as cause:
+                self._connected = False
+                raise ConnectionError(f"Stopping, because another process of the run has died: {cause}") from None
+        return messages
 
 
-def sum_gradients(accelerator: Accelerator, parameters: Iterable[torch.nn.Parameter]) -> None:
-    """Add up the processes' gradients, once a step. Unlike DDP, this lets their shares be unequal."""
-    if accelerator.num_processes == 1:
-        return
-    pending = []
-    for parameter in parameters:
-        if parameter.grad is None:
-            parameter.grad = torch.zeros_like(parameter)
-        pending.append(torch.distributed.all_reduce(parameter.grad, async_op=True))
-    for work in pending:
-        work.wait()
+@functools.cache
+def _patient_group(world: Any) -> Any:
+    return distributed.new_group(backend="gloo", timeout=timedelta(days=7))

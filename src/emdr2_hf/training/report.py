@@ -1,16 +1,24 @@
 """What a run tells its user: the closing table, results.json and the model card."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
+from huggingface_hub import EvalResult
 
 from emdr2_hf._files import write_json
 from emdr2_hf.evaluation.display import score_table
-from emdr2_hf.hub.card import model_card
-from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
+from emdr2_hf.hub.card import as_code, model_card
 from emdr2_hf.training.arguments import TrainingArguments
+from emdr2_hf.training.workspace import RESULTS_FILE
+
+_TASKS = {
+    "qa": "questions and answers, with no passage labels",
+    "mss": "masked salient spans",
+    "ict": "inverse cloze",
+    "dpr": "labelled passages, as DPR",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,85 +27,105 @@ class Results:
     best_step: int
     refresh_steps: int
     seconds: int
+    passages: int
     questions: dict[str, int]
     scores: dict[str, dict[str, dict[str, float]]]  # "eval" or "test", then "before" or "after", then the metric
 
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> Self:
+        return cls(**{field.name: values[field.name] for field in fields(cls)})
+
 
 def summary(results: Results, metric: str) -> str:
-    """The before/after tables, and what may be concluded from them."""
+    """The before/after tables, and how the model was chosen."""
     if not results.scores:
-        return "No questions were scored, so it is unknown whether training helped: give --eval-questions or --holdout."
+        return "No questions were scored, so it is unknown whether training helped: give --eval-questions."
     parts = [
         score_table(f"{results.questions[name]:,} {name} questions", rows) for name, rows in results.scores.items()
     ]
-    if results.best_step == 0:
-        parts.append(
-            f"Training did not raise {metric} on the eval questions, so the saved model is the one it began with."
-        )
-    elif "eval" in results.scores:
+    if "eval" in results.scores and results.best_step:
         parts.append(
             f"The saved model is that of step {results.best_step} of {results.steps}, the best by {metric} on the eval "
             "questions. Since they chose it, their gain is slightly optimistic."
         )
-    for name, rows in results.scores.items():
-        if rows["after"][metric] < rows["before"][metric]:
-            parts.append(f"On the {name} questions, the saved model's {metric} is lower than before training.")
     return "\n\n".join(parts)
 
 
+def setbacks(results: Results, metric: str) -> list[str]:
+    if results.best_step == 0:
+        return [f"No step beat step 0 by {metric} on the eval questions, so the saved model is the one it began with."]
+    return [
+        f"On the {name} questions, the saved model's {metric} is lower than at step 0."
+        for name, rows in results.scores.items()
+        if rows["after"][metric] < rows["before"][metric]
+    ]
+
+
 def write_report(
-    folder: Path, results: Results, model: EMDR2ForOpenQA, args: TrainingArguments, processes: int
+    folder: Path, name: str, results: Results, model: Any, args: TrainingArguments, processes: int
 ) -> None:
-    settings = {name: getattr(model.config, name) for name in model.config.settings}
-    write_json(folder / "results.json", asdict(results) | {"arguments": asdict(args), "config": settings})
-    card = model_card(type(model).__name__, model._base_models(), _card_sections(results, model, args, processes))
-    (folder / "README.md").write_text(card, encoding="utf-8")
-
-
-def _card_sections(results: Results, model: EMDR2ForOpenQA, args: TrainingArguments, processes: int) -> str:
-    config, device = model.config, model.device
-    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
+    """`name` is how the card's snippet finds the model."""
+    settings = {key: getattr(model.config, key) for key in model.config.settings}
+    write_json(folder / RESULTS_FILE, asdict(results) | {"arguments": asdict(args), "config": settings})
     sources = {"train": args.train_questions, "eval": args.eval_questions, "test": args.test_questions}
-    facts: dict[str, Any] = {
-        "Parameters": f"{model.num_parameters() / 1e6:.1f} million",
-        "Passages": f"{len(model._require_index()):,}" + _origin(args.passages),
-        **{
-            f"{name.capitalize()} questions": f"{count:,}" + (_origin(sources[name]) or ", held out from training")
-            for name, count in results.questions.items()
-        },
-        "Objective": f"`{config.objective}`, temperature {config.retriever_temperature:g}, "
-        f"prior weight {config.prior_weight:g}",
-        "Passages per question": config.top_k,
-        "Steps": f"{results.steps:,} of {args.batch_size} questions; dropout {'on' if args.dropout else 'off'}; "
-        f"seed {args.seed}",
-        "Learning rates": ", ".join(f"{part} {args.peak_rate(part):g}" for part in ("retriever", "reader")),
-        "Frozen": ", ".join(args.freeze or ["nothing"]),
-        "Index refresh": f"every {results.refresh_steps} steps" if results.refresh_steps else "none during training",
-        "Hardware": f"{processes} x {hardware}"
-        + (f", {torch.get_num_threads()} threads" if device.type == "cpu" else ""),
-    }
-    rows = "\n".join(f"| {name} | {value} |" for name, value in facts.items())
-    return f"""
-`model.answer("your question")` gives the answer's `text`, its `score` and the `passages` that were read.
-
+    measured = [
+        EvalResult(
+            task_type="question-answering" if args.reads else "text-retrieval",
+            dataset_type="custom",
+            dataset_name=Path(sources[split] or "held-out training questions").name,
+            dataset_split=split,
+            metric_type=metric,
+            metric_value=round(100 * value, 1),
+        )
+        for split, rows in results.scores.items()
+        for metric, value in rows["after"].items()
+    ]
+    facts = "\n".join(f"| {key} | {value} |" for key, value in _facts(results, model, args, sources, processes).items())
+    outcome = "\n\n".join([summary(results, args.metric), *setbacks(results, args.metric)])
+    sections = f"""
 ## Scores
 
-Percentages, before and after training on questions and answers alone, from one run.
+Percentages, before and after training, from one run.
 
-{summary(results, args.metric)}
+{outcome}
 
 ## Training
 
 | | |
 |---|---|
-{rows}
-
-## Limits
-
-The model always answers, even when no passage holds the answer, and its scores are not calibrated. The figures
-above hold for these passages and this kind of question only.
+{facts}
 """
+    card = model_card(type(model).__name__, name, model._base_models(), sections, measured)
+    (folder / "README.md").write_text(card, encoding="utf-8")
+
+
+def _facts(
+    results: Results, model: Any, args: TrainingArguments, sources: dict[str, str | None], processes: int
+) -> dict[str, object]:
+    config, device = model.config, model.device
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
+    weights = sum(parameter.nbytes for parameter in model.parameters())
+    facts: dict[str, object] = {
+        "Size": f"{model.num_parameters() / 1e6:.1f} million parameters, {weights / 1e6:,.0f} MB",
+        "Task": _TASKS[args.task],
+        "Passages": f"{results.passages:,}{_origin(args.passages)}" if results.passages else "not indexed",
+    }
+    for name, count in results.questions.items():
+        origin = _origin(sources[name]) or (" from the passages" if name == "train" else ", held out from training")
+        facts[f"{name.capitalize()} examples"] = f"{count:,}{origin}"
+    if args.reads:
+        facts["Objective"] = f"`{config.objective}`, prior weight {config.prior_weight:g}"
+        facts["Passages per question"] = config.top_k
+        facts["Index refresh"] = f"every {results.refresh_steps} steps" if results.refresh_steps else "none in training"
+    dropout = "on" if args.dropout else "off"
+    return facts | {
+        "Retrieval": "dense and BM25" if config.lexical else f"dense, temperature {config.retriever_temperature:g}",
+        "Steps": f"{results.steps:,} of {args.batch_size} examples; dropout {dropout}; seed {args.seed}",
+        "Learning rates": ", ".join(f"{p} {args.peak_rate(p):g}" for p in ("retriever", "reader")[: 1 + args.reads]),
+        "Frozen": ", ".join(args.freeze or ["nothing"]),
+        "Hardware": f"{processes} x {hardware}" + (f", {torch.get_num_threads()} threads" if hardware == "CPU" else ""),
+    }
 
 
 def _origin(path: str | None) -> str:
-    return f" from `{Path(path).name}`" if path else ""
+    return f" from {as_code(Path(path).name)}" if path else ""

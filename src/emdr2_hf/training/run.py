@@ -1,101 +1,161 @@
-"""A training run from its settings: read the data, load the model, train, report."""
+"""A run from its settings: read the inputs, train, report."""
 
+import json
+import os
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from accelerate import Accelerator
+import xxhash
+from accelerate import Accelerator, InitProcessGroupKwargs
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 from datasets import Dataset
 
-from emdr2_hf._files import make_folder
-from emdr2_hf.components.objectives import objectives
-from emdr2_hf.data.passages import load_passages
-from emdr2_hf.data.questions import load_questions
+from emdr2_hf.data.tables import as_dataset
 from emdr2_hf.errors import InputError, require_known
+from emdr2_hf.hub.upload import create_repository, upload
+from emdr2_hf.index.corpus import Corpus
+from emdr2_hf.index.passage_index import INDEX_FOLDER
+from emdr2_hf.modeling.base import MODEL_FILES
 from emdr2_hf.modeling.devices import pick_device, pick_precision
-from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
+from emdr2_hf.modeling.fingerprint import weights_digest
+from emdr2_hf.training.announce import announce
 from emdr2_hf.training.arguments import TrainingArguments
+from emdr2_hf.training.checkpoints import Checkpoints
+from emdr2_hf.training.guards import explaining_memory_errors
+from emdr2_hf.training.inputs import Inputs, load_inputs
 from emdr2_hf.training.loop import Trainer
-from emdr2_hf.training.plan import hold_out
-from emdr2_hf.training.ranks import shared_encoder
-from emdr2_hf.training.report import Results, summary, write_report
+from emdr2_hf.training.plan import Plan
+from emdr2_hf.training.ranks import Ranks
+from emdr2_hf.training.refresh import Refresher
+from emdr2_hf.training.report import Results, setbacks, summary, write_report
+from emdr2_hf.training.tasks.base import Task
+from emdr2_hf.training.tasks.contrastive import InverseCloze, LabelledPassages
+from emdr2_hf.training.tasks.masked_spans import MaskedSpans
+from emdr2_hf.training.tasks.reading import QuestionAnswering
+from emdr2_hf.training.tasks.tagging import tagged_sentences
 from emdr2_hf.training.tracking import JsonLinesTracker
+from emdr2_hf.training.workspace import Workspace
+
+_SAME_MATHEMATICS = ("low_memory", "fast_path")
 
 
 def run_training(args: TrainingArguments, settings: dict[str, Any]) -> Results:
-    """`settings` override the model's config. Input is checked, and read, before any model loads."""
-    folder = Path(str(args.output_dir))
-    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
-        raise InputError(
-            f"{folder} is not an empty folder. Choose another --output-dir, so that nothing is overwritten."
-        )
-    accelerator = _accelerator(args, folder)
-    questions = _load_questions(args)
-    passages = load_passages(args.passages) if args.passages else None
-    accelerator.wait_for_everyone()  # all have seen the empty folder
-    make_folder(folder)
-
-    model = _load_model(args, settings).to(accelerator.device)
-    if args.index:
-        model.attach_index(args.index, passages=passages, accept_mismatch=args.accept_index_mismatch)
-    elif passages is not None:
-        with accelerator.autocast():
-            encoder = shared_encoder(accelerator, model.retriever._passage_encoder())
-            model._build(passages, encoder, progress=accelerator.is_main_process)
-    trainer = Trainer(model, questions, args, accelerator)
-    simple = {key: value for key, value in vars(args).items() if isinstance(value, int | float | str)}
-    accelerator.init_trackers(
-        "emdr2", config=simple | {key: getattr(model.config, key) for key in model.config.settings}
-    )
-    results = trainer.train()
-    if accelerator.is_main_process:
-        write_report(folder, results, model, args, accelerator.num_processes)
-        print(f"\n{summary(results, args.metric)}\n\nSaved to {folder}")
-    accelerator.end_training()
+    """Start the run, resume it, or show its results if it has finished. `settings` override the model's config."""
+    workspace = Workspace(Path(str(args.output_dir)))
+    precision = pick_precision(pick_device(), args.precision)
+    for device in args.refresh_devices or ():
+        pick_device(device)
+    ranks = Ranks(_accelerator(args, workspace, precision))
+    with ranks.failing_together(), workspace.claimed(ranks), explaining_memory_errors():
+        inputs = load_inputs(args, settings, ranks)
+        corpus = workspace.share_corpus(ranks, inputs.corpus) if inputs.has_corpus else None
+        task = _task(inputs, corpus, ranks)
+        ranks.on_main(lambda: workspace.identify(_identity(inputs, corpus, task)))
+        name = args.hub_model_id or workspace.folder.resolve().name
+        if args.push_to_hub:  # a missing token shows now, not after the training
+            name = ranks.on_main(lambda: create_repository(name, private=args.hub_private or None))
+        if finished := ranks.on_main(workspace.results):
+            ranks.print("This run has finished already.")
+            results = Results.from_dict(finished)
+        else:
+            results = _train(inputs, corpus, task, workspace, precision, name)
+        ranks.print(f"\n{summary(results, args.metric)}\n\nSaved to {workspace.folder}")
+        for setback in setbacks(results, args.metric):
+            ranks.warn(setback)
+        if args.push_to_hub:
+            ranks.on_main(lambda: _push(workspace.folder, name, args.with_index))
+    for tracker in ranks.accelerator.trackers:
+        tracker.finish()
     return results
 
 
-def _accelerator(args: TrainingArguments, folder: Path) -> Accelerator:
+def _train(
+    inputs: Inputs, corpus: Corpus | None, task: Task, workspace: Workspace, precision: str, name: str
+) -> Results:
+    args, ranks, model = inputs.args, task.ranks, inputs.model.to(task.ranks.accelerator.device)
+    scored = {key: rows for key, rows in inputs.questions.items() if key != "train"}
+    refresher = None
+    if corpus is not None and (args.reads or scored):
+        kind = inputs.index._manifest.kind if inputs.index else {"dtype": "float32"}
+        refresher = Refresher(corpus, kind | {"dtype": args.index_dtype or kind["dtype"]}, workspace, ranks, precision)
+        if inputs.index and kind == refresher.kind and not ranks.on_main(Checkpoints(workspace).find):
+            refresher.adopt(inputs.index)
+    plan = Plan.make(args, len(task.examples), len(corpus or ()), model.config.top_k if args.reads else 0)
+    trainer = Trainer(task, plan, scored, refresher, workspace)
+    ranks.on_main(lambda: announce(inputs, corpus, task, plan, refresher))
+    logged = {
+        key: value for key, value in (vars(args) | _settings(model)).items() if isinstance(value, int | float | str)
+    }
+    ranks.accelerator.init_trackers("emdr2", config=logged)
+    results = trainer.train()
+
+    def publish() -> None:
+        checkpoints = Checkpoints(workspace)
+        folder = checkpoints.write_model(model)
+        write_report(folder, name, results, model, args, ranks.count)
+        checkpoints.publish(folder)
+
+    ranks.on_main(publish)
+    return results
+
+
+def _accelerator(args: TrainingArguments, workspace: Workspace, precision: str) -> Accelerator:
     for tracker in args.log_with or ():
         require_known("tracker", tracker, LOGGER_TYPE_TO_CLASS)
         if tracker not in map(str, get_available_trackers()):
             raise InputError(f"--log-with {tracker} needs that tracker's package, which is not installed.")
-    device = pick_device()
-    precision = pick_precision(device, args.precision)
+    on_cpu = pick_device().type == "cpu"
+    backend = "gloo" if on_cpu and "LOCAL_RANK" in os.environ else None  # naming one makes Accelerate expect a launcher
+    group = InitProcessGroupKwargs(backend=backend, timeout=timedelta(seconds=args.timeout))
     return Accelerator(
-        cpu=device.type == "cpu",  # without this, the processes that torchrun starts on a CPU would not connect
+        cpu=on_cpu,  # without this, the processes that torchrun starts on a CPU would not connect
         mixed_precision="no" if precision == "fp32" else precision,
-        log_with=[JsonLinesTracker(folder / "log.jsonl"), *(args.log_with or ())],
-        project_dir=folder / "trackers",
+        log_with=[JsonLinesTracker(workspace.log), *(args.log_with or ())],
+        project_dir=workspace.folder / "trackers",
+        kwargs_handlers=[group],
     )
 
 
-def _load_questions(args: TrainingArguments) -> dict[str, Dataset]:
-    sources = {"train": args.train_questions, "eval": args.eval_questions, "test": args.test_questions}
-    questions = {name: load_questions(source) for name, source in sources.items() if source}
-    if args.holdout:
-        count = len(questions["train"])
-        questions["train"], questions["eval"] = hold_out(questions["train"], args.holdout, args.seed)
-        if not len(questions["train"]):
-            raise InputError(f"--holdout {args.holdout} leaves none of the {count} questions to train on.")
-    return {name: questions[name] for name in sources if name in questions}
-
-
-def _load_model(args: TrainingArguments, settings: dict[str, Any]) -> EMDR2ForOpenQA:
-    if args.model:
-        index = False if args.index or args.passages else None
-        # Small updates vanish in 16-bit weights, so training keeps them in fp32 whatever it computes in.
-        options: dict[str, Any] = {
-            "index": index,
-            "accept_index_mismatch": args.accept_index_mismatch,
-            "dtype": "float32",
-        }
-        model: EMDR2ForOpenQA = EMDR2ForOpenQA.from_pretrained(args.model, **options, **settings)
-    else:
-        model = EMDR2ForOpenQA.from_backbones(args.retriever or [], str(args.reader), **settings)
-    objectives.get(model.config.objective)
-    if args.trains_retriever and model.config.top_k == 1:
-        raise InputError(
-            "With --top-k 1 the retriever gets no gradient. Raise it, or --freeze question_tower passage_tower."
+def _task(inputs: Inputs, corpus: Corpus | None, ranks: Ranks) -> Task:
+    args = inputs.args
+    if args.task in ("qa", "dpr"):
+        return (QuestionAnswering if args.reads else LabelledPassages)(
+            inputs.model, inputs.questions["train"], args, ranks
         )
-    return model
+    assert corpus is not None
+    if args.task == "ict":
+        return InverseCloze(inputs.model, as_dataset(corpus.table), args, ranks)
+    return MaskedSpans(inputs.model, tagged_sentences(corpus, args, ranks), args, ranks)
+
+
+def _settings(model: Any) -> dict[str, Any]:
+    return {name: getattr(model.config, name) for name in model.config.settings}
+
+
+def _identity(inputs: Inputs, corpus: Corpus | None, task: Task) -> dict[str, Any]:
+    settings = {name: value for name, value in _settings(inputs.model).items() if name not in _SAME_MATHEMATICS}
+    content = {f"{name} questions": _digest(rows) for name, rows in inputs.questions.items()}
+    return {
+        **inputs.args.binding(),
+        **settings,
+        **dict.fromkeys(("eval questions", "test questions")),
+        **content,
+        "number of examples": len(task.examples),
+        "passages": corpus.digest if corpus else None,
+        "starting weights": weights_digest(inputs.model),
+    }
+
+
+def _digest(rows: Dataset) -> str:
+    digest = xxhash.xxh3_128()
+    for row in rows:
+        texts = [passage["text"] for passage in row.get("ctxs") or row.get("passages") or ()]
+        digest.update(json.dumps([row["question"], row.get("answers"), row.get("target"), texts]).encode())
+    return digest.hexdigest()
+
+
+def _push(folder: Path, repository: str, with_index: bool) -> None:
+    print(f"Uploaded to {upload(folder, repository, [*MODEL_FILES, *([f'{INDEX_FOLDER}/*'] if with_index else [])])}")
+    if not with_index and (folder / INDEX_FOLDER).exists():
+        print("The passages and their index were not uploaded; --with-index uploads them.")

@@ -1,0 +1,89 @@
+"""CSV and TSV: which character parts the cells, and whether quotation marks are syntax or text."""
+
+import csv
+import re
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from emdr2_hf.data import limits
+from emdr2_hf.data.columns import Columns
+from emdr2_hf.data.grids import TITLE_ROWS, Row, filled, find_header, grid_records
+from emdr2_hf.data.text_files import TextFile
+from emdr2_hf.errors import InputError
+
+_DELIMITERS = "\t,;|"
+_QUOTED_CELL = re.compile(r'"[^"]*(?:""[^"]*)*"')
+
+
+def read_delimited(file: TextFile, columns: Columns) -> Iterator[tuple[str, Any]]:
+    csv.field_size_limit(max(csv.field_size_limit(), limits.ROW_CHARACTERS))
+    head = list(
+        islice(((n, line) for n, line in enumerate(file.lines()) if line.strip(f" \n{_DELIMITERS}")), TITLE_ROWS)
+    )
+    layouts = []
+    for delimiter in _DELIMITERS:
+        rows = [next(csv.reader([line], delimiter=delimiter)) for _, line in head]
+        if found := find_header(rows, columns):
+            layouts.append((len(found[1]), head[max(0, found[0] - 1)][0], delimiter))
+    if not layouts:  # for the error's sake
+        delimiter = max(_DELIMITERS, key=head[0][1].count) if head else ","
+        return grid_records(
+            ((f"{file.path}, line {n + 1}", line.strip().split(delimiter)) for n, line in head), columns
+        )
+    width, first, delimiter = max(layouts, key=lambda layout: layout[0])
+    return grid_records(_rows(file, delimiter, first, _uses_quoting(file, delimiter, first, width)), columns)
+
+
+def _rows(file: TextFile, delimiter: str, first: int, quoting: bool) -> Iterator[Row]:
+    """A title above the line `first` is free text, whose quotation marks need not pair up."""
+    lines, line = file.lines(), first + 1
+    for number, text in enumerate(islice(lines, first), 1):
+        yield f"{file.path}, line {number}", next(csv.reader([text], delimiter=delimiter), [])
+    reader = csv.reader(
+        lines, delimiter=delimiter, strict=True, quoting=csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE
+    )
+    try:
+        for cells in reader:
+            yield f"{file.path}, line {line}", cells
+            line = first + reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(
+            f"{file.path}, line {line}: broken quoting ({error}). The file is cut off, or a quoted cell does not "
+            "double the quotation marks inside it."
+        ) from None
+
+
+def _uses_quoting(file: TextFile, delimiter: str, first: int, width: int) -> bool:
+    """False if every line splits into whole rows as it is, and holds marks that no writer of quoted cells leaves."""
+    stray = opened = False
+    for line in islice(file.lines(), first, None):
+        if '"' not in line and line.count(delimiter) == width - 1:
+            continue
+        cells = line.rstrip("\n").split(delimiter)
+        if not filled(cells):
+            continue
+        if len(cells) != width:
+            return True
+        for cell in (cell for cell in cells if '"' in cell):
+            if _QUOTED_CELL.fullmatch(cell):
+                if '""' in cell[1:-1]:
+                    return True
+            elif cell.startswith('"') and _QUOTED_CELL.fullmatch(f'{cell}"'):
+                if not line.endswith("\n") and cell is cells[-1] and not stray:
+                    return True  # cut off
+                opened = True
+            else:
+                stray = stray or not (opened and _QUOTED_CELL.fullmatch(f'"{cell}'))
+    if stray or not opened:
+        return not stray
+    # A cell opens a quotation and leaves it open. If a later line closes it, that is a line break in a quoted cell,
+    # unless the lines between are whole rows of tabs, which text does not hold.
+    try:
+        closed = all(
+            len(cells) == width or not filled(cells)
+            for _, cells in islice(_rows(file, delimiter, first, True), first, None)
+        )
+    except InputError:
+        return False
+    return closed and (delimiter != "\t" or width == 1)

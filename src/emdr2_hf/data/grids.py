@@ -1,0 +1,57 @@
+"""Rows of cells, from a text table or a sheet, as records: finding the header, and naming the cells."""
+
+import warnings
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+
+from emdr2_hf.data.cells import parse_list
+from emdr2_hf.data.columns import Columns, require_distinct
+from emdr2_hf.errors import InputError
+
+TITLE_ROWS = 20  # how far down a header is looked for
+Row = tuple[str, list[str]]
+_HEADERLESS = ["question", "answers"]  # DPR's question files
+
+
+class NoHeaderError(InputError):
+    pass
+
+
+def find_header(rows: list[list[str]], columns: Columns) -> tuple[int, list[str]] | None:
+    """Where the data begins among a table's first filled rows, and the names of its columns."""
+    if rows and len(rows[0]) == 2 and parse_list(rows[0][1]) is not None:
+        return 0, _HEADERLESS
+    found = [number for number, cells in enumerate(rows) if columns.has_main(cells)]
+    # A title that happens to be a column's name stands alone in its row, above a wider header.
+    wide = [number for number in found if sum(map(bool, map(str.strip, rows[number]))) > 1]
+    return next(((number + 1, rows[number]) for number in wide or found), None)
+
+
+def filled(cells: list[str]) -> bool:
+    return any(cell.strip() for cell in cells)
+
+
+def grid_records(rows: Iterable[Row], columns: Columns, ragged: bool = False) -> Iterator[tuple[str, dict[str, str]]]:
+    """A `ragged` grid leaves out the empty cells at the end of a row."""
+    rest = ((place, cells) for place, cells in rows if filled(cells))
+    if not (head := list(islice(rest, TITLE_ROWS))):
+        return
+    if (found := find_header([cells for _, cells in head], columns)) is None:
+        raise NoHeaderError(
+            f"{head[0][0]}: no {columns.main!r} column in {head[0][1]!r:.120}. Add a header, or name the column: "
+            f"columns={{{columns.main!r}: ...}}, or {columns.main}=... after --passage-columns or --question-columns."
+        )
+    start, header = found
+    if start > 1:
+        title = next(filter(str.strip, head[0][1]))
+        warnings.warn(f"{head[0][0]}: skipped {start - 1} rows above the header, from {title!r:.60}.", stacklevel=2)
+    names = [name.strip() or f"column {number}" for number, name in enumerate(header, 1)]
+    require_distinct(head[start - 1][0], names)
+    for place, cells in chain(head[start:], rest):
+        if filled(cells[len(names) :]) or (len(cells) < len(names) and not ragged):
+            raise InputError(f"{place}: expected {len(names)} cells, found {len(cells)}.")
+        cells = cells + [""] * (len(names) - len(cells))
+        yield (
+            place,
+            {name: cell for name, given, cell in zip(names, header, cells, strict=False) if given.strip() or cell},
+        )

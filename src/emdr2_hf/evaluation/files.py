@@ -1,0 +1,78 @@
+"""Predictions and retrieval results on disk. Both are also files of questions."""
+
+import json
+import os
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset
+
+from emdr2_hf._files import make_folder
+from emdr2_hf.data.cells import as_text
+from emdr2_hf.data.columns import Columns
+from emdr2_hf.data.questions import load_questions
+from emdr2_hf.data.records import read_records
+from emdr2_hf.errors import InputError
+from emdr2_hf.evaluation.contexts import as_context
+from emdr2_hf.evaluation.scoring import Prediction
+from emdr2_hf.outputs import Answer
+
+
+def require_writable(paths: list[Path], source: Path) -> None:
+    """Fail before the work, and not after it."""
+    if len({path.resolve() for path in (*paths, source)}) <= len(paths):
+        raise InputError("The questions and each file to write need a name of their own.")
+    for path in paths:
+        make_folder(path.parent)
+        if path.is_dir() or not os.access(path.parent, os.W_OK):
+            raise InputError(f"Cannot write the file {path}.")
+
+
+def write_predictions(path: Path, questions: Dataset, predictions: list[Prediction]) -> None:
+    def lines() -> Iterator[str]:
+        for row, answer in zip(_rows(questions), (p.answer for p in predictions if p.answer), strict=True):
+            found = {
+                "prediction": answer.text,
+                "score": answer.to_dict()["score"],
+                "sources": [p.id for p in answer.passages],
+            }
+            yield json.dumps(row | found) + "\n"
+
+    _write(path, lines())
+
+
+def write_retrieval(path: Path, questions: Dataset, predictions: list[Prediction], temperature: float) -> None:
+    rows = (
+        row | {"ctxs": [as_context(passage, row["answers"], temperature) for passage in prediction.ranked or ()]}
+        for row, prediction in zip(_rows(questions), predictions, strict=True)
+    )
+    _write(path, chain("[", (("," if n else "") + "\n" + json.dumps(row) for n, row in enumerate(rows)), ["\n]\n"]))
+
+
+def read_predictions(path: str, columns: Mapping[str, str] | None) -> tuple[Dataset, list[Prediction]]:
+    questions, predictions = load_questions(path, columns=columns), []
+    for place, row in read_records(path, Columns({"prediction": ()})):
+        if "prediction" not in row:
+            raise InputError(f"{place}: no 'prediction' column. The columns are: {', '.join(row):.200}.")
+        text = None if row["prediction"] is None else as_text(place, "the prediction", row["prediction"])
+        predictions.append(Prediction(Answer(text=text, score=0.0, passages=[]), None))
+    if len(predictions) != len(questions):
+        raise InputError(f"{path} has {len(predictions):,} predictions for {len(questions):,} answerable questions.")
+    return questions, predictions
+
+
+def _rows(questions: Dataset) -> Iterator[dict[str, Any]]:
+    return ({name: value for name, value in row.items() if name != "ctxs" and value is not None} for row in questions)
+
+
+def _write(path: Path, parts: Iterable[str]) -> None:
+    unfinished = path.with_name(f".{uuid.uuid4().hex}")
+    try:
+        with unfinished.open("w", encoding="utf-8") as file:
+            file.writelines(parts)
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)

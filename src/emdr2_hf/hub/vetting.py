@@ -1,0 +1,62 @@
+"""A saved folder may come from a stranger. It must not make us read other files, download, or run code."""
+
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from emdr2_hf._files import reading
+from emdr2_hf.errors import InputError
+
+# Keys by which transformers imports code, fetches kernels or opens a file of the config's choosing.
+_FORBIDDEN_KEYS = {
+    "auto_map",
+    "custom_generate",
+    "custom_pipelines",
+    "configuration_files",
+    "fast_tokenizer_files",
+    "quantization_config",
+    "transformers_weights",
+}
+_FORBIDDEN_FILES = ("adapter_config.json", "custom_generate")
+
+
+def require_self_contained(folder: Path, patterns: Iterable[str]) -> None:
+    """Check the files that match `patterns`."""
+    root = folder.resolve()
+    for name in _FORBIDDEN_FILES:
+        if (folder / name).exists():
+            raise InputError(f"{folder / name} would load other weights or code, so this folder is not opened.")
+    for path in (path for pattern in patterns for path in folder.glob(pattern)):
+        if not _is_inside(path, root):
+            raise InputError(f"{path} is a link to a place outside the folder. Replace it with the file itself.")
+        if path.name.endswith(("config.json", "_map.json", ".index.json")):
+            with reading(path):
+                problem = next(_problems(json.loads(path.read_bytes())), None)
+            if problem:
+                raise InputError(f"{path} refers to code or files outside the model ({problem}), so it is not opened.")
+
+
+def _is_inside(path: Path, root: Path) -> bool:
+    target = path.resolve()
+    # The Hub's cache keeps a snapshot's files as links to the blobs of the same repository.
+    caches = [parent.parent / "blobs" for parent in root.parents if parent.name == "snapshots"]
+    return any(target.is_relative_to(place) for place in (root, *caches))
+
+
+def _problems(value: Any, key: str = "") -> Iterator[str]:
+    if key in _FORBIDDEN_KEYS and value:
+        yield key
+    elif key == "weight_map":
+        yield from (
+            name for name in dict(value).values() if Path(name).name != name or not name.endswith("safetensors")
+        )
+    elif key.endswith("_implementation") or "_implementation_" in key:
+        yield from ([key] if "/" in str(value) else [])
+    elif key.endswith("_file") or key in ("vocab", "merges"):
+        yield from ([key] if isinstance(value, str) else [])
+    elif key == "init_inputs":
+        yield from ([key] if value else [])
+    elif isinstance(value, dict):
+        for name, item in value.items():
+            yield from _problems(item, name)

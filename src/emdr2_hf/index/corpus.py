@@ -1,0 +1,102 @@
+"""The passages of an index, apart from their vectors. A corpus never changes, so refreshed indexes share it."""
+
+import functools
+import threading
+from collections.abc import Iterable, Mapping
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from emdr2_hf.data.tables import as_dataset
+from emdr2_hf.errors import InputError, require_known
+from emdr2_hf.index.lexical import BM25
+from emdr2_hf.index.manifest import corpus_digest
+from emdr2_hf.outputs import Passage
+
+_REACH = 2  # a hit is padded with at most this many neighbours
+
+
+class Corpus:
+    def __init__(self, table: pa.Table) -> None:
+        if "embeddings" in table.column_names:
+            raise InputError("The passages have a column named 'embeddings', which the index needs. Rename it.")
+        self.table = table if "doc_id" in table.column_names else table.append_column("doc_id", table["id"])
+        self._rows = as_dataset(self.table).data
+        self._bm25: dict[str, BM25] = {}
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return corpus_digest(self.table)
+
+    def records(self, rows: Iterable[int]) -> list[dict[str, Any]]:
+        listed = list(rows)
+        return list(self._rows.fast_gather(listed).to_pylist()) if listed else []
+
+    def fetch(
+        self, rows: list[int], scores: list[float], neighbors: bool = False, excluded: int | None = None
+    ) -> list[Passage]:
+        around = [self._neighbors(row, excluded) if neighbors else ("", "") for row in rows]
+        return [
+            Passage(id=r.pop("id"), title=r.pop("title"), text=r.pop("text"), score=score, metadata=r, _neighbors=near)
+            for r, score, near in zip(self.records(rows), scores, around, strict=True)
+        ]
+
+    def matching(self, where: Mapping[str, Any]) -> np.ndarray:
+        """The rows whose columns each equal the given value, or one of a list. A list cell matches by any item."""
+        if not isinstance(where, Mapping):
+            raise InputError(f'where must map columns to values, as in {{"team": "billing"}}, not {where!r:.60}.')
+        keep = np.ones(len(self), bool)
+        for name, wanted in where.items():
+            require_known("column", name, self.table.column_names)
+            keep &= self.holds(name, list(wanted) if isinstance(wanted, list | tuple | set | frozenset) else [wanted])
+        return np.flatnonzero(keep)
+
+    def holds(self, name: str, values: list[Any]) -> np.ndarray:
+        column, owners = self.table[name], np.arange(len(self))
+        if pa.types.is_list(column.type) or pa.types.is_large_list(column.type):
+            column, owners = pc.list_flatten(column), pc.list_parent_indices(column).to_numpy()
+        try:
+            found = pc.is_in(column, pa.array(values).cast(column.type)).to_numpy()
+        except (pa.ArrowException, OverflowError):
+            raise InputError(f"The column {name!r} holds {column.type}, which {values!r:.60} is not.") from None
+        mask = np.zeros(len(self), bool)
+        mask[owners[found]] = True
+        return mask
+
+    def bm25(self, language: str) -> BM25:
+        with self._lock:
+            if language not in self._bm25:
+                batches = self.table.select(["title", "text"]).to_batches(5000)
+                texts = (f"{row['title']} {row['text']}" for batch in batches for row in batch.to_pylist())
+                self._bm25[language] = BM25(texts, language)
+            return self._bm25[language]
+
+    def _neighbors(self, row: int, excluded: int | None) -> tuple[str, str]:
+        """The previous and the next passage of a hit's article; two on one side, where the other has none."""
+        near = range(max(0, row - _REACH), min(len(self), row + _REACH + 1))
+        records = dict(zip(near, self.records(near), strict=True))
+
+        def side(direction: int) -> list[int]:
+            rows = (row + direction * distance for distance in range(1, _REACH + 1))
+            return list(takewhile(lambda other: other in records and _one_article(records[row], records[other]), rows))
+
+        before, after = side(-1), side(1)
+        if before and after:
+            before, after = before[:1], after[:1]
+        kept = (sorted(takewhile(lambda other: other != excluded, rows)) for rows in (before, after))
+        first, second = (" ".join(records[other]["text"] for other in rows) for rows in kept)
+        return first, second
+
+
+def _one_article(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    """By `doc_id`, or by title for passages that came already split, as DPR's do."""
+    if all(record["doc_id"] in (record["id"], None) for record in (first, second)):
+        return bool(first["title"]) and first["title"] == second["title"]
+    return bool(first["doc_id"] == second["doc_id"])

@@ -1,0 +1,38 @@
+"""BM25 keyword scores, by bm25s."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import Stemmer
+
+from emdr2_hf.errors import require_known
+
+# A word of two or more characters, or a single digit or CJK character.
+_TOKEN = r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]{2,}|\d"
+
+
+def require_language(language: str) -> None:
+    require_known("lexical_language", language, ["none", *Stemmer.algorithms()])
+
+
+class BM25:
+    """Lucene's BM25 with k1 = 0.9 and b = 0.4, as is usual for passages, after stemming and without stop words."""
+
+    def __init__(self, texts: Iterable[str], language: str) -> None:
+        import bm25s  # it takes a second to import
+
+        self._bm25s, self._language = bm25s, language
+        self._index = bm25s.BM25(k1=0.9, b=0.4)
+        self._index.index(self._tokenize(texts, return_ids=True), show_progress=False)
+
+    def scores(self, question: str) -> np.ndarray:
+        """A score for every passage."""
+        (words,) = self._tokenize([question], return_ids=False)
+        return np.asarray(self._index.get_scores_from_ids(self._index.get_tokens_ids([word for word in words if word])))
+
+    def _tokenize(self, texts: Iterable[str], return_ids: bool) -> Any:
+        stop = getattr(self._bm25s.stopwords, f"STOPWORDS_{self._language.upper().replace('ENGLISH', 'EN')}", ())
+        stemmer = None if self._language == "none" else Stemmer.Stemmer(self._language)  # threads cannot share one
+        options = {"token_pattern": _TOKEN, "stopwords": list(stop), "stemmer": stemmer, "show_progress": False}
+        return self._bm25s.tokenize(texts, return_ids=return_ids, **options)

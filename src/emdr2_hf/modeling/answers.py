@@ -1,0 +1,36 @@
+"""Decoded tokens as answers that can be checked against their sources."""
+
+from dataclasses import replace
+from typing import Any
+
+import regex
+
+from emdr2_hf.components.decoders import Decoded
+from emdr2_hf.modeling.reader_inputs import NO_PASSAGE
+from emdr2_hf.outputs import Answer, Passage
+
+_LETTER = r"[\w--[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]]"  # of a script that has spaces between words
+
+
+def make_answers(decoded: Decoded, groups: list[list[Passage]], tokenizer: Any, floor: float | None) -> list[Answer]:
+    texts = [text.strip() for text in tokenizer.batch_decode(decoded.ids, skip_special_tokens=True)]
+    shares = [[None] * len(group) for group in groups] if decoded.reliance is None else decoded.reliance.tolist()
+    answers = []
+    for text, score, group, row in zip(texts, decoded.scores.tolist(), groups, shares, strict=True):
+        shown = None if floor is not None and score < floor else text
+        sources = [
+            replace(passage, reliance=share, answer_offsets=find_offsets(shown or "", passage.text))
+            for passage, share in zip(group, row, strict=False)
+            if passage is not NO_PASSAGE
+        ]
+        answers.append(Answer(text=shown, score=score, passages=sources))
+    return answers
+
+
+def find_offsets(answer: str, text: str) -> tuple[tuple[int, int], ...]:
+    """Where the text holds the answer as whole words, whatever their case and spacing."""
+    if not (pieces := regex.findall(r"\w+|\S", answer)):
+        return ()
+    body = r"\s*".join(map(regex.escape, pieces))
+    boundary = rf"(?:(?<!{_LETTER})|(?!{_LETTER}))"
+    return tuple(match.span() for match in regex.finditer(f"(?iV1){boundary}{body}{boundary}", text))

@@ -1,0 +1,85 @@
+"""How well texts fit the encoders: the measure that splitting uses, and a count of what is cut off."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from emdr2_hf.data.splitting import split_documents
+from emdr2_hf.errors import require_known
+from emdr2_hf.modeling.base import require_tokenizer
+from emdr2_hf.modeling.processing import retriever_passage_tokens
+
+SPLITS = ("auto", "never")
+_QUESTION_TOKENS = 32  # left free in the reader's input
+_SAMPLE = 50_000
+
+
+@dataclass(frozen=True)
+class Gauge:
+    """`count` gives the tokens that an encoder would need for titles and texts."""
+
+    name: str
+    limit: int
+    count: Callable[[list[str], list[str]], list[int]]
+
+    def fullness(self, titles: list[str], texts: list[str]) -> list[float]:
+        """Above 1 for what does not fit. A title that leaves hardly any room is not held against its text."""
+        distinct = list(dict.fromkeys(titles))
+        fixed = dict(zip(distinct, self.count(distinct, [""] * len(distinct)), strict=True))
+        counts = zip(titles, self.count(titles, texts), strict=True)
+        return [(count - fixed[title]) / max(self.limit - fixed[title], self.limit / 8) for title, count in counts]
+
+
+def gauges(retriever: Any, reader: Any = None) -> list[Gauge]:
+    def for_retriever(titles: list[str], texts: list[str]) -> list[int]:
+        encoder = require_tokenizer(retriever._passage_text)
+        return [len(r["input_ids"]) for r in retriever_passage_tokens(encoder, retriever.config, titles, texts, False)]
+
+    def for_reader(titles: list[str], texts: list[str]) -> list[int]:
+        pairs = zip(titles, texts, strict=True)
+        filled = [reader.config.reader_template.format(question="", title=title, text=text) for title, text in pairs]
+        return [len(row["input_ids"]) for row in require_tokenizer(reader._text)(filled)]
+
+    found = [Gauge("retriever", retriever.config.retriever_max_length, for_retriever)]
+    if reader is not None:
+        limit = reader.config.reader_max_length
+        found.append(Gauge("reader", limit - min(_QUESTION_TOKENS, limit // 4), for_reader))
+    return found
+
+
+def fitted(passages: pa.Table, encoders: list[Gauge], split: str | bool | None) -> pa.Table:
+    """The passages, split where they are too long unless `split` is "never". What will be cut off is reported."""
+    split = "never" if not split else "auto" if split is True else split
+    require_known("split", split, SPLITS)
+    if split == "auto":
+        passages = split_documents(
+            passages, lambda *columns: list(map(max, zip(*(g.fullness(*columns) for g in encoders), strict=True)))
+        )
+    for problem in truncations(passages, encoders, titled_only=split == "auto"):
+        warnings.warn(problem, stacklevel=4)
+    return passages
+
+
+def sampled_counts(passages: pa.Table, gauge: Gauge, most: int = _SAMPLE) -> list[int]:
+    """Token counts of all the passages, or of about `most` that are spread over a larger corpus."""
+    stride, counts = -(-len(passages) // most), []
+    for batch in passages.select(["title", "text"]).to_batches(512 * stride):
+        counts += gauge.count(*(column.to_pylist()[::stride] for column in batch.columns)) if len(batch) else []
+    return counts
+
+
+def truncations(passages: pa.Table, encoders: list[Gauge], titled_only: bool = False) -> list[str]:
+    problems = []
+    if titled_only:  # after splitting, only a very long title can overflow
+        passages = passages.filter(pc.greater(pc.binary_length(passages["title"]), min(g.limit for g in encoders) // 2))
+    for gauge in encoders if len(passages) else []:
+        counts = sampled_counts(passages, gauge)
+        if cut := sum(count > gauge.limit for count in counts):
+            share = f"{cut:,}" if len(counts) == len(passages) else f"About {cut * len(passages) // len(counts):,}"
+            remedy = "Shorten their titles." if titled_only else 'Use split="auto" to keep it.'
+            problems.append(f"{share} passages exceed the {gauge.name}'s {gauge.limit} tokens, and lose text. {remedy}")
+    return problems

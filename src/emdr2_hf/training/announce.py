@@ -1,0 +1,68 @@
+"""What a run says before it starts."""
+
+import os
+from statistics import fmean
+
+import psutil
+import torch
+
+from emdr2_hf.index.corpus import Corpus
+from emdr2_hf.index.resources import available_ram, size_text
+from emdr2_hf.modeling.lengths import sampled_counts
+from emdr2_hf.training.checks import question_problems
+from emdr2_hf.training.guards import memory_estimate
+from emdr2_hf.training.inputs import Inputs
+from emdr2_hf.training.plan import Plan
+from emdr2_hf.training.refresh import Refresher
+from emdr2_hf.training.tasks.base import Task
+
+_QUESTION_TOKENS = 16
+
+
+def announce(inputs: Inputs, corpus: Corpus | None, task: Task, plan: Plan, refresher: Refresher | None) -> None:
+    args, model, ranks = inputs.args, inputs.model, task.ranks
+    device = ranks.accelerator.device
+    index = f" and {len(corpus):,} passages" if corpus else ""
+    reading = f", {model.config.top_k} passages each, {plan.refreshes(args)} index refreshes" if args.reads else ""
+    ranks.print(
+        f"Training on {len(task.examples):,} examples{index}: {plan.steps:,} steps of {args.batch_size}{reading}, "
+        f"on {ranks.count} x {device.type}."
+    )
+    needs = memory_estimate(model, args, passage_tokens(inputs, corpus), ranks.count)
+    if refresher:
+        width = getattr(model, "retriever", model).passage_tower.config.hidden_size
+        needs["index"] = (
+            len(refresher.corpus) * width * (2 if refresher.kind["dtype"] == "float16" else 4) / ranks.count
+        )
+    ranks.print(f"Memory per process: {describe_memory(needs)}.")
+    if sum(needs.values()) > (torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else available_ram()):
+        ranks.warn("That may be more than there is. Add --low-memory, or lower --micro-batch-size or --top-k.")
+    if (
+        device.type == "cpu"
+        and ranks.count == torch.get_num_threads() == 1
+        and "ACCELERATE_MIXED_PRECISION" in os.environ
+    ):
+        if (psutil.cpu_count(logical=False) or 1) > 1:
+            ranks.warn("Training uses one CPU core. Give `accelerate launch` the flag --cpu to use all of them.")
+    if args.task == "qa":
+        for problem in question_problems(inputs.questions, corpus, model):
+            ranks.warn(problem)
+
+
+def passage_tokens(inputs: Inputs, corpus: Corpus | None) -> dict[str, float]:
+    """A passage's mean length for each encoder; without a corpus, half of what the encoder takes."""
+    tokens = {
+        gauge.name: fmean(min(n, gauge.limit) for n in sampled_counts(corpus.table, gauge, 200))
+        if corpus
+        else gauge.limit / 2
+        for gauge in inputs.gauges
+    }
+    if inputs.args.reads:
+        config = inputs.model.config
+        tokens["reader"] = config.reader_max_length if config.neighbor_padding else tokens["reader"] + _QUESTION_TOKENS
+    return tokens
+
+
+def describe_memory(needs: dict[str, float]) -> str:
+    parts = ", ".join(f"{name} {size_text(size)}" for name, size in needs.items())
+    return f"about {size_text(sum(needs.values()))} ({parts})"

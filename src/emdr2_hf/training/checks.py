@@ -1,0 +1,72 @@
+"""Faults in the questions that would waste a run. `emdr2 check` and training both report them."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import ahocorasick_rs
+from datasets import Dataset
+
+from emdr2_hf.index.corpus import Corpus
+from emdr2_hf.metrics.text import normal_words, spaced_tokens
+from emdr2_hf.modeling.base import require_tokenizer
+
+_SEARCHED_PASSAGES = 200_000  # beyond this, looking for the answers would take minutes
+
+
+def question_problems(questions: Mapping[str, Dataset], corpus: Corpus | None, model: Any) -> list[str]:
+    """`questions` may hold "train", "eval" and "test"."""
+    columns = {name: rows.select_columns(["question", "answers"])[:] for name, rows in questions.items()}
+    keys = {name: [" ".join(normal_words(text)) for text in rows["question"]] for name, rows in columns.items()}
+    found = _answers_in(corpus, [a for rows in columns.values() for gold in rows["answers"] for a in gold])
+    problems = []
+    for name, rows in columns.items():
+        counts, trained = Counter(keys[name]), set(keys.get("train", ()) if name != "train" else ())
+        targets = questions[name]["target"][:] if "target" in questions[name].column_names else [None] * len(keys[name])
+        written = [[target] if target else gold for target, gold in zip(targets, rows["answers"], strict=True)]
+        lengths, unwritable = _spelling(model.reader, {answer for gold in written for answer in gold})
+        limit = model.config.max_answer_length
+        faults = {
+            "are asked more than once": [counts[key] > 1 for key in keys[name]],
+            "are also training questions, which inflates their scores": [key in trained for key in keys[name]],
+            "have no answer that occurs in the passages": [
+                found is not None and not any(spaced_tokens(a) in found for a in gold) for gold in rows["answers"]
+            ],
+            f"have only answers longer than max_answer_length, {limit} tokens": [
+                min(lengths[answer] for answer in gold) > limit for gold in written
+            ],
+            "have only answers with characters that the reader cannot write": [set(g) <= unwritable for g in written],
+        }
+        for fault, flags in faults.items():
+            if count := sum(flags):
+                first = rows["question"][flags.index(True)]
+                problems.append(f"{count:,} of the {len(flags):,} {name} questions {fault}, such as {first!r:.100}.")
+    return problems
+
+
+def passage_problems(corpus: Corpus) -> list[str]:
+    counts = Counter(hash(text) for text in _texts(corpus))
+    repeats = counts.total() - len(counts)
+    return [f"{repeats:,} of the {len(corpus):,} passages repeat the text of another."] if repeats else []
+
+
+def _texts(corpus: Corpus) -> Iterator[str]:
+    return (text for batch in corpus.table.select(["text"]).to_batches(5000) for text in batch["text"].to_pylist())
+
+
+def _answers_in(corpus: Corpus | None, answers: list[str]) -> set[str] | None:
+    """The answers that occur, as `spaced_tokens` has them; None if they are not looked for."""
+    if corpus is None or len(corpus) > _SEARCHED_PASSAGES:
+        return None
+    search = ahocorasick_rs.AhoCorasick(sorted({spaced_tokens(answer) for answer in answers}))
+    return {a for text in _texts(corpus) for a in search.find_matches_as_strings(spaced_tokens(text), overlapping=True)}
+
+
+def _spelling(reader: Any, answers: set[str]) -> tuple[dict[str, int], set[str]]:
+    """Each answer's number of tokens, and the answers that need the unknown token."""
+    listed = list(answers)
+    ids = dict(zip(listed, (r["input_ids"] for r in require_tokenizer(reader._text)(text_target=listed)), strict=True))
+    unknown = reader.tokenizer.unk_token_id
+    return {a: len(row) for a, row in ids.items()}, {
+        a for a, row in ids.items() if unknown is not None and unknown in row
+    }

@@ -1,0 +1,82 @@
+"""What keeps a run from being wasted: a memory estimate before it, and watches during it."""
+
+from collections import Counter, deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from emdr2_hf.errors import InputError
+from emdr2_hf.training.arguments import TrainingArguments
+from emdr2_hf.training.ranks import Ranks
+
+_PASSAGES_PER_PASS = 32
+_WINDOW, _SMALLEST_WINDOW = 128, 12  # questions
+_COLLAPSED = 0.9
+
+
+def micro_batch_size(args: TrainingArguments, top_k: int) -> int:
+    return args.micro_batch_size or max(1, _PASSAGES_PER_PASS // max(1, top_k))
+
+
+def memory_estimate(model: Any, args: TrainingArguments, tokens: dict[str, float], processes: int) -> dict[str, float]:
+    """Bytes that a process needs, by use, in fp32. `tokens` is a passage's length for "retriever" and "reader"."""
+    retriever, questions = getattr(model, "retriever", model), -(-args.batch_size // processes)
+    if args.reads:
+        passages = min(questions, micro_batch_size(args, model.config.top_k)) * max(1, model.config.top_k)
+    else:
+        passages = questions * (1 + args.hard_negatives * (args.task == "dpr"))
+    encoders = {"retriever": (retriever.passage_tower, args.trains("passage_tower"))}
+    encoders |= {"reader": (model.reader.seq2seq.get_encoder(), args.trains("reader"))} if args.reads else {}
+    activations = 0.0
+    for name, (encoder, trained) in encoders.items():
+        config, length = encoder.config, tokens[name]
+        linear = sum(layer.out_features for layer in encoder.modules() if isinstance(layer, torch.nn.Linear))
+        attention = config.num_hidden_layers * config.num_attention_heads * length * args.dropout
+        kept = 4 * (2 * linear + 2.25 * attention) * trained  # per token: about two values for each one computed
+        at_once = (
+            min(passages * length, 2**19 / config.hidden_size) if retriever.config.low_memory else passages * length
+        )
+        activations += kept * at_once + 12 * config.hidden_size * passages * length * (name == "reader")
+    weights = sum(p.nbytes * (4 if p.requires_grad else 1) for p in model.parameters())
+    return {"weights and optimiser": weights, "activations": activations}
+
+
+class CollapseWatch:
+    """Warns, once, when nearly all recent hits are the same few passages, whatever the question."""
+
+    def __init__(self, questions: int, ranks: Ranks) -> None:
+        self._recent: deque[list[int]] = deque(maxlen=max(_SMALLEST_WINDOW, min(_WINDOW, questions)))
+        self._ranks, self._warned = ranks, questions < _SMALLEST_WINDOW
+
+    def note(self, hits: list[list[int]], passages: int) -> None:
+        self._recent.extend(hits)
+        few = 2 * max(map(len, hits))
+        if self._warned or len(self._recent) != self._recent.maxlen or passages < 2 * few:
+            return
+        counts = Counter(row for rows in self._recent for row in rows)
+        top = counts.most_common(few)
+        if (share := sum(count for _, count in top) / counts.total()) >= _COLLAPSED:
+            self._warned = True
+            self._ranks.warn(
+                f"Retrieval has collapsed: {len(top)} passages make up {share:.0%} of the hits for the last "
+                f"{len(self._recent)} questions. Lower --retriever-learning-rate, refresh more often, or start from "
+                "a pre-trained retriever (emdr2 pretrain ict)."
+            )
+
+
+@contextmanager
+def explaining_memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError, ChildProcessError) as error:
+        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and not any(
+            words in str(error) for words in ("can't allocate memory", "out of memory")
+        ):
+            raise
+        raise InputError(
+            "Out of memory. Add --low-memory or set --micro-batch-size 1: these change no result, and the run resumes "
+            "with them. Or lower --top-k or --reader-max-length, or use --index-dtype float16 or more processes. "
+            f"({str(error).partition(chr(10))[0]})"
+        ) from error

@@ -1,0 +1,83 @@
+"""What trains, and its AdamW."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from emdr2_hf._files import reading
+from emdr2_hf.modeling.lora import trainable_parameters
+from emdr2_hf.training.arguments import TrainingArguments
+from emdr2_hf.training.ranks import Ranks
+
+_FILE = "optimizer.safetensors"
+
+
+def set_trainable(model: Any, args: TrainingArguments) -> dict[str, list[torch.nn.Parameter]]:
+    """Freeze what the run leaves frozen, and return the rest by the name of its learning rate."""
+    retriever = getattr(model, "retriever", model)
+    if args.trains("question_tower") != args.trains("passage_tower"):
+        retriever.separate_towers()
+    model.requires_grad_(False)
+    groups: dict[str, list[torch.nn.Parameter]] = {}
+    for name, part in trained_parts(model, args).items():
+        parameters = [p for p in trainable_parameters(part) if not p.requires_grad]  # a shared tower comes twice
+        groups.setdefault("reader" if name == "reader" else "retriever", []).extend(parameters)
+        for parameter in parameters:
+            parameter.requires_grad_(True)
+    if retriever.config.lexical and args.trains_retriever and args.reads:
+        groups["lexical"] = [retriever.mixture.requires_grad_(True)]
+    return groups
+
+
+def trained_parts(model: Any, args: TrainingArguments) -> dict[str, torch.nn.Module]:
+    retriever = getattr(model, "retriever", model)
+    owners = {"reader": model, "question_tower": retriever, "passage_tower": retriever}
+    return {name: getattr(owner, name) for name, owner in owners.items() if args.trains(name)}
+
+
+class Optimizer:
+    def __init__(self, model: Any, args: TrainingArguments, ranks: Ranks) -> None:
+        self._args, self._ranks, self._accelerator = args, ranks, ranks.accelerator
+        groups: list[dict[str, Any]] = [
+            {"params": members, "part": part, "weight_decay": args.weight_decay if decays else 0.0}
+            for part, parameters in set_trainable(model, args).items()
+            for decays in (True, False)
+            if (members := [p for p in parameters if (p.ndim > 1) == decays])
+        ]
+        self._parameters = [parameter for group in groups for parameter in group["params"]]
+        names = {parameter: name for name, parameter in model.named_parameters()}
+        self._names = [names[parameter] for parameter in self._parameters]
+        # The fused update makes no temporary copies of the weights.
+        fused = self._accelerator.device.type in ("cpu", "cuda")
+        self._adamw = self._accelerator.prepare(torch.optim.AdamW(groups, fused=fused))
+
+    def step(self, rate_factor: float) -> dict[str, float]:
+        """Update from all processes' gradients, unless they are not finite. Returns the values to log."""
+        self._ranks.sum_gradients(self._parameters)
+        norm = float(self._accelerator.clip_grad_norm_(self._parameters, self._args.max_grad_norm or math.inf))
+        rates = {}
+        for group in self._adamw.param_groups:
+            group["lr"] = rates[f"{group['part']}_learning_rate"] = rate_factor * self._args.peak_rate(group["part"])
+        if math.isfinite(norm) or self._accelerator.scaler is not None:  # fp16's scaler skips, and adapts, by itself
+            self._adamw.step()
+        self._adamw.zero_grad()
+        return {"grad_norm": norm} | rates
+
+    def save(self, folder: Path) -> None:
+        state = self._adamw.state_dict()["state"]
+        try:
+            save_file({f"{self._names[n]}/{key}": t for n in state for key, t in state[n].items()}, folder / _FILE)
+        except SafetensorError as error:
+            raise OSError(f"Cannot write {folder / _FILE}: {error}") from error
+
+    def load(self, folder: Path) -> None:
+        state: dict[int, dict[str, torch.Tensor]] = {}
+        with reading(folder / _FILE):
+            for path, tensor in load_file(folder / _FILE).items():
+                name, _, key = path.rpartition("/")
+                state.setdefault(self._names.index(name), {})[key] = tensor.clone()
+        self._adamw.load_state_dict(self._adamw.state_dict() | {"state": state})

@@ -1,0 +1,140 @@
+"""The index of a run. Each process embeds its rows in a worker thread, and the first joins them into one folder."""
+
+import json
+import shutil
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from emdr2_hf._files import empty_folder, link
+from emdr2_hf.errors import InputError
+from emdr2_hf.index.build import BLOCK_ROWS, PassageEncoder, build_index, embed_rows
+from emdr2_hf.index.corpus import Corpus
+from emdr2_hf.index.manifest import PASSAGES_FILE
+from emdr2_hf.index.passage_index import SCANNED_AT_ONCE, PassageIndex
+from emdr2_hf.index.vectors import append_vectors
+from emdr2_hf.modeling.devices import autocast
+from emdr2_hf.modeling.retriever import EMDR2Retriever
+from emdr2_hf.training.ranks import Ranks
+from emdr2_hf.training.sharding import ShardedSearch
+from emdr2_hf.training.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class _Job:
+    encoder: PassageEncoder
+    folder: Path
+    seconds: Future[float]
+    cancelled: threading.Event
+
+
+class Refresher:
+    """All processes make the same calls. `kind` holds the options of `build_index`."""
+
+    def __init__(
+        self, corpus: Corpus, kind: dict[str, Any], workspace: Workspace, ranks: Ranks, precision: str
+    ) -> None:
+        self.corpus, self.kind = corpus, kind
+        self.index: PassageIndex | None = None
+        self._workspace, self._ranks, self._precision = workspace, ranks, precision
+        self._job: _Job | None = None
+
+    def adopt(self, source: PassageIndex | Path) -> None:
+        """Use an existing index, or the one in a checkpoint."""
+
+        def place() -> None:
+            empty_folder(self._workspace.index)
+            if isinstance(source, Path):
+                link(source, self._workspace.index)
+            else:
+                source._save(self._workspace.index, {PASSAGES_FILE: self._workspace.passages})
+
+        self._ranks.gather(None)  # nobody is reading the old one
+        self._ranks.on_main(place)
+        self._open()
+
+    def is_stale(self, retriever: EMDR2Retriever) -> bool:
+        index = self.index
+        return index is None or self._ranks.on_main(lambda: index._manifest.encoder != retriever._fingerprint())
+
+    def start(self, retriever: EMDR2Retriever, progress: bool) -> None:
+        """Begin to embed. Until `finish`, the retriever must not change. A killed job's rows are not embedded again."""
+        self.cancel()
+        encoder, dtype, cancelled = retriever._passage_encoder(), self.kind["dtype"], threading.Event()
+        name = xxhash.xxh3_64_hexdigest(
+            json.dumps([encoder.fingerprint, self.corpus.digest, dtype, self._ranks.count]).encode()
+        )
+        folder = self._ranks.on_main(lambda: self._workspace.only_shards(name))
+        own = self.corpus.table[self._ranks.share(len(self.corpus))]
+
+        def blocks_from(row: int) -> Iterator[np.ndarray]:
+            for block in embed_rows(own, encoder, dtype, row, progress and self._ranks.is_main):
+                yield block
+                if cancelled.is_set():
+                    raise CancelledError
+
+        def work() -> float:
+            started, file = time.monotonic(), folder / f"{self._ranks.rank}.npy"
+            with autocast(retriever.device, self._precision):
+                append_vectors(file, (len(own), encoder.width), dtype, blocks_from, BLOCK_ROWS)
+            return time.monotonic() - started
+
+        worker = ThreadPoolExecutor(1, "emdr2-indexing")
+        self._job = _Job(encoder, folder, worker.submit(work), cancelled)
+        worker.shutdown(wait=False)
+
+    def start_from(self, snapshot: Path, device: torch.device) -> None:
+        """Begin to embed with a saved retriever, so that training can go on."""
+        retriever = EMDR2Retriever.from_pretrained(snapshot)
+        retriever.question_encoder = retriever.passage_tower  # the other tower would only take up room
+        self.start(retriever.to(device), progress=False)
+
+    def check(self) -> None:
+        """Raise the worker's error, if it has had one."""
+        if self._job and self._job.seconds.done() and (error := self._job.seconds.exception()):
+            kind = InputError if isinstance(error, InputError) else ChildProcessError
+            raise kind(f"The indexing worker failed with {type(error).__name__}: {error}") from error
+
+    def finish(self) -> dict[str, float]:
+        """Wait for all workers, swap the new index in, and return the times to log."""
+        job, started = self._job, time.monotonic()
+        assert job is not None
+        while not all(self._ranks.gather(bool(wait([job.seconds], 0.5).done), may_stop=True)):
+            self.check()
+        self.check()
+        embedding, embedded = max(self._ranks.gather(job.seconds.result())), time.monotonic()
+        self._ranks.on_main(lambda: self._join(job))
+        self._job = None
+        self._open()
+        now = time.monotonic()
+        return {"index/refresh_seconds": embedding + now - embedded, "index/wait_seconds": now - started}
+
+    def cancel(self) -> None:
+        if self._job:
+            self._job.cancelled.set()
+            wait([self._job.seconds])
+            self._job = None
+
+    def _join(self, job: _Job) -> None:
+        def blocks_from(row: int) -> Iterator[np.ndarray]:
+            for rank in range(self._ranks.count):
+                share = self._ranks.share(len(self.corpus), rank)
+                for start in range(max(0, row - share.start), share.stop - share.start, SCANNED_AT_ONCE):
+                    yield np.load(job.folder / f"{rank}.npy", mmap_mode="r")[start : start + SCANNED_AT_ONCE]
+
+        places: dict[str, Any] = {"path": self._workspace.index, "passages_file": self._workspace.passages}
+        build_index(self.corpus, job.encoder, blocks_from=blocks_from, **places, **self.kind)
+        shutil.rmtree(job.folder)
+
+    def _open(self) -> None:
+        self.index = index = PassageIndex._open(self._workspace.index, self.corpus)
+        if self._ranks.count > 1 and index._vectors and not index._manifest.backend:
+            index._search = ShardedSearch(index._vectors.array, self._ranks)

@@ -1,0 +1,1 @@
+"""What a step computes. The loop is the same for all tasks."""

@@ -1,0 +1,103 @@
+"""The output folder of a run: who may use it, and where its working files are."""
+
+import json
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from emdr2_hf._files import current, locked, make_folder, read_json, write_json
+from emdr2_hf.data.tables import read_table, write_tables
+from emdr2_hf.errors import InputError
+from emdr2_hf.index.corpus import Corpus
+from emdr2_hf.training.ranks import Ranks
+
+RESULTS_FILE = "results.json"
+
+
+class Workspace:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.checkpoints, self.log = folder / "checkpoints", folder / "log.jsonl"
+        self.work = folder / ".work"
+        self.index, self.passages = self.work / "index", self.work / "passages.arrow"
+        self._identity, self._lock = folder / "run.json", folder / ".training"
+
+    @contextmanager
+    def claimed(self, ranks: Ranks) -> Iterator[None]:
+        """Keep other runs out. A folder that holds anything but a run of ours is refused."""
+        with ExitStack() as stack:
+            ranks.on_main(lambda: stack.enter_context(self._claim()))
+            if not self._lock.exists():
+                raise InputError(f"{self.folder} must be on a file system that all the machines share.")
+            yield
+
+    def share_corpus(self, ranks: Ranks, make: Callable[[], Corpus]) -> Corpus:
+        """The first process's corpus, memory-mapped by all."""
+
+        def write() -> None:
+            table = make().table
+            self.work.mkdir(exist_ok=True)
+            self.passages.unlink(missing_ok=True)  # checkpoints may hold links to it
+            write_tables(self.passages, [table], table.schema)
+
+        ranks.on_main(write)
+        return Corpus(read_table(self.passages))
+
+    def identify(self, identity: dict[str, Any]) -> None:
+        """Record what the run is, or check that the run being resumed is the same."""
+        identity = json.loads(json.dumps(identity))
+        saved = read_json(self._identity) if self._identity.exists() else {}
+        changed = [name for name, value in saved.items() if identity.get(name, value) != value]
+        trained = self.results() or any(not c.name.startswith("step-0") for c in self.checkpoints.glob("step-*"))
+        if changed and trained:
+            raise InputError(
+                f"{self.folder} holds another run, which differs in: {', '.join(changed)}. "
+                "Repeat its command to resume it, or choose another --output-dir."
+            )
+        if changed or not saved:  # a run that never took a step has nothing to lose
+            shutil.rmtree(self.checkpoints, ignore_errors=True)
+            self.work.mkdir(exist_ok=True)
+            write_json(self.work / "run.json", identity)
+            (self.work / "run.json").replace(self._identity)
+
+    def results(self) -> dict[str, Any] | None:
+        """Those of the run, if it has finished."""
+        path = current(self.folder, RESULTS_FILE)
+        return read_json(path) if path.exists() else None
+
+    def snapshot(self, step: int) -> Path:
+        return self.work / f"snapshot-{step}"
+
+    def only_shards(self, name: str) -> Path:
+        """The folder for one job's vectors. Those of other jobs go."""
+        folder = self.work / f"shards-{name}"
+        for other in set(self.work.glob("shards-*")) - {folder}:
+            shutil.rmtree(other)
+        folder.mkdir(exist_ok=True)
+        return folder
+
+    def tidy(self) -> None:
+        for folder in (self.checkpoints, self.work):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    @contextmanager
+    def _claim(self) -> Iterator[None]:
+        new = not self.folder.exists()
+        make_folder(self.folder)
+        if not self._identity.exists() and set(self.folder.iterdir()) - {self.work, self._lock}:
+            raise InputError(
+                f"{self.folder} is not empty. Choose another --output-dir, so that nothing is overwritten."
+            )
+        try:
+            with locked(self._lock, f"Another run is using {self.folder}."):
+                try:
+                    yield
+                finally:
+                    if self.results() or not self._identity.exists():
+                        self.tidy()
+        finally:
+            if new:
+                with suppress(OSError):
+                    self.folder.rmdir()  # only if bad input left it empty
