@@ -43,7 +43,7 @@ def indexed_model(flags: argparse.Namespace, **settings: Any) -> EMDR2ForOpenQA:
     if flags.index and (flags.index / "index.json").exists():
         model.attach_index(flags.index, passages=flags.passages)
     else:
-        model.index_passages(flags.passages, path=flags.index)
+        model.index_passages(flags.passages, path=flags.index, split="never")
     return model
 
 

@@ -21,6 +21,7 @@ from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
 from emdr2_hf.modeling.reader import EMDR2FiDReader
 from emdr2_hf.modeling.retriever import EMDR2Retriever
 from emdr2_hf.outputs import Answer, Passage
+from emdr2_hf.serving.pipeline import register_pipeline as _register_pipeline
 
 __version__ = _version("emdr2_hf")
 __all__ = [
@@ -49,3 +50,4 @@ __all__ = [
 ]
 
 _register_auto_classes()
+_register_pipeline()

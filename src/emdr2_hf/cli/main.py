@@ -10,10 +10,13 @@ from typing import Any
 import transformers
 from tqdm.auto import tqdm
 
-from emdr2_hf.cli import ask, demo, evaluate, index, pretrain, train
+from emdr2_hf.cli import ask, check, demo, evaluate, export, index, pretrain, serve, train
 from emdr2_hf.errors import InputError
 
-_COMMANDS = {module.__name__.rpartition(".")[2]: module for module in (demo, index, train, pretrain, evaluate, ask)}
+_COMMANDS = {
+    module.__name__.rpartition(".")[2]: module
+    for module in (demo, check, index, train, pretrain, evaluate, ask, export, serve)
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

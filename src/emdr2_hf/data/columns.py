@@ -43,7 +43,7 @@ class Columns:
             if len(found) > 1:
                 raise InputError(
                     f"{place}: both {found[0]!r} and {found[1]!r} could be the {role}. Rename one, or name the column: "
-                    f"columns={{{role!r}: {found[0]!r}}}, or {role}={found[0]} after --passage-columns or --question-columns."
+                    + how_to_name(role, found[0])
                 )
             if not found and role in self._chosen:
                 raise InputError(
@@ -54,6 +54,10 @@ class Columns:
         renamed = [ours.get(name, f"original_{name}" if name in ours.values() else name) for name in names]
         require_distinct(place, renamed)
         return renamed
+
+
+def how_to_name(role: str, name: str) -> str:
+    return f"columns={{{role!r}: {name!r}}}, or {role}={name} after --passage-columns or --question-columns."
 
 
 def require_distinct(place: str, names: Sequence[str]) -> None:

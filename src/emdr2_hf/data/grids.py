@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
 from emdr2_hf.data.cells import parse_list
-from emdr2_hf.data.columns import Columns, require_distinct
+from emdr2_hf.data.columns import Columns, how_to_name, require_distinct
 from emdr2_hf.errors import InputError
 
 TITLE_ROWS = 20  # how far down a header is looked for
@@ -39,7 +39,7 @@ def grid_records(rows: Iterable[Row], columns: Columns, ragged: bool = False) ->
     if (found := find_header([cells for _, cells in head], columns)) is None:
         raise NoHeaderError(
             f"{head[0][0]}: no {columns.main!r} column in {head[0][1]!r:.120}. Add a header, or name the column: "
-            f"columns={{{columns.main!r}: ...}}, or {columns.main}=... after --passage-columns or --question-columns."
+            + how_to_name(columns.main, "NAME")
         )
     start, header = found
     if start > 1:

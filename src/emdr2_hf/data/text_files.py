@@ -29,7 +29,7 @@ def open_bytes(path: Path) -> IO[bytes]:
     with path.open("rb") as probe:
         zipped = probe.read(2) == b"\x1f\x8b"
     file: Any = gzip.open(path) if zipped else path.open("rb")  # noqa: SIM115
-    return file  # type: ignore[no-any-return]
+    return file
 
 
 def blocks(path: Path) -> Iterator[bytes]:

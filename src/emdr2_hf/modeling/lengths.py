@@ -83,3 +83,14 @@ def truncations(passages: pa.Table, encoders: list[Gauge], titled_only: bool = F
             remedy = "Shorten their titles." if titled_only else 'Use split="auto" to keep it.'
             problems.append(f"{share} passages exceed the {gauge.name}'s {gauge.limit} tokens, and lose text. {remedy}")
     return problems
+
+
+def report_cut(gauge: Gauge, passages: set[tuple[str, str]]) -> None:
+    """Warn of the (title, text) pairs that a caller gives to be read as they are, and that do not fit."""
+    long = [pair for pair in passages if len("".join(pair).encode()) > gauge.limit // 2]
+    if long and (cut := sum(count > gauge.limit for count in gauge.count(*map(list, zip(*long, strict=True))))):
+        warnings.warn(
+            f"{cut:,} of the given passages exceed the {gauge.name}'s {gauge.limit} tokens, and lose text. "
+            "index_passages would split them.",
+            stacklevel=4,
+        )

@@ -17,7 +17,7 @@ from emdr2_hf.modeling.answers import make_answers
 from emdr2_hf.modeling.configuration import EMDR2Config, require_mass, require_min_score, require_top_k
 from emdr2_hf.modeling.evidence import token_log_probs
 from emdr2_hf.modeling.indexed import IndexedModel
-from emdr2_hf.modeling.lengths import Gauge, gauges
+from emdr2_hf.modeling.lengths import Gauge, gauges, report_cut
 from emdr2_hf.modeling.processing import IGNORED_LABEL, passage_groups, text_list
 from emdr2_hf.modeling.reader import EMDR2FiDReader
 from emdr2_hf.modeling.reader_inputs import NO_PASSAGE
@@ -87,7 +87,7 @@ class EMDR2ForOpenQA(IndexedModel):
         return groups[0] if isinstance(questions, str) else groups
 
     @overload
-    def answer(self, questions: str, top_k: TopK = None, **options: Any) -> Answer: ...  # type: ignore[overload-overlap]
+    def answer(self, questions: str, top_k: TopK = None, **options: Any) -> Answer: ...
     @overload
     def answer(self, questions: Iterable[str], top_k: TopK = None, **options: Any) -> list[Answer]: ...
 
@@ -237,6 +237,11 @@ class EMDR2ForOpenQA(IndexedModel):
                 raise InputError("where filters the index, so it cannot be combined with passages.")
             groups = passage_groups(passages, len(questions))
             cut = [group if top_k is None else group[:k] for group, k in zip(groups, depths, strict=True)]
+            if not any(
+                isinstance(item, Passage) or (isinstance(item, list) and isinstance(item[0], Passage))
+                for item in passages
+            ):
+                report_cut(self._gauges()[-1], {(p.title, p.text) for group in cut for p in group})
             return [group or [NO_PASSAGE] for group in cut], []
         if not any(depths):
             return [[NO_PASSAGE]] * len(questions), []

@@ -3,23 +3,23 @@
 import os
 from statistics import fmean
 
+import numpy as np
 import psutil
 import torch
 
 from emdr2_hf.index.corpus import Corpus
 from emdr2_hf.index.resources import available_ram, size_text
 from emdr2_hf.modeling.lengths import sampled_counts
-from emdr2_hf.training.checks import question_problems
+from emdr2_hf.training.checks import problems
 from emdr2_hf.training.guards import memory_estimate
 from emdr2_hf.training.inputs import Inputs
 from emdr2_hf.training.plan import Plan
-from emdr2_hf.training.refresh import Refresher
 from emdr2_hf.training.tasks.base import Task
 
 _QUESTION_TOKENS = 16
 
 
-def announce(inputs: Inputs, corpus: Corpus | None, task: Task, plan: Plan, refresher: Refresher | None) -> None:
+def announce(inputs: Inputs, corpus: Corpus | None, task: Task, plan: Plan) -> None:
     args, model, ranks = inputs.args, inputs.model, task.ranks
     device = ranks.accelerator.device
     index = f" and {len(corpus):,} passages" if corpus else ""
@@ -28,28 +28,29 @@ def announce(inputs: Inputs, corpus: Corpus | None, task: Task, plan: Plan, refr
         f"Training on {len(task.examples):,} examples{index}: {plan.steps:,} steps of {args.batch_size}{reading}, "
         f"on {ranks.count} x {device.type}."
     )
-    needs = memory_estimate(model, args, passage_tokens(inputs, corpus), ranks.count)
-    if refresher:
-        width = getattr(model, "retriever", model).passage_tower.config.hidden_size
-        needs["index"] = (
-            len(refresher.corpus) * width * (2 if refresher.kind["dtype"] == "float16" else 4) / ranks.count
-        )
+    needs = memory_needs(inputs, corpus, ranks.count)
     ranks.print(f"Memory per process: {describe_memory(needs)}.")
     if sum(needs.values()) > (torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else available_ram()):
         ranks.warn("That may be more than there is. Add --low-memory, or lower --micro-batch-size or --top-k.")
-    if (
-        device.type == "cpu"
-        and ranks.count == torch.get_num_threads() == 1
-        and "ACCELERATE_MIXED_PRECISION" in os.environ
-    ):
-        if (psutil.cpu_count(logical=False) or 1) > 1:
-            ranks.warn("Training uses one CPU core. Give `accelerate launch` the flag --cpu to use all of them.")
-    if args.task == "qa":
-        for problem in question_problems(inputs.questions, corpus, model):
-            ranks.warn(problem)
+    one_core = device.type == "cpu" and ranks.count == torch.get_num_threads() == 1 < (
+        psutil.cpu_count(logical=False) or 1
+    )
+    if one_core and "ACCELERATE_MIXED_PRECISION" in os.environ:  # which `accelerate launch` sets
+        ranks.warn("Training uses one CPU core. Give `accelerate launch` the flag --cpu to use all of them.")
+    for problem in problems(inputs.questions, corpus, model) if args.task == "qa" else ():
+        ranks.warn(problem)
 
 
-def passage_tokens(inputs: Inputs, corpus: Corpus | None) -> dict[str, float]:
+def memory_needs(inputs: Inputs, corpus: Corpus | None, processes: int) -> dict[str, float]:
+    args, model = inputs.args, inputs.model
+    needs = memory_estimate(model, args, _passage_tokens(inputs, corpus), processes)
+    if corpus is not None and (args.reads or set(inputs.questions) - {"train"}):
+        width = getattr(model, "retriever", model).passage_tower.config.hidden_size
+        needs["index"] = len(corpus) * width * np.dtype(inputs.index_kind["dtype"]).itemsize / processes
+    return needs
+
+
+def _passage_tokens(inputs: Inputs, corpus: Corpus | None) -> dict[str, float]:
     """A passage's mean length for each encoder; without a corpus, half of what the encoder takes."""
     tokens = {
         gauge.name: fmean(min(n, gauge.limit) for n in sampled_counts(corpus.table, gauge, 200))

@@ -91,10 +91,6 @@ class TrainingArguments:
     tagged: str | None = _option(None, "pre-tagged JSON Lines, in place of a tagger", ("mss",), free=True)
 
     def __post_init__(self) -> None:
-        needed = {"qa": "train_questions", "dpr": "train_questions", "ict": "passages"}.get(self.task)
-        for name in filter(None, (needed, "output_dir")):
-            if not getattr(self, name):
-                raise InputError(f"--{name.replace('_', '-')} is required.")
         if (self.retriever or self.reader) if self.model else not (self.retriever and (self.reader or not self.reads)):
             raise InputError(f"Give either --model, or --retriever{' and --reader' if self.reads else ''}.")
         if self.holdout and self.eval_questions:
@@ -116,6 +112,12 @@ class TrainingArguments:
             require_known("part to freeze", part, PARTS)
         if not any(map(self.trains, PARTS)):
             raise InputError("Every part is frozen or unused, so there is nothing to train.")
+
+    def require_data_and_folder(self) -> None:
+        needed = {"qa": "train_questions", "dpr": "train_questions", "ict": "passages"}.get(self.task)
+        for name in filter(None, (needed, "output_dir")):
+            if not getattr(self, name):
+                raise InputError(f"--{name.replace('_', '-')} is required.")
 
     @classmethod
     def options(cls, task: str) -> list[Field[Any]]:

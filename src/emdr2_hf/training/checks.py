@@ -1,4 +1,4 @@
-"""Faults in the questions that would waste a run. `emdr2 check` and training both report them."""
+"""Faults in the data that would waste a run. `emdr2 check` and training both report them."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -14,19 +14,32 @@ from emdr2_hf.modeling.base import require_tokenizer
 _SEARCHED_PASSAGES = 200_000  # beyond this, looking for the answers would take minutes
 
 
-def question_problems(questions: Mapping[str, Dataset], corpus: Corpus | None, model: Any) -> list[str]:
+def problems(questions: Mapping[str, Dataset], corpus: Corpus | None, model: Any) -> list[str]:
     """`questions` may hold "train", "eval" and "test"."""
+    large = corpus is not None and len(corpus) > _SEARCHED_PASSAGES
+    found = _passage_problems(corpus) if corpus is not None and not large else []
+    found += _question_problems(questions, None if large else corpus, model) if questions else []
+    return (
+        found + [f"With over {_SEARCHED_PASSAGES:,} passages, repeats and absent answers were not looked for."] * large
+    )
+
+
+def _question_problems(questions: Mapping[str, Dataset], corpus: Corpus | None, model: Any) -> list[str]:
     columns = {name: rows.select_columns(["question", "answers"])[:] for name, rows in questions.items()}
     keys = {name: [" ".join(normal_words(text)) for text in rows["question"]] for name, rows in columns.items()}
     found = _answers_in(corpus, [a for rows in columns.values() for gold in rows["answers"] for a in gold])
-    problems = []
+    lines = []
     for name, rows in columns.items():
         counts, trained = Counter(keys[name]), set(keys.get("train", ()) if name != "train" else ())
         targets = questions[name]["target"][:] if "target" in questions[name].column_names else [None] * len(keys[name])
         written = [[target] if target else gold for target, gold in zip(targets, rows["answers"], strict=True)]
         lengths, unwritable = _spelling(model.reader, {answer for gold in written for answer in gold})
         limit = model.config.max_answer_length
+        asked, room = model.retriever._question_tokens(rows["question"]), model.config.retriever_max_length
         faults = {
+            f"fill the retriever's {room} tokens, so it may not see their end": [
+                len(q["input_ids"]) >= room for q in asked
+            ],
             "are asked more than once": [counts[key] > 1 for key in keys[name]],
             "are also training questions, which inflates their scores": [key in trained for key in keys[name]],
             "have no answer that occurs in the passages": [
@@ -40,11 +53,11 @@ def question_problems(questions: Mapping[str, Dataset], corpus: Corpus | None, m
         for fault, flags in faults.items():
             if count := sum(flags):
                 first = rows["question"][flags.index(True)]
-                problems.append(f"{count:,} of the {len(flags):,} {name} questions {fault}, such as {first!r:.100}.")
-    return problems
+                lines.append(f"{count:,} of the {len(flags):,} {name} questions {fault}, such as {first!r:.100}.")
+    return lines
 
 
-def passage_problems(corpus: Corpus) -> list[str]:
+def _passage_problems(corpus: Corpus) -> list[str]:
     counts = Counter(hash(text) for text in _texts(corpus))
     repeats = counts.total() - len(counts)
     return [f"{repeats:,} of the {len(corpus):,} passages repeat the text of another."] if repeats else []
@@ -56,7 +69,7 @@ def _texts(corpus: Corpus) -> Iterator[str]:
 
 def _answers_in(corpus: Corpus | None, answers: list[str]) -> set[str] | None:
     """The answers that occur, as `spaced_tokens` has them; None if they are not looked for."""
-    if corpus is None or len(corpus) > _SEARCHED_PASSAGES:
+    if corpus is None:
         return None
     search = ahocorasick_rs.AhoCorasick(sorted({spaced_tokens(answer) for answer in answers}))
     return {a for text in _texts(corpus) for a in search.find_matches_as_strings(spaced_tokens(text), overlapping=True)}

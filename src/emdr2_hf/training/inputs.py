@@ -37,6 +37,12 @@ class Inputs:
     def gauges(self) -> list[Gauge]:
         return gauges(self.model.retriever, self.model.reader) if self.args.reads else gauges(self.model)
 
+    @property
+    def index_kind(self) -> dict[str, Any]:
+        """The options of `build_index`: those of the given index, if any."""
+        kind = self.index._manifest.kind if self.index else {"dtype": "float32"}
+        return kind | {"dtype": self.args.index_dtype or kind["dtype"]}
+
     def corpus(self) -> Corpus:
         if self.index is not None:
             return self.index._corpus
@@ -52,7 +58,7 @@ def load_inputs(args: TrainingArguments, settings: dict[str, Any], ranks: Ranks)
         passages = load_passages(args.passages, columns=column_pairs(args.passage_columns))
     ranks.gather(None)
     given = bool(args.passages or args.index)
-    with_contexts = not given and args.task == "qa" and "ctxs" in questions["train"].column_names
+    with_contexts = not given and args.task == "qa" and "ctxs" in next(iter(questions.values())).column_names
     if with_contexts and (bare := [name for name, rows in questions.items() if "ctxs" not in rows.column_names]):
         raise InputError(f"The training questions have ctxs, but the {bare[0]} questions have none. Give --passages.")
     torch.manual_seed(args.seed)  # every process draws the same adapters
@@ -92,7 +98,7 @@ def _load_questions(args: TrainingArguments, ranks: Ranks) -> dict[str, Dataset]
         for name, path in sources.items()
         if path
     }
-    if args.holdout:
+    if args.holdout and "train" in questions:
         count = len(questions["train"])
         questions["train"], questions["eval"] = hold_out(questions["train"], args.holdout, args.seed)
         if not len(questions["train"]):

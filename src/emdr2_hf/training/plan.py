@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from datasets import Dataset
 
+from emdr2_hf.metrics.text import normal_words
 from emdr2_hf.training.arguments import TrainingArguments
 
 _LONGEST_INTERVAL = 500  # the paper's, for both refreshes and evaluations
@@ -70,8 +71,9 @@ def global_batch(count: int, step: int, batch_size: int, seed: int) -> tuple[lis
 def hold_out(questions: Dataset, count: int, seed: int) -> tuple[Dataset, Dataset]:
     """The questions to train on, and `count` others. Repeats of a held-out question are not trained on."""
     aside = questions.select(np.sort(np.random.default_rng([seed, 0]).permutation(len(questions))[:count]))
-    texts = set(aside["question"])
-    return questions.select([row for row, text in enumerate(questions["question"]) if text not in texts]), aside
+    taken = {tuple(normal_words(text)) for text in aside["question"]}
+    kept = [row for row, text in enumerate(questions["question"]) if tuple(normal_words(text)) not in taken]
+    return questions.select(kept), aside
 
 
 @functools.lru_cache(maxsize=1)

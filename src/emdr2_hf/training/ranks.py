@@ -6,24 +6,49 @@ group, with its usual time-out, carries only the gradients, once all processes a
 """
 
 import functools
+import os
 import signal
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, InitProcessGroupKwargs
+from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 from torch import distributed
 from tqdm.auto import tqdm
+
+from emdr2_hf.errors import InputError, require_known
+from emdr2_hf.modeling.devices import pick_device
+from emdr2_hf.training.arguments import TrainingArguments
 
 T = TypeVar("T")
 
 
 class Stopped(SystemExit):
     """A signal asked the run to end. The exit status is the usual one for that signal."""
+
+
+def start_accelerator(
+    args: TrainingArguments, precision: str, trackers: Sequence[Any] = (), tracker_folder: Path | None = None
+) -> Accelerator:
+    for tracker in args.log_with or ():
+        require_known("tracker", tracker, LOGGER_TYPE_TO_CLASS)
+        if tracker not in map(str, get_available_trackers()):
+            raise InputError(f"--log-with {tracker} needs that tracker's package, which is not installed.")
+    on_cpu = pick_device().type == "cpu"
+    backend = "gloo" if on_cpu and "LOCAL_RANK" in os.environ else None  # naming one makes Accelerate expect a launcher
+    return Accelerator(
+        cpu=on_cpu,  # without this, the processes that torchrun starts on a CPU would not connect
+        mixed_precision="no" if precision == "fp32" else precision,
+        log_with=[*trackers, *(args.log_with or ())] if trackers else None,
+        project_dir=tracker_folder,
+        kwargs_handlers=[InitProcessGroupKwargs(backend=backend, timeout=timedelta(seconds=args.timeout))],
+    )
 
 
 class Ranks:

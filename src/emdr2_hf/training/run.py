@@ -1,18 +1,13 @@
 """A run from its settings: read the inputs, train, report."""
 
 import json
-import os
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import xxhash
-from accelerate import Accelerator, InitProcessGroupKwargs
-from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 from datasets import Dataset
 
 from emdr2_hf.data.tables import as_dataset
-from emdr2_hf.errors import InputError, require_known
 from emdr2_hf.hub.upload import create_repository, upload
 from emdr2_hf.index.corpus import Corpus
 from emdr2_hf.index.passage_index import INDEX_FOLDER
@@ -26,7 +21,7 @@ from emdr2_hf.training.guards import explaining_memory_errors
 from emdr2_hf.training.inputs import Inputs, load_inputs
 from emdr2_hf.training.loop import Trainer
 from emdr2_hf.training.plan import Plan
-from emdr2_hf.training.ranks import Ranks
+from emdr2_hf.training.ranks import Ranks, start_accelerator
 from emdr2_hf.training.refresh import Refresher
 from emdr2_hf.training.report import Results, setbacks, summary, write_report
 from emdr2_hf.training.tasks.base import Task
@@ -42,11 +37,12 @@ _SAME_MATHEMATICS = ("low_memory", "fast_path")
 
 def run_training(args: TrainingArguments, settings: dict[str, Any]) -> Results:
     """Start the run, resume it, or show its results if it has finished. `settings` override the model's config."""
+    args.require_data_and_folder()
     workspace = Workspace(Path(str(args.output_dir)))
     precision = pick_precision(pick_device(), args.precision)
     for device in args.refresh_devices or ():
         pick_device(device)
-    ranks = Ranks(_accelerator(args, workspace, precision))
+    ranks = Ranks(start_accelerator(args, precision, [JsonLinesTracker(workspace.log)], workspace.folder / "trackers"))
     with ranks.failing_together(), workspace.claimed(ranks), explaining_memory_errors():
         inputs = load_inputs(args, settings, ranks)
         corpus = workspace.share_corpus(ranks, inputs.corpus) if inputs.has_corpus else None
@@ -77,13 +73,13 @@ def _train(
     scored = {key: rows for key, rows in inputs.questions.items() if key != "train"}
     refresher = None
     if corpus is not None and (args.reads or scored):
-        kind = inputs.index._manifest.kind if inputs.index else {"dtype": "float32"}
-        refresher = Refresher(corpus, kind | {"dtype": args.index_dtype or kind["dtype"]}, workspace, ranks, precision)
-        if inputs.index and kind == refresher.kind and not ranks.on_main(Checkpoints(workspace).find):
+        refresher = Refresher(corpus, inputs.index_kind, workspace, ranks, precision)
+        usable = inputs.index and inputs.index._manifest.kind == refresher.kind
+        if inputs.index and usable and not ranks.on_main(Checkpoints(workspace).find):
             refresher.adopt(inputs.index)
     plan = Plan.make(args, len(task.examples), len(corpus or ()), model.config.top_k if args.reads else 0)
     trainer = Trainer(task, plan, scored, refresher, workspace)
-    ranks.on_main(lambda: announce(inputs, corpus, task, plan, refresher))
+    ranks.on_main(lambda: announce(inputs, corpus, task, plan))
     logged = {
         key: value for key, value in (vars(args) | _settings(model)).items() if isinstance(value, int | float | str)
     }
@@ -98,23 +94,6 @@ def _train(
 
     ranks.on_main(publish)
     return results
-
-
-def _accelerator(args: TrainingArguments, workspace: Workspace, precision: str) -> Accelerator:
-    for tracker in args.log_with or ():
-        require_known("tracker", tracker, LOGGER_TYPE_TO_CLASS)
-        if tracker not in map(str, get_available_trackers()):
-            raise InputError(f"--log-with {tracker} needs that tracker's package, which is not installed.")
-    on_cpu = pick_device().type == "cpu"
-    backend = "gloo" if on_cpu and "LOCAL_RANK" in os.environ else None  # naming one makes Accelerate expect a launcher
-    group = InitProcessGroupKwargs(backend=backend, timeout=timedelta(seconds=args.timeout))
-    return Accelerator(
-        cpu=on_cpu,  # without this, the processes that torchrun starts on a CPU would not connect
-        mixed_precision="no" if precision == "fp32" else precision,
-        log_with=[JsonLinesTracker(workspace.log), *(args.log_with or ())],
-        project_dir=workspace.folder / "trackers",
-        kwargs_handlers=[group],
-    )
 
 
 def _task(inputs: Inputs, corpus: Corpus | None, ranks: Ranks) -> Task:

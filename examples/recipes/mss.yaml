@@ -1,0 +1,29 @@
+# The paper's second stage, masked salient spans. Never run at this size: see docs/paper.md.
+# emdr2 pretrain mss --config mss.yaml --passages ... --output-dir runs/mss
+retriever: runs/ict
+reader: google-t5/t5-base
+max_steps: 82000
+batch_size: 64
+mask_share: 0.15
+
+split: never
+index_dtype: float16
+top_k: 50
+objective: emdr2_token
+prior_weight: 0
+neighbor_padding: true
+retriever_max_length: 256
+reader_max_length: 512
+max_answer_length: 32
+
+learning_rate: 2e-5
+warmup_ratio: 0.01
+weight_decay: 0.1
+max_grad_norm: 1.0
+seed: 1234
+micro_batch_size: 1
+low_memory: true
+
+refresh_steps: 500
+async_refresh: true
+eval_steps: 500
