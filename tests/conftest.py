@@ -78,3 +78,24 @@ def real_data():
     if "EMDR2_TEST_DATA" not in os.environ:
         pytest.skip("EMDR2_TEST_DATA is not set")
     return Path(os.environ["EMDR2_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def train_command(backbone, files):
+    """The arguments of a short run on tiny models. Later flags override earlier ones."""
+
+    def command(folder, flags="", passages=True):
+        models = ["--retriever", backbone("minilm"), "--reader", backbone("flan")] * ("--model" not in flags)
+        data = ["--train-questions", files["questions"], *["--passages", files["passages"]] * passages]
+        short = "--top-k 3 --max-answer-length 8 --batch-size 5 --max-steps 4 --refresh-steps 2 --learning-rate 1e-3"
+        return ["train", *models, *data, "--output-dir", str(folder), *short.split(), *flags.split()]
+
+    return command
+
+
+@pytest.fixture
+def train(emdr2, train_command, tmp_path):
+    """Train in this process, into `tmp_path / name`."""
+    return lambda flags="", name="run", status=0, **options: emdr2(
+        *train_command(tmp_path / name, flags, **options), status=status
+    )

@@ -1,8 +1,11 @@
 """Running code in a new Python process."""
 
+import multiprocessing
 import os
+import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
@@ -17,3 +20,52 @@ def run_python(code, *arguments, status=0, **variables):
     done = subprocess.run(command, env=environment(**variables), capture_output=True, text=True, timeout=300)
     assert done.returncode == status, done.stderr
     return done.stdout
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+COMMAND = "import sys; from emdr2_hf.cli.main import main; sys.exit(main(sys.argv[1:]))"
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["emdr2_hf.cli.main", "emdr2_hf.metrics.wrappers", "tiny", "faiss"])
+
+
+class Child:
+    """Like `run_python`, but it starts at once, from a server that has the package imported."""
+
+    def __init__(self, code, *arguments, **variables):
+        self._log = tempfile.NamedTemporaryFile("r")  # noqa: SIM115
+        self.process = _CONTEXT.Process(target=_run, args=(code, list(map(str, arguments)), variables, self._log.name))
+        self.process.start()
+
+    def wait(self, status=0):
+        """Check the exit status, and return all that was printed."""
+        self.process.join(240)
+        found = self.process.exitcode
+        self.process.kill()
+        printed = self._log.read()
+        assert found == status, printed[-3000:]
+        return printed
+
+
+def ranks(count, code, *arguments):
+    """Processes with the variables that torchrun sets."""
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1}
+    shared |= {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, "CUDA_VISIBLE_DEVICES": ""}
+    return [Child(code, *arguments, RANK=rank, LOCAL_RANK=rank, **shared) for rank in range(count)]
+
+
+def _run(code, arguments, variables, log):
+    import faiss
+    import torch
+
+    torch.set_num_threads(1)
+    faiss.omp_set_num_threads(1)
+    os.environ.update({name: str(value) for name, value in variables.items()})
+    for stream in (1, 2):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
+    sys.argv = ["child", *arguments]
+    exec(code, {})

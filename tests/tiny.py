@@ -101,8 +101,23 @@ def save_backbone(name, folder):
     tokenizer.save_pretrained(folder)
     if name == "minilm":  # the files of a sentence-transformers model
         kinds = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
-        modules = [{"type": f"sentence_transformers.models.{kind}", "path": path} for kind, path in kinds.items()]
+        modules = [
+            {"name": kind, "type": f"sentence_transformers.models.{kind}", "path": path} for kind, path in kinds.items()
+        ]
         (folder / "1_Pooling").mkdir()
         (folder / "modules.json").write_text(json.dumps(modules))
-        (folder / "1_Pooling/config.json").write_text(json.dumps({"pooling_mode_mean_tokens": True}))
+        (folder / "1_Pooling/config.json").write_text(
+            json.dumps({"word_embedding_dimension": 16, "pooling_mode_mean_tokens": True})
+        )
         (folder / "sentence_bert_config.json").write_text(json.dumps({"max_seq_length": 128}))
+
+
+def token_classifier(folder):
+    """A tagger for which every word is a name."""
+    tokenizer = word_pieces()
+    config = transformers.BertConfig(vocab_size=len(tokenizer), id2label={0: "O", 1: "B-PER"}, **_ENCODER)
+    tagger = transformers.BertForTokenClassification(config)
+    tagger.classifier.bias.data[1] = 100
+    tagger.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)

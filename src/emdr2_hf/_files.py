@@ -53,7 +53,8 @@ def staged(folder: Path, replaces: Iterable[str] = ()) -> Iterator[Path]:
         try:
             _install_pending(folder, scratch, replaces)
             empty_folder(scratch)
-            yield scratch
+            with writing(folder):
+                yield scratch
             flush_to_disk(scratch)
             scratch.rename(folder / _PENDING)
             _install_pending(folder, scratch, replaces)
@@ -61,15 +62,28 @@ def staged(folder: Path, replaces: Iterable[str] = ()) -> Iterator[Path]:
             shutil.rmtree(scratch, ignore_errors=True)
 
 
+@contextmanager
+def writing(place: Path) -> Iterator[None]:
+    """safetensors and tokenizers report a full disk with errors of their own. Make these an OSError."""
+    try:
+        yield
+    except Exception as error:
+        if type(error) not in (Exception, SafetensorError):
+            raise
+        raise OSError(f"Cannot write to {place}, which is left as it was: {error}") from error
+
+
 def current(folder: Path, name: str = "") -> Path:
     """Where the latest complete save in `folder` is, or its entry `name`."""
+    if (folder / _PENDING).is_symlink():
+        raise InputError(f"{folder / _PENDING} is a link to a place outside the folder. Remove it.")
     pending = folder / _PENDING / name
     return pending if pending.exists() else folder / name
 
 
 def _install_pending(folder: Path, scratch: Path, replaces: Iterable[str]) -> None:
     pending = folder / _PENDING
-    if not pending.exists():
+    if current(folder) != pending:
         return
     empty_folder(scratch)
     link(pending, scratch / "new")

@@ -35,8 +35,8 @@ SQUAD = {
 @pytest.fixture
 def write(tmp_path):
     def save(content):
-        (tmp_path / "file.txt").write_bytes(content.encode() if isinstance(content, str) else content)
-        return tmp_path / "file.txt"
+        (tmp_path / "file.csv").write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / "file.csv"
 
     return save
 
@@ -51,11 +51,18 @@ def write(tmp_path):
         TSV.replace("id\ttext", "\n ID \tText") + "\t\t\n\n",
         TSV.encode("utf-8-sig"),
         TSV.encode("utf-16"),
+        TSV.encode("utf-16-be"),
+        TSV.encode("utf-32"),
+        TSV.encode("cp1252"),
+        TSV.replace("\n", "\r"),
+        'Export of "May, 2020\n\n' + TSV.replace("\t", ";"),
+        json.dumps({"data": ROWS}),
+        "".join(json.dumps(row, indent=1) for row in ROWS),
         gzip.compress(TSV.encode(), mtime=0),
         json.dumps(ROWS, indent=1),
         "\n".join(map(json.dumps, ROWS)).replace('"1.50"', "1.50"),
     ],
-    ids=range(10),
+    ids=range(17),
 )
 def test_every_form_gives_the_strings_that_were_typed(write, content):
     assert load_passages(write(content)).to_list() == ROWS
@@ -108,13 +115,26 @@ def test_a_cell_is_never_run_as_code(write):
         (load_passages, '{"text": "a"}\n{"text": " "}', "line 2: the text is empty"),
         (load_passages, gzip.compress(TSV.encode(), mtime=0)[:-12], "cannot be read"),
         (load_questions, "Who?\t['a']\nWhy?\t['b\n", "line 2: the list of answers is broken"),
+        (load_passages, 'id,text\n1,"a, b"\n2,"cut\n', "line 3: broken quoting"),
+        (load_passages, "id,text\n1,a,b\n", "line 2: expected 2 cells, found 3"),
+        (load_passages, "text,Text\na,b\n", "both 'text' and 'Text' could be the text"),
+        (load_passages, "body,content\na,b\n", "both 'body' and 'content'"),
+        (load_passages, '{"text": "a", "text": "b"}', "two columns are named 'text'"),
+        (load_passages, '[{"text": "a"},\n{"text": "b"}', "line 2: not valid JSON"),
+        (load_passages, "text\ncafé au lait\n".encode() + b"caf\xe9 noir\n", "line 3: not valid utf-8"),
+        (load_passages, b"\xd0\xcf\x11\xe0\xa1\xb1" + bytes(600), "is not text"),
+        (load_passages, b"PAR1 cut", "damaged or cut-off Parquet"),
+        (load_passages, b"PK\x03\x04 cut", "damaged workbook"),
+        (load_questions, "id,question,answer\n1,Who?,a\n1,Why?,b\n", "line 3: the id '1' was already used"),
+        (load_questions, "question,answer\n ,a\n", "line 2: the question is empty"),
+        (load_questions, '{"question": "Who?", "answer": "a", "ctxs": [{"id": 1}]}', "passage 1: no 'text'"),
         (load_questions, "Who?\t[]\n", "line 1: the question has no answer"),
     ],
 )
 def test_bad_files_name_the_place_and_cause(write, load, content, message):
     with pytest.raises(InputError, match=message) as caught:
         load(write(content))
-    assert "file.txt" in str(caught.value)
+    assert "file.csv" in str(caught.value)
 
 
 @given(
@@ -138,6 +158,12 @@ def test_what_the_csv_module_writes_is_read_back(tmp_path_factory, texts, delimi
         (load_questions, "squad/dev.json", 10_570),
         (load_questions, "formats/dpr-nq-dev.csv", 8757),
         (load_questions, "formats/nq-open.jsonl", 1800),
+        (load_questions, "formats/dpr-biencoder.json", 5),
+        (load_questions, "formats/flashrag-questions.jsonl", 17),
+        (load_questions, "formats/kilt.jsonl", 3),
+        (load_passages, "formats/dpr-psgs_w100.tsv", 751),
+        (load_passages, "formats/flashrag-corpus.jsonl", 10),
+        (load_passages, "formats/beir-corpus.jsonl", 2),
     ],
 )
 def test_public_files_load_whole(real_data, load, name, rows):

@@ -1,11 +1,13 @@
 import json
+import re
 import shutil
 
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
-from emdr2_hf import EMDR2ForOpenQA, EMDR2Retriever, InputError
+from emdr2_hf import EMDR2FiDReader, EMDR2ForOpenQA, EMDR2Retriever, InputError
 from tiny import ASKED, PASSAGES
 
 
@@ -79,3 +81,29 @@ def test_bad_settings_name_their_cause(make_model, settings, message):
 def test_fp16_is_warned_of(make_model):
     with pytest.warns(UserWarning, match="overflows in float16"):
         make_model(passages=None, dtype="float16")
+
+
+@pytest.mark.parametrize("prompts", [{}, {"query": "query: ", "document": "passage: "}])
+def test_vectors_equal_sentence_transformers_own(backbone, tmp_path, prompts):
+    """With E5's prefixes, too."""
+    from sentence_transformers import SentenceTransformer
+
+    theirs = SentenceTransformer(backbone("minilm"), prompts=prompts, device="cpu")
+    theirs.save(str(tmp_path))
+    ours, texts = EMDR2Retriever.from_backbones(tmp_path), [row["text"] for row in PASSAGES]
+    torch.testing.assert_close(ours.embed_questions(ASKED), theirs.encode_query(ASKED, convert_to_tensor=True))
+    torch.testing.assert_close(ours.embed_passages(texts), theirs.encode_document(texts, convert_to_tensor=True))
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
+def test_fids_key_layout_loads_as_a_reader(backbone, tmp_path, file):
+    shutil.copytree(backbone("t5"), tmp_path, dirs_exist_ok=True)
+    wrapped = {
+        re.sub(r"^encoder\.(block\.\d+\.)?", lambda m: f"encoder.{m[0]}{'module.' * bool(m[1])}", name): value.clone()
+        for name, value in load_file(tmp_path / "model.safetensors").items()
+    }
+    assert "encoder.encoder.block.1.module.layer.0.SelfAttention.q.weight" in wrapped
+    (tmp_path / "model.safetensors").unlink()
+    (torch.save if file.endswith("bin") else save_file)(wrapped, tmp_path / file)
+    found, expected = (EMDR2FiDReader.from_backbones(folder).state_dict() for folder in (tmp_path, backbone("t5")))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)

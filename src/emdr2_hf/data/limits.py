@@ -21,8 +21,9 @@ def require_row_size(place: str, characters: int) -> None:
         raise InputError(f"{place}: the row is longer than the limit of {ROW_CHARACTERS:,} characters.")
 
 
-def require_unpacked_size(path: Path, size: int) -> None:
-    if size > _ALWAYS_UNPACKED and size > _EXPANSION * path.stat().st_size:
+def require_unpacked_size(path: Path, size: int, packed: int | None = None) -> None:
+    """`packed` is how many of the file's bytes gave that size, if not all."""
+    if size > _ALWAYS_UNPACKED and size > _EXPANSION * (packed or path.stat().st_size):
         raise InputError(
             f"{path} unpacks to over {_ALWAYS_UNPACKED // 10**6} MB and over {_EXPANSION} times its size, "
             "which is the limit. If it is sound, save it uncompressed."

@@ -35,7 +35,7 @@ def open_bytes(path: Path) -> IO[bytes]:
 def blocks(path: Path) -> Iterator[bytes]:
     with open_bytes(path) as file:
         while block := file.read(_BLOCK):
-            limits.require_unpacked_size(path, file.tell())
+            limits.require_unpacked_size(path, file.tell(), getattr(file, "fileobj", file).tell())
             yield block
 
 

@@ -97,10 +97,7 @@ class EMDR2PreTrainedModel(PreTrainedModel):
             name = create_repository(name, options.get("private"), options.get("token"))
         with staged(folder, replaces=self._replaced_entries(folder)) as staging:
             self._save_extras(staging, **extras)
-            try:
-                super().save_pretrained(staging, **{key: kwargs[key] for key in _SAVE_OPTIONS if key in kwargs})
-            except SafetensorError as error:
-                raise OSError(f"Cannot write the weights to {folder}, which is left as it was: {error}") from error
+            super().save_pretrained(staging, **{key: kwargs[key] for key in _SAVE_OPTIONS if key in kwargs})
             if not (folder / "README.md").exists():
                 card = renamed(self._card() or model_card(type(self).__name__, name, self._base_models()), name)
                 (staging / "README.md").write_text(card, encoding="utf-8")

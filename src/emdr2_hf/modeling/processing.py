@@ -29,7 +29,9 @@ _LOCK = threading.RLock()
 def check_template(name: str, template: str, required: set[str]) -> None:
     allowed = required | ({"title"} if "text" in required else set())
     try:
-        used = {field for _, field, _, _ in string.Formatter().parse(template) if field is not None}
+        # A field's format, as in {text:>9}, makes it another field: it could reach into objects, or fill the memory.
+        parts = string.Formatter().parse(template)
+        used = {f"{field}{spec}{conversion or ''}" for _, field, spec, conversion in parts if field is not None}
     except ValueError as error:
         raise InputError(f"{name} is not a valid template: {error}.") from None
     if not required <= used <= allowed:

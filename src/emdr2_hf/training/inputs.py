@@ -50,7 +50,7 @@ class Inputs:
         return Corpus(fitted(self.passages.data.table, self.gauges, self.args.split))
 
 
-def load_inputs(args: TrainingArguments, settings: dict[str, Any], ranks: Ranks) -> Inputs:
+def load_inputs(args: TrainingArguments, settings: dict[str, Any], ranks: Ranks, checking: bool = False) -> Inputs:
     """`settings` override the model's config. Files are read, and so checked, before any model loads."""
     questions = _load_questions(args, ranks)
     passages = None
@@ -75,7 +75,7 @@ def load_inputs(args: TrainingArguments, settings: dict[str, Any], ranks: Ranks)
         model.attach_index(args.index, passages=passages, accept_mismatch=args.accept_index_mismatch)
     index, model.index = model.index, None
     retrieves = model.config.top_k > 0 and not with_contexts
-    if (retrieves or args.task == "mss") and not (given or index):
+    if (retrieves or args.task == "mss") and not (given or index or checking):
         raise InputError("Give --passages or --index, or questions that have ctxs, or --top-k 0 for closed-book.")
     if not retrieves:
         if args.task == "mss" or (args.metric.startswith("recall") and not with_contexts):
@@ -85,7 +85,7 @@ def load_inputs(args: TrainingArguments, settings: dict[str, Any], ranks: Ranks)
         raise InputError(
             "With --top-k 1 the retriever gets no gradient. Raise it, or --freeze question_tower passage_tower."
         )
-    return Inputs(args, model, questions, passages, index if retrieves else None, retrieves)
+    return Inputs(args, model, questions, passages, index if retrieves else None, retrieves and bool(given or index))
 
 
 def _load_questions(args: TrainingArguments, ranks: Ranks) -> dict[str, Dataset]:

@@ -5,10 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from emdr2_hf._files import reading
+from emdr2_hf._files import reading, writing
 from emdr2_hf.modeling.lora import trainable_parameters
 from emdr2_hf.training.arguments import TrainingArguments
 from emdr2_hf.training.ranks import Ranks
@@ -69,10 +68,8 @@ class Optimizer:
 
     def save(self, folder: Path) -> None:
         state = self._adamw.state_dict()["state"]
-        try:
+        with writing(folder):
             save_file({f"{self._names[n]}/{key}": t for n in state for key, t in state[n].items()}, folder / _FILE)
-        except SafetensorError as error:
-            raise OSError(f"Cannot write {folder / _FILE}: {error}") from error
 
     def load(self, folder: Path) -> None:
         state: dict[int, dict[str, torch.Tensor]] = {}

@@ -34,7 +34,7 @@ def check_run(args: TrainingArguments, settings: dict[str, Any]) -> None:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         try:
-            inputs = load_inputs(args, settings, ranks)
+            inputs = load_inputs(args, settings, ranks, checking=True)
         except InputError as error:
             raise InputError("\n".join(dict.fromkeys([str(error), *_file_errors(args)]))) from None
         corpus = inputs.corpus() if inputs.has_corpus else None
@@ -44,7 +44,7 @@ def check_run(args: TrainingArguments, settings: dict[str, Any]) -> None:
     counts = [f"{len(rows):,} {name} questions" for name, rows in inputs.questions.items()]
     print(f"Read {', '.join([f'{len(corpus):,} passages', *counts] if corpus else counts)}.")
     print("\n".join(f"- {problem}" for problem in found) if found else "Found no problems.")
-    if "train" in inputs.questions:
+    if "train" in inputs.questions and (corpus or not inputs.args.trains_retriever):
         set_trainable(inputs.model.to(ranks.accelerator.device), inputs.args)
         plan = Plan.make(inputs.args, len(inputs.questions["train"]), len(corpus or ()), inputs.model.config.top_k)
         print(

@@ -1,0 +1,176 @@
+import datetime
+import gzip
+import json
+
+import openpyxl
+import pytest
+from datasets import Dataset, DatasetDict
+from hypothesis import given
+from hypothesis import strategies as st
+from matplotlib.figure import Figure
+
+from emdr2_hf import InputError, load_passages, load_questions
+from tiny import PASSAGES, QUESTIONS, write_rows
+
+
+def test_parquet_zipped_or_not_and_saved_data_sets(tmp_path):
+    rows = Dataset.from_list(PASSAGES)
+    rows.to_parquet(tmp_path / "rows.parquet")
+    (tmp_path / "rows.gz").write_bytes(gzip.compress((tmp_path / "rows.parquet").read_bytes()))
+    rows.save_to_disk(tmp_path / "one")
+    DatasetDict(a=rows.take(1), b=rows).save_to_disk(tmp_path / "two")
+    for name in ("rows.parquet", "rows.gz", "one", "two:b"):
+        assert load_passages(tmp_path / name).to_list() == PASSAGES
+    assert len(load_passages(tmp_path / "two", split="a")) == 1
+    with pytest.raises(InputError, match="has the splits a, b"):
+        load_passages(tmp_path / "two")
+
+
+def test_a_workbooks_cells_are_read_as_shown(tmp_path):
+    book = openpyxl.Workbook()
+    shown = {
+        7: "000",
+        1.5: "0.00",
+        0.15: "0%",
+        2020.0: "General",
+        0.1 + 0.2: "General",
+        datetime.date(2021, 6, 9): "d.m.yy",
+    }
+    for row in (["Our questions"], [], [None, " Question", "ANSWER "], *([None, "Why?", value] for value in shown)):
+        book.active.append(row)
+    for row, form in enumerate(shown.values(), 4):
+        book.active.cell(row, 3).number_format = form
+    book.create_sheet("Notes").append(["by the way"])
+    book.create_sheet("More")
+    for row in (["question", "answers"], ["How?", "NA"]):
+        book["More"].append(row)
+    book.save(tmp_path / "book.xlsx")
+    with pytest.warns(UserWarning) as caught:
+        answers = [gold[0] for gold in load_questions(tmp_path / "book.xlsx")["answers"]]
+    assert answers == ["007", "1.50", "15%", "2020", "0.3", "2021-06-09", "NA"]
+    assert "above the header" in str(caught[0].message) and "sheet 'Notes'" in str(caught[1].message)
+
+
+def test_a_folder_of_documents_and_what_is_skipped(tmp_path):
+    (tmp_path / "sub").mkdir()
+    files = {
+        "a_note.TXT": "Café one.\r\nTwo.".encode("cp1252"),
+        "sub/b.md": b"# Guide\n\nRead it.",
+        "c.html": b"<title>T &amp; U</title><style>p{}</style><p>On<b>e</b></p><p>two<script>x()</script><br>three",
+        "empty.txt": b" ",
+        "logo.png": b"\x89PNG",
+        ".hidden.txt": b"private",
+    }
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    figure = Figure()
+    figure.text(0.1, 0.5, "Printed words")
+    figure.savefig(tmp_path / "d.pdf")
+    with pytest.warns(UserWarning) as caught:
+        rows = [tuple(row.values()) for row in load_passages(tmp_path)]
+    assert rows == [
+        ("a_note.TXT", "a note", "Café one.\nTwo."),
+        ("c.html", "T & U", "One\n\ntwo\n\nthree"),
+        ("d.pdf", "d", "Printed words"),
+        ("sub/b.md", "Guide", "# Guide\n\nRead it."),
+    ]
+    assert all(name in " ".join(str(w.message) for w in caught) for name in ("logo.png", "empty.txt", "cp1252"))
+    assert load_passages(tmp_path / "a_note.TXT")["text"][:] == ["Café one.\nTwo."]
+
+
+def test_a_folder_of_tables_is_read_in_order(tmp_path):
+    write_rows(tmp_path / "1.jsonl", QUESTIONS[:5]), write_rows(tmp_path / "2.jsonl", QUESTIONS[5:])
+    assert load_questions(tmp_path).to_list() == QUESTIONS
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1252", "Müller’s “naïve” café – 5 €"),
+        ("cp1252", "Søren bor på Nørrebro og spiser rødgrød med fløde."),
+        ("cp1252", "¿Dónde está el niño? Está en São Paulo, coração."),
+        ("cp1250", "Zażółć gęślą jaźń. Łódź leży w środkowej Polsce i była stolicą przemysłu."),
+        ("cp1250", "Příliš žluťoučký kůň úpěl ďábelské ódy. Praha je hlavní město České republiky."),
+        ("cp1251", "Москва является столицей России и крупнейшим городом страны."),
+        ("cp1253", "Η Αθήνα είναι η πρωτεύουσα και η μεγαλύτερη πόλη της Ελλάδας."),
+        ("cp932", "東京は日本の首都であり、とても大きな都市です。たくさんの人が住んでいます。"),
+    ],
+)
+def test_windows_code_pages(tmp_path, encoding, text):
+    (tmp_path / "file").write_bytes(f"id\ttext\r\n1\t{text}\r\n".encode(encoding))
+    with pytest.warns(UserWarning, match="is not UTF-8"):
+        assert load_passages(tmp_path / "file")["text"][:] == [text]
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"Hello" she said', "b"],
+        ['"Hello', "b"],
+        ['"Hello', "b", 'bye"'],
+        ['"Whole"', 'a 5" nail'],
+        ["a", '"Last" one'],
+    ],
+)
+def test_a_file_without_quoting_keeps_its_quotation_marks(tmp_path, texts):
+    (tmp_path / "file").write_text("id\ttext\n" + "".join(f"{n}\t{text}\n" for n, text in enumerate(texts)))
+    assert load_passages(tmp_path / "file")["text"][:] == texts
+
+
+@pytest.mark.parametrize(
+    ("row", "extra"),
+    [
+        ({"id": 7, "input": "Who?", "output": [{"answer": "a"}, {"provenance": []}, {"answer": "b"}]}, {"id": "7"}),
+        ({"question": "Who?", "golden_answers": ["a", "b"]}, {}),
+        ({"url": "u", "question": "Who?", "answers": ["a", "b"]}, {}),
+        ({"question": "Who?", "answer": {"value": "a", "aliases": ["b", "a"], "type": "x"}}, {"target": "a"}),
+        ({"question": "Who?", "context": "c", "answers": {"text": ["a", "b", "a"], "answer_start": [0, 1, 0]}}, {}),
+        ({"question": "Who?", "answers": ["a", "b"], "positive_ctxs": [{"text": "c"}]}, {}),
+    ],
+    ids=["kilt", "flashrag", "webquestions", "triviaqa", "squad", "dpr"],
+)
+def test_question_layouts(row, extra):
+    assert load_questions(Dataset.from_list([row])).to_list() == [{"question": "Who?", "answers": ["a", "b"]} | extra]
+
+
+def test_the_hubs_squad_gives_each_paragraph_once_and_counts_the_unanswerable():
+    answers = [{"text": ["a"], "answer_start": [0]}, {"text": [], "answer_start": []}]
+    rows = [
+        {"id": str(n), "title": "A_b", "context": "c", "question": "Who?", "answers": a} for n, a in enumerate(answers)
+    ]
+    assert load_passages(rows).to_list() == [{"id": "A_b-0", "title": "A b", "text": "c"}]
+    with pytest.warns(UserWarning, match="skipped 1 questions"):
+        assert len(load_questions(rows)) == 1
+
+
+@pytest.mark.parametrize("row", [{"id": 3, "contents": '"T"\nx\ny'}, {"_id": "3", "title": "T", "text": "x\ny"}])
+def test_flashrags_and_beirs_passages(row):
+    assert load_passages([row]).to_list() == [{"id": "3", "title": "T", "text": "x\ny"}]
+
+
+def test_the_users_names_win_and_no_column_is_lost():
+    found = load_passages(
+        [{"Text": "a", "Prose": "b", "doc_id": 5, "size": 1}, {"Prose": "c", "size": "L"}], columns={"text": "prose"}
+    )
+    assert found[0] == {"id": "0", "title": "", "text": "b", "doc_id": "5", "Text": "a", "size": "1"}
+    assert load_passages([{"text": "a", "b": "c"}], columns={"text": "b"})[0]["original_text"] == "a"
+
+
+@pytest.mark.parametrize("name", ["absent", "absent.csv", "data/absent.csv", "./absent/folder"])
+def test_a_mistyped_path_is_not_taken_for_a_hub_name(name):
+    with pytest.raises(InputError, match=r"no such file or folder\.$"):
+        load_passages(name)
+
+
+@given(
+    texts=st.lists(st.text(min_size=1).filter(str.strip), min_size=1, max_size=6),
+    indent=st.sampled_from([None, 1]),
+    as_list=st.booleans(),
+    block=st.integers(1, 30),
+)
+def test_json_is_read_back_wherever_its_blocks_end(tmp_path_factory, texts, indent, as_list, block):
+    rows, path = [{"text": text, "n": 1e-7} for text in texts], tmp_path_factory.getbasetemp() / "property.json"
+    path.write_text("\n".join(json.dumps(value, indent=indent) for value in ([rows] if as_list else rows)))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("emdr2_hf.data.json_files._BLOCK", block)
+        assert load_passages(path).select_columns(["text", "n"]).to_list() == rows

@@ -1,0 +1,98 @@
+"""A Hub on 127.0.0.1, with the routes that pushing and downloading use. It has no LFS and no Xet."""
+
+import base64
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.commits, self.heads = {}, {}  # files by commit; commits by (repository, branch)
+        self.private, self.downloads = set(), []
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def files(self, repository, branch="main"):
+        return self.commits[self.heads[repository, branch]]
+
+    def commit(self, repository, files, branch="main"):
+        self.heads[repository, branch] = sha = f"{len(self.commits) + 1:040x}"
+        self.commits[sha] = files
+        return sha
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def reply(self, body, status=200, **headers):
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
+        self.send_response(status)
+        for name, value in (headers | {"Content_Length": len(data)}).items():
+            self.send_header(name.replace("_", "-"), value)
+        self.end_headers()
+        self.wfile.write(b"" if self.command == "HEAD" else data)
+
+    def do_GET(self):
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if path == "/api/validate-yaml":
+            return self.reply({})
+        if path == "/api/repos/create":
+            asked = json.loads(body)
+            name = f"{asked.get('organization') or 'me'}/{asked['name']}"
+            if (name, "main") not in hub.heads:
+                hub.commit(name, {})
+            if asked.get("private") or asked.get("visibility") == "private":
+                hub.private.add(name)
+            return self.reply({"url": f"{hub.url}/{name}"})
+        route = re.fullmatch(r"(?:/api/models)?(?:/api)?(?:/datasets)?/([^/]+/[^/]+)/?([\w-]*)/?([^/]*)/?(.*)", path)
+        name, action, revision, file = route.groups() if route else ("",) * 4
+        if (name, "main") not in hub.heads or (name in hub.private and self.headers["Authorization"] != "Bearer dummy"):
+            return self.reply({}, 404, X_Error_Code="RepoNotFound")
+        if action == "branch":
+            hub.heads.setdefault((name, revision), hub.heads[name, "main"])
+        sha = hub.heads.get((name, revision or "main"), revision)
+        if sha not in hub.commits:
+            return self.reply({}, 404, X_Error_Code="RevisionNotFound")
+        return self.act(name, action, revision, sha, file, body)
+
+    do_HEAD = do_POST = do_GET
+
+    def act(self, name, action, revision, sha, file, body):
+        hub, files = self.server, self.server.commits[sha]
+        if action == "preupload":
+            rows = json.loads(body)["files"]
+            return self.reply(
+                {"files": [{"path": r["path"], "uploadMode": "regular", "shouldIgnore": False} for r in rows]}
+            )
+        if action == "commit":
+            files = dict(files)
+            for line in map(json.loads, body.splitlines()):
+                if line["key"] == "file":
+                    files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+                elif line["key"] == "deletedFile":
+                    del files[line["value"]["path"]]
+            sha = hub.commit(name, files, revision)
+            return self.reply({"commitUrl": f"{hub.url}/{name}/commit/{sha}", "commitOid": sha})
+        missing = (
+            file not in files if action == "resolve" else file and not any(p.startswith(f"{file}/") for p in files)
+        )
+        if missing:
+            return self.reply({}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=sha)
+        if action == "resolve":
+            hub.downloads += [(name, file)] * (self.command == "GET")
+            return self.reply(files[file], ETag=f'"{_oid(files[file])}"', X_Repo_Commit=sha)
+        if action in ("tree", "paths-info"):
+            listed = [{"type": "file", "path": p, "size": len(data), "oid": _oid(data)} for p, data in files.items()]
+            return self.reply([row for row in listed if row["path"].startswith(file)])
+        return self.reply({"id": name, "sha": sha, "siblings": [{"rfilename": path} for path in files]})
+
+
+def _oid(data):
+    return hashlib.sha1(data).hexdigest()

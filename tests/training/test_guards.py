@@ -1,0 +1,95 @@
+import math
+import signal
+
+import pytest
+import torch
+
+import tiny
+from emdr2_hf import EMDR2ForOpenQA
+from emdr2_hf.training.tasks.reading import QuestionAnswering
+from processes import Child
+from runs import at_step, results, weights
+
+
+def test_the_start_states_steps_refreshes_and_memory(train):
+    printed = train().out
+    assert "4 steps of 5, 3 passages each, 2 index refreshes" in printed
+    assert "Memory per process: about" in printed
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--top-k 1", "no gradient"),
+        ("--freeze reader question_tower passage_tower", "nothing to train"),
+        ("--freeze raeder", "Did you mean 'reader'"),
+        ("--batch-size 0", "batch_size must be"),
+        ("--learning-rate nan", "learning_rate must be"),
+        ("--holdout 12", "leaves none"),
+        ("--objective emdr", "Known: attention"),
+        ("--metric bleu", "Unknown metric"),
+        ("--log-with nothing", "Unknown tracker"),
+        ("--passages /absent.tsv --reader /absent", "absent.tsv: no such file"),
+    ],
+)
+def test_bad_settings_are_refused_and_leave_no_folder(train, tmp_path, flags, message):
+    assert message in train(flags, status=2).err
+    assert not (tmp_path / "run").exists()
+
+
+def test_repeated_non_finite_losses_stop_the_run_and_spare_the_checkpoints(train_command, tmp_path):
+    poison = "self._model.reader.seq2seq.lm_head.weight.data[0] = float('nan')"
+    command = train_command(tmp_path, "--max-steps 9 --checkpoint-steps 1 --keep-checkpoints 1")
+    assert "not finite in the 3 steps up to step 5" in Child(at_step(3, poison), *command).wait(2)
+    newest = max((tmp_path / "checkpoints").iterdir())
+    assert newest.name == "step-2"
+    assert all(value.isfinite().all() for value in weights(newest).values())
+
+
+def test_one_non_finite_step_is_skipped(train, tmp_path, monkeypatch):
+    backward, calls = QuestionAnswering.backward, []
+
+    def once(task, *arguments):
+        losses = backward(task, *arguments)
+        calls.append(None)
+        if len(calls) == 2:
+            next(task.model.parameters()).grad.fill_(math.inf)
+        return losses
+
+    monkeypatch.setattr(QuestionAnswering, "backward", once)
+    train()
+    assert all(value.isfinite().all() for value in weights(tmp_path / "run").values())
+
+
+def test_collapse_is_warned_of(train, tmp_path):
+    same = tiny.write_rows(tmp_path / "same.jsonl", [{"question": "Where?", "answers": ["wood"]}] * 12)
+    assert "Retrieval has collapsed" in train(f"--train-questions {same} --freeze question_tower passage_tower").err
+
+
+def test_no_gain_is_warned_of_and_keeps_the_first_model(train, files, tmp_path, model):
+    printed = train(f"--eval-questions {files['questions']} --metric recall@20")  # 100% from the start
+    assert "No step beat step 0" in printed.err
+    assert results(tmp_path / "run")["best_step"] == 0
+    torch.testing.assert_close(EMDR2ForOpenQA.from_pretrained(tmp_path / "run").state_dict(), model.state_dict())
+
+
+def test_running_out_of_memory_names_the_settings(train, monkeypatch):
+    monkeypatch.setattr(QuestionAnswering, "backward", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    assert "Out of memory. Add --low-memory or set --micro-batch-size 1" in train(status=2).err
+
+
+def test_other_files_and_other_runs_are_never_overwritten(train, saved, tmp_path):
+    assert "is not empty" in train(name="saved", status=2).err
+    train()
+    before = weights(tmp_path / "run")
+    assert "differs in: seed" in train("--seed 1", status=2).err
+    assert "has finished already" in train().out
+    torch.testing.assert_close(weights(tmp_path / "run"), before)
+
+
+def test_two_runs_cannot_share_a_folder(train, train_command, tmp_path):
+    second = f"os.write(1, b'status %d' % main(sys.argv[1:])); os.kill(os.getpid(), {int(signal.SIGKILL)})"
+    printed = Child(at_step(1, second), *train_command(tmp_path / "run")).wait(-signal.SIGKILL)
+    assert "Another run is using" in printed
+    assert "status 2" in printed
+    assert "Saved to" in train().out  # the lock ended with its process
