@@ -48,7 +48,7 @@ def test_a_workbooks_cells_are_read_as_shown(tmp_path):
     with pytest.warns(UserWarning) as caught:
         answers = [gold[0] for gold in load_questions(tmp_path / "book.xlsx")["answers"]]
     assert answers == ["007", "1.50", "15%", "2020", "0.3", "2021-06-09", "NA"]
-    assert "above the header" in str(caught[0].message) and "sheet 'Notes'" in str(caught[1].message)
+    assert "above the table" in str(caught[0].message) and "sheet 'Notes'" in str(caught[1].message)
 
 
 def test_a_folder_of_documents_and_what_is_skipped(tmp_path):
@@ -174,3 +174,11 @@ def test_json_is_read_back_wherever_its_blocks_end(tmp_path_factory, texts, inde
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("emdr2_hf.data.json_files._BLOCK", block)
         assert load_passages(path).select_columns(["text", "n"]).to_list() == rows
+
+
+@pytest.mark.parametrize(
+    "text", ["Notes\n\nContent\n\nIt is so.", "Notes\nFirst, context, then text\nIt is so.", "[1] A source."]
+)
+def test_prose_that_resembles_a_table_stays_one_document(tmp_path, text):
+    (tmp_path / "notes.txt").write_text(text)
+    assert load_passages(tmp_path / "notes.txt")["text"][:] == [text]

@@ -82,6 +82,8 @@ def test_a_column_that_first_appears_late_is_kept():
     "content",
     [
         "Who's there?\t['007', \"it's 1.50\"]\n",
+        "Our questions\nWho's there?\t['007', \"it's 1.50\"]\t\n",
+        'question, answers\nWho\'s there?, "[""007"", ""it\'s 1.50""]"\n',
         'question,answers\nWho\'s there?,"[""007"", ""it\'s 1.50""]"\n',
         '{"question": "Who\'s there?", "answer": ["007", "it\'s 1.50"]}',
         '{"question": "Who\'s there?", "answers": {"text": ["007", "it\'s 1.50"]}}',

@@ -8,7 +8,7 @@ from typing import Any
 
 from emdr2_hf.data import limits
 from emdr2_hf.data.columns import Columns
-from emdr2_hf.data.grids import TITLE_ROWS, Row, filled, find_header, grid_records
+from emdr2_hf.data.grids import TITLE_ROWS, NoHeaderError, Row, filled, find_header, grid_records
 from emdr2_hf.data.text_files import TextFile
 from emdr2_hf.errors import InputError
 
@@ -16,7 +16,8 @@ _DELIMITERS = "\t,;|"
 _QUOTED_CELL = re.compile(r'"[^"]*(?:""[^"]*)*"')
 
 
-def read_delimited(file: TextFile, columns: Columns) -> Iterator[tuple[str, Any]]:
+def read_delimited(file: TextFile, columns: Columns, may_be_prose: bool = False) -> Iterator[tuple[str, Any]]:
+    """Prose may hold a line that looks like a header, so there one counts only at the top, or between tabs."""
     csv.field_size_limit(max(csv.field_size_limit(), limits.ROW_CHARACTERS))
     head = list(
         islice(((n, line) for n, line in enumerate(file.lines()) if line.strip(f" \n{_DELIMITERS}")), TITLE_ROWS)
@@ -25,23 +26,39 @@ def read_delimited(file: TextFile, columns: Columns) -> Iterator[tuple[str, Any]
     for delimiter in _DELIMITERS:
         rows = [next(csv.reader([line], delimiter=delimiter)) for _, line in head]
         if found := find_header(rows, columns):
-            layouts.append((len(found[1]), head[max(0, found[0] - 1)][0], delimiter))
+            start, header = found
+            top = start - (start > 0 and header is rows[start - 1])
+            if (
+                not may_be_prose
+                or (len(header) > 1 and (top == 0 or delimiter == "\t"))
+                or (top, header) == (0, ["text"])
+            ):
+                spaced = len(header) > 1 and all(cell.startswith(" ") for cell in rows[top][1:])
+                layouts.append((len(header), head[top][0], delimiter, spaced))
+    if not layouts and may_be_prose:
+        raise NoHeaderError
     if not layouts:  # for the error's sake
         delimiter = max(_DELIMITERS, key=head[0][1].count) if head else ","
         return grid_records(
             ((f"{file.path}, line {n + 1}", line.strip().split(delimiter)) for n, line in head), columns
         )
-    width, first, delimiter = max(layouts, key=lambda layout: layout[0])
-    return grid_records(_rows(file, delimiter, first, _uses_quoting(file, delimiter, first, width)), columns)
+    width, first, delimiter, spaced = max(layouts, key=lambda layout: layout[0])
+    return grid_records(
+        _rows(file, delimiter, first, spaced or _uses_quoting(file, delimiter, first, width), spaced), columns
+    )
 
 
-def _rows(file: TextFile, delimiter: str, first: int, quoting: bool) -> Iterator[Row]:
+def _rows(file: TextFile, delimiter: str, first: int, quoting: bool, spaced: bool = False) -> Iterator[Row]:
     """A title above the line `first` is free text, whose quotation marks need not pair up."""
     lines, line = file.lines(), first + 1
     for number, text in enumerate(islice(lines, first), 1):
         yield f"{file.path}, line {number}", next(csv.reader([text], delimiter=delimiter), [])
     reader = csv.reader(
-        lines, delimiter=delimiter, strict=True, quoting=csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE
+        lines,
+        delimiter=delimiter,
+        strict=True,
+        skipinitialspace=spaced,
+        quoting=csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE,
     )
     try:
         for cells in reader:

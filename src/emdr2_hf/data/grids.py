@@ -10,7 +10,6 @@ from emdr2_hf.errors import InputError
 
 TITLE_ROWS = 20  # how far down a header is looked for
 Row = tuple[str, list[str]]
-_HEADERLESS = ["question", "answers"]  # DPR's question files
 
 
 class NoHeaderError(InputError):
@@ -19,12 +18,15 @@ class NoHeaderError(InputError):
 
 def find_header(rows: list[list[str]], columns: Columns) -> tuple[int, list[str]] | None:
     """Where the data begins among a table's first filled rows, and the names of its columns."""
-    if rows and len(rows[0]) == 2 and parse_list(rows[0][1]) is not None:
-        return 0, _HEADERLESS
-    found = [number for number, cells in enumerate(rows) if columns.has_main(cells)]
+    named = [(number, cells) for number, cells in enumerate(rows) if columns.has_main(cells)]
     # A title that happens to be a column's name stands alone in its row, above a wider header.
-    wide = [number for number in found if sum(map(bool, map(str.strip, rows[number]))) > 1]
-    return next(((number + 1, rows[number]) for number in wide or found), None)
+    wide = [(number, cells) for number, cells in named if sum(map(bool, map(str.strip, cells))) > 1]
+    for number, cells in enumerate(rows if columns.main == "question" and not named else ()):
+        # DPR's question files have no header: a question, and a list of answers.
+        kinds = ["question" if parse_list(cell) is None else "answers" for cell in cells[:2]]
+        if len(set(kinds)) == 2:
+            return number, kinds + [""] * len(cells[2:])
+    return next(((number + 1, cells) for number, cells in wide or named), None)
 
 
 def filled(cells: list[str]) -> bool:
@@ -42,9 +44,9 @@ def grid_records(rows: Iterable[Row], columns: Columns, ragged: bool = False) ->
             + how_to_name(columns.main, "NAME")
         )
     start, header = found
-    if start > 1:
+    if titles := start - (start > 0 and header is head[start - 1][1]):
         title = next(filter(str.strip, head[0][1]))
-        warnings.warn(f"{head[0][0]}: skipped {start - 1} rows above the header, from {title!r:.60}.", stacklevel=2)
+        warnings.warn(f"{head[0][0]}: skipped {titles} rows above the table, from {title!r:.60}.", stacklevel=2)
     names = [name.strip() or f"column {number}" for number, name in enumerate(header, 1)]
     require_distinct(head[start - 1][0], names)
     for place, cells in chain(head[start:], rest):

@@ -96,7 +96,7 @@ def _file(path: Path, columns: Columns) -> _Rows:
         if not prose or documents.suffix(path) == ".txt":
             text = TextFile(path)
             try:
-                yield from (read_json_rows if is_json(text) else read_delimited)(text, columns)
+                yield from read_json_rows(text, columns) if is_json(text) else read_delimited(text, columns, prose)
                 return
             except NoHeaderError:
                 if not prose:

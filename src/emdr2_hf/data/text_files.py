@@ -46,7 +46,9 @@ class TextFile:
         self.path = path
         head = next(blocks(path), b"")
         self._encoding = next((name for mark, name in _MARKS.items() if head.startswith(mark)), None) or _wide(head)
-        if self._encoding is None and b"\0" in head[:512]:
+        if self._encoding is None and len(re.findall(rb"[\0-\x08\x0e-\x1a]", head[:512])) > max(
+            2, len(head[:512]) // 20
+        ):
             raise InputError(f"{path} is not text, Parquet or xlsx. Save it as one of these, such as UTF-8 CSV.")
         self._encoding = self._encoding or "utf-8-sig"
         line, non_ascii = self._first_bad_line()
@@ -94,7 +96,7 @@ class TextFile:
 def _wide(head: bytes) -> str | None:
     """UTF-16 without a mark shows by the zero bytes of its ASCII characters."""
     even, odd = head[:512:2].count(0), head[1:512:2].count(0)
-    if max(even, odd) < max(1, len(head[:512]) // 32) or min(even, odd) > max(even, odd) // 8:
+    if max(even, odd) < max(3, len(head[:512]) // 32) or min(even, odd) > max(even, odd) // 8:
         return None
     return "utf-16-be" if even > odd else "utf-16-le"
 

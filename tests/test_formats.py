@@ -1,0 +1,55 @@
+"""What each format version saved must keep opening. The folders under formats/ are never made again."""
+
+import json
+import shutil
+
+import pytest
+
+from emdr2_hf import EMDR2ForOpenQA
+from emdr2_hf.index import manifest
+from emdr2_hf.modeling import configuration
+from emdr2_hf.training import checkpoints
+from processes import ROOT
+from runs import logged
+from tiny import ASKED
+
+FORMATS = ROOT / "tests/formats"
+
+
+@pytest.fixture(params=sorted(FORMATS.iterdir()), ids=lambda path: path.name)
+def frozen(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "frozen"), json.loads(
+        (request.param / "expected.json").read_text()
+    )
+
+
+@pytest.mark.parametrize(
+    ("module", "file"),
+    [
+        (configuration, "model/config.json"),
+        (manifest, "model/index/index.json"),
+        (checkpoints, "run/checkpoints/*/training/state.json"),
+    ],
+)
+def test_every_version_has_an_example(module, file):
+    found = {json.loads(path.read_text())["format_version"] for path in FORMATS.glob(f"*/{file}")}
+    assert found == set(range(1, module.FORMAT_VERSION + 1))
+
+
+@pytest.mark.parametrize("index", [None, "hnsw"])
+def test_a_model_gives_the_answer_that_it_gave(frozen, index):
+    folder, expected = frozen[0], frozen[1]["answer"]
+    answer = EMDR2ForOpenQA.from_pretrained(folder / "model", index=index and folder / index).answer(ASKED[0])
+    assert (answer.text, answer.score) == (expected["answer"], pytest.approx(expected["score"], abs=1e-3))
+    for passage, then in zip(answer.passages, expected["passages"], strict=True):
+        assert (passage.id, passage.text, passage.metadata) == (then["id"], then["text"], then["metadata"])
+        assert passage.score == pytest.approx(then["score"], abs=1e-3)
+
+
+def test_a_checkpoint_resumes_to_the_losses_that_it_gave(frozen, emdr2, monkeypatch):
+    folder, expected = frozen
+    monkeypatch.chdir(folder)
+    command = "train --model model --train-questions questions.jsonl --output-dir run --freeze reader --batch-size 4"
+    flags = "--max-steps 6 --refresh-steps 2 --no-dropout --learning-rate 1e-3"
+    assert "Resuming after step 3" in emdr2(*command.split(), *flags.split()).out
+    assert list(logged(folder / "run", "train/loss").values()) == pytest.approx(expected["losses"], rel=1e-3)
