@@ -17,6 +17,18 @@ class Hub(ThreadingHTTPServer):
         self.private, self.downloads = set(), []
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
+    def variables(self, home, token=""):
+        """The environment of a client with an empty cache. It is read at import, so the client is a new process."""
+        places = {"HF_HOME": home, "HF_HUB_CACHE": home / "hub", "HF_DATASETS_CACHE": home / "datasets"}
+        switches = {
+            "HF_HUB_OFFLINE": 0,
+            "HF_HUB_DISABLE_XET": 1,
+            "HF_UPDATE_DOWNLOAD_COUNTS": 0,
+            "HF_HUB_DISABLE_TELEMETRY": 1,
+        }
+        hub = {"HF_ENDPOINT": self.url, "HF_TOKEN": token, "NO_PROXY": "127.0.0.1"}
+        return {name: str(value) for name, value in (places | switches | hub).items()}
+
     def files(self, repository, branch="main"):
         return self.commits[self.heads[repository, branch]]
 

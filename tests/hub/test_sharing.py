@@ -1,4 +1,4 @@
-"""The real huggingface_hub client against a server on loopback. The endpoint is read at import, hence new processes."""
+"""The real huggingface_hub client against a server on loopback."""
 
 import json
 import re
@@ -36,12 +36,8 @@ def hub(make_model, train_command, files, tmp_path_factory):
     folder, server = tmp_path_factory.mktemp("hub"), Hub()
 
     def run(code, *arguments, token=""):
-        home = tmp_path_factory.mktemp("home")
-        variables = {"HF_HOME": home, "HF_HUB_CACHE": home / "hub", "HF_DATASETS_CACHE": home / "datasets"}
-        variables |= {"HF_ENDPOINT": server.url, "HF_TOKEN": token, "HF_HUB_OFFLINE": 0, "HF_HUB_DISABLE_XET": 1}
-        variables |= {"HF_UPDATE_DOWNLOAD_COUNTS": 0, "HF_HUB_DISABLE_TELEMETRY": 1, "NO_PROXY": "127.0.0.1"}
         server.downloads.clear()
-        return run_python(PREAMBLE + code, *arguments, **{name: str(value) for name, value in variables.items()})
+        return run_python(PREAMBLE + code, *arguments, **server.variables(tmp_path_factory.mktemp("home"), token))
 
     make_model().save_pretrained(folder / "model")
     flags = f"--push-to-hub --hub-model-id me/trained --test-questions {files['questions']}"

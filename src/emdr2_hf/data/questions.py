@@ -32,7 +32,7 @@ def load_questions(source: Source, *, columns: Mapping[str, str] | None = None, 
 
     def rows() -> Iterator[dict[str, Any]]:
         nonlocal skipped
-        for place, row in _records(source, Columns(_USUAL, columns)):
+        for place, row in _records(source, question_columns(columns)):
             if row.get("is_impossible") is True or row.get("answers") == {"text": [], "answer_start": []}:
                 skipped += 1
                 continue
@@ -48,6 +48,10 @@ def load_questions(source: Source, *, columns: Mapping[str, str] | None = None, 
     finally:
         if skipped:
             warnings.warn(f"{describe(source)}: skipped {skipped:,} questions marked as unanswerable.", stacklevel=2)
+
+
+def question_columns(chosen: Mapping[str, str] | None) -> Columns:
+    return Columns(_USUAL, chosen)
 
 
 def clean_contexts(place: str, contexts: Any) -> list[dict[str, Any]]:

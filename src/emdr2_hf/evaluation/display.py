@@ -1,23 +1,65 @@
-"""Scores and answers as text for a terminal."""
+"""Scores and answers as tables and as text for a terminal."""
 
 import re
 from collections.abc import Mapping
+from typing import Any
 
 from emdr2_hf.outputs import Answer
 
+Cells = list[list[str]]
 _TITLES = {"exact_match": "EM", "f1": "F1"}
-_SOURCES_SHOWN = 3
+_SOURCES_SHOWN, _EXAMPLES_SHOWN = 3, 2
+
+
+def metric_title(name: str) -> str:
+    return _TITLES.get(name, name)
 
 
 def score_table(corner: str, rows: Mapping[str, Mapping[str, float]]) -> str:
     """A Markdown table with one row of percentages for each named set of scores."""
     names = list(next(iter(rows.values())))
-    cells = [[corner, *(_TITLES.get(name, name) for name in names)]]
-    cells += [[label, *(f"{100 * scores[name]:.1f}" for name in names)] for label, scores in rows.items()]
-    first, *widths = (max(5, *map(len, column)) for column in zip(*cells, strict=True))
-    lines = [[label.ljust(first), *map(str.rjust, values, widths)] for label, *values in cells]
-    lines.insert(1, ["-" * first, *("-" * (width - 1) + ":" for width in widths)])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    body = [[label, *(f"{100 * scores[name]:.1f}" for name in names)] for label, scores in rows.items()]
+    return _markdown([[corner, *map(metric_title, names)], *body])
+
+
+def scored_rows(findings: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    return {findings["name"]: findings, **findings["compared"]}
+
+
+def findings_tables(findings: dict[str, Any]) -> dict[str, Cells]:
+    """The tables of `analyse`'s result, by title."""
+    names, count = list(findings["scores"]), findings["questions"]
+
+    def scores(corner: str, names: list[str], rows: dict[str, Any]) -> Cells:
+        def cell(row: dict[str, Any], name: str) -> str:
+            return _percentages("{:.1f} ({:.1f} to {:.1f})", row["scores"][name], *row["intervals"][name])
+
+        body = [[label, *(cell(row, n) if n in row["scores"] else "" for n in names)] for label, row in rows.items()]
+        return [[corner, *map(metric_title, names)], *body]
+
+    def gap(test: dict[str, Any]) -> str:
+        chance = "p < 0.001" if test["p"] < 0.001 else f"p = {test['p']:.3f}"
+        return _percentages("{:+.1f} ({:+.1f} to {:+.1f})", test["difference"], *test["interval"]) + f", {chance}"
+
+    compared = findings["compared"].items()
+    gaps = [[label, *(gap(row["paired"][n]) if n in row["paired"] else "" for n in names)] for label, row in compared]
+    errors = [[kind, f"{row['count']:,}", f"{row['count'] / count:.1%}"] for kind, row in findings["errors"].items()]
+    tables = {
+        "Scores": scores(f"{count:,} questions, 95% intervals", names, scored_rows(findings)),
+        "Paired differences": [["Gain over", *map(metric_title, names)], *gaps],
+        "Errors": [["No exact match", "Questions", "Share"], *errors],
+        "Passages read": scores("K", ["exact_match", "f1"], findings["sweep"]),
+    }
+    return {title: cells for title, cells in tables.items() if len(cells) > 1}
+
+
+def findings_text(findings: dict[str, Any]) -> str:
+    examples = [
+        _inert(f"{kind}: {example['question']} Gold: {example['answers'][0]!r}. Answer: {example['prediction']!r}.")
+        for kind, found in findings["errors"].items()
+        for example in found["examples"][:_EXAMPLES_SHOWN]
+    ]
+    return "\n\n".join(filter(None, [*map(_markdown, findings_tables(findings).values()), "\n".join(examples)]))
 
 
 def answer_text(question: str, answer: Answer) -> str:
@@ -27,4 +69,20 @@ def answer_text(question: str, answer: Answer) -> str:
     for passage in answer.passages[:_SOURCES_SHOWN]:
         text = " ".join(f"{passage.title}: {passage.text}".removeprefix(": ").split())
         lines.append(f"   [{passage.id}] {passage.score:.2f}  {text if len(text) <= 140 else text[:137] + '...'}")
-    return "".join(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", line) + "\n" for line in lines)  # no terminal commands
+    return "".join(f"{_inert(line)}\n" for line in lines)
+
+
+def _inert(line: str) -> str:
+    """Without the characters that a terminal would obey."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", line)
+
+
+def _percentages(template: str, *shares: float) -> str:
+    return template.format(*(100 * share for share in shares))
+
+
+def _markdown(cells: Cells) -> str:
+    first, *widths = (max(5, *map(len, column)) for column in zip(*cells, strict=True))
+    lines = [[label.ljust(first), *map(str.rjust, values, widths)] for label, *values in cells]
+    lines.insert(1, ["-" * first, *("-" * (width - 1) + ":" for width in widths)])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)

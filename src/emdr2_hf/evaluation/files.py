@@ -3,6 +3,7 @@
 import json
 import os
 import uuid
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
@@ -11,9 +12,8 @@ from typing import Any
 from datasets import Dataset
 
 from emdr2_hf._files import make_folder
-from emdr2_hf.data.cells import as_text
-from emdr2_hf.data.columns import Columns
-from emdr2_hf.data.questions import load_questions
+from emdr2_hf.data.cells import as_text, required_text
+from emdr2_hf.data.questions import question_columns
 from emdr2_hf.data.records import read_records
 from emdr2_hf.errors import InputError
 from emdr2_hf.evaluation.contexts import as_context
@@ -21,10 +21,10 @@ from emdr2_hf.evaluation.scoring import Prediction
 from emdr2_hf.outputs import Answer
 
 
-def require_writable(paths: list[Path], source: Path) -> None:
+def require_writable(paths: list[Path], sources: list[str]) -> None:
     """Fail before the work, and not after it."""
-    if len({path.resolve() for path in (*paths, source)}) <= len(paths):
-        raise InputError("The questions and each file to write need a name of their own.")
+    if len({path.resolve() for path in paths} - {Path(source).resolve() for source in sources}) < len(paths):
+        raise InputError("The files to write need a name of their own, apart from each other and from what is read.")
     for path in paths:
         make_folder(path.parent)
         if path.is_dir() or not os.access(path.parent, os.W_OK):
@@ -41,7 +41,7 @@ def write_predictions(path: Path, questions: Dataset, predictions: list[Predicti
             }
             yield json.dumps(row | found) + "\n"
 
-    _write(path, lines())
+    write_whole(path, lines())
 
 
 def write_retrieval(path: Path, questions: Dataset, predictions: list[Prediction], temperature: float) -> None:
@@ -49,26 +49,34 @@ def write_retrieval(path: Path, questions: Dataset, predictions: list[Prediction
         row | {"ctxs": [as_context(passage, row["answers"], temperature) for passage in prediction.ranked or ()]}
         for row, prediction in zip(_rows(questions), predictions, strict=True)
     )
-    _write(path, chain("[", (("," if n else "") + "\n" + json.dumps(row) for n, row in enumerate(rows)), ["\n]\n"]))
+    write_whole(
+        path, chain("[", (("," if n else "") + "\n" + json.dumps(row) for n, row in enumerate(rows)), ["\n]\n"])
+    )
 
 
-def read_predictions(path: str, columns: Mapping[str, str] | None) -> tuple[Dataset, list[Prediction]]:
-    questions, predictions = load_questions(path, columns=columns), []
-    for place, row in read_records(path, Columns({"prediction": ()})):
+def read_predictions(path: str, questions: Dataset, columns: Mapping[str, str] | None) -> list[Prediction]:
+    """The file's answers to these questions, matched by their text."""
+    found: dict[str, list[str | None]] = {}
+    for place, row in read_records(path, question_columns(columns)):
         if "prediction" not in row:
             raise InputError(f"{place}: no 'prediction' column. The columns are: {', '.join(row):.200}.")
         text = None if row["prediction"] is None else as_text(place, "the prediction", row["prediction"])
-        predictions.append(Prediction(Answer(text=text, score=0.0, passages=[]), None))
-    if len(predictions) != len(questions):
-        raise InputError(f"{path} has {len(predictions):,} predictions for {len(questions):,} answerable questions.")
-    return questions, predictions
+        found.setdefault(required_text(place, row, "question"), []).append(text)
+    predictions = []
+    for question in questions["question"]:
+        if not found.get(question):
+            raise InputError(f"{path} has no prediction for {question!r:.100}.")
+        predictions.append(Prediction(Answer(text=found[question].pop(0), score=0.0, passages=[]), None))
+    if spare := sum(map(len, found.values())):
+        warnings.warn(f"{path}: left out {spare:,} predictions for other questions.", stacklevel=2)
+    return predictions
 
 
 def _rows(questions: Dataset) -> Iterator[dict[str, Any]]:
     return ({name: value for name, value in row.items() if name != "ctxs" and value is not None} for row in questions)
 
 
-def _write(path: Path, parts: Iterable[str]) -> None:
+def write_whole(path: Path, parts: Iterable[str]) -> None:
     unfinished = path.with_name(f".{uuid.uuid4().hex}")
     try:
         with unfinished.open("w", encoding="utf-8") as file:

@@ -14,6 +14,7 @@ from emdr2_hf.modeling.reader_inputs import NO_PASSAGE
 from emdr2_hf.modeling.retrieval import Retrieval
 from emdr2_hf.outputs import Answer, Passage
 
+Share = Callable[[Callable[[Any], Any], Any], Any]
 RECALL_DEPTHS = (1, 5, 20)
 _READ_AT_ONCE, _SEARCHED_AT_ONCE = 8, 256  # questions
 
@@ -37,7 +38,7 @@ def predict(
     depth: int = max(RECALL_DEPTHS),
     *,
     progress: bool = True,
-    share: Callable[[Callable[[Any], Any], Any], Any] = map,
+    share: Share = map,
 ) -> list[Prediction]:
     """Rank at least `depth` passages and answer. Without `retrieval`, the questions' `ctxs` are read, if any.
 
@@ -54,6 +55,21 @@ def predict(
     if model is None:
         return [Prediction(None, passages) for passages in ranked]
 
+    return read_ranked(model, questions, ranked, top_k, progress=progress, share=share)
+
+
+def read_ranked(
+    model: EMDR2ForOpenQA,
+    questions: Dataset,
+    ranked: list[Any],
+    top_k: int,
+    *,
+    progress: bool = True,
+    share: Share = map,
+) -> list[Prediction]:
+    """Answer each question from the first `top_k` of its passages."""
+    texts = list(questions["question"])
+
     def read(start: int) -> list[Answer]:
         part = slice(start, start + _READ_AT_ONCE)
         groups = [passages or [NO_PASSAGE] for passages in ranked[part]]
@@ -67,11 +83,15 @@ def predict(
     return [Prediction(*pair) for pair in zip(answers, ranked, strict=True)]
 
 
+def answer_texts(predictions: list[Prediction]) -> list[str]:
+    """A declined answer is wrong, even against a gold answer that normalises to nothing."""
+    return ["\0" if p.answer.text is None else p.answer.text for p in predictions if p.answer]
+
+
 def score(predictions: list[Prediction], questions: Dataset, depths: Sequence[int] = RECALL_DEPTHS) -> dict[str, float]:
     """Exact match and F1 if there are answers, and recall@k if there is a ranking; from 0 to 1."""
     gold, scores = list(questions["answers"]), dict[str, float]()
-    # A declined answer is wrong, even against a gold answer that normalises to nothing.
-    if answers := ["\0" if p.answer.text is None else p.answer.text for p in predictions if p.answer]:
+    if answers := answer_texts(predictions):
         scores |= metrics.ExactMatch().compute(predictions=answers, references=gold)
         scores |= metrics.F1().compute(predictions=answers, references=gold)
     if rankings := [[hit.text for hit in p.ranked[: max(depths)]] for p in predictions if p.ranked is not None]:

@@ -1,0 +1,70 @@
+"""Predictions as findings: scores with intervals, paired comparisons, and where the errors come from."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from datasets import Dataset
+
+from emdr2_hf import metrics
+from emdr2_hf.evaluation.scoring import Prediction, answer_texts, score
+from emdr2_hf.evaluation.uncertainty import interval, paired
+
+_EXAMPLES = 5
+
+
+def analyse(
+    runs: Mapping[str, list[Prediction]],
+    sweep: Mapping[int, list[Prediction]],
+    questions: Dataset,
+    depths: Sequence[int],
+) -> dict[str, Any]:
+    """The first of `runs` is the one under study, and `sweep` holds its answers at other K. Values are plain JSON."""
+    gold = list(questions["answers"])
+
+    def summary(predictions: list[Prediction], depths: Sequence[int]) -> tuple[dict[str, Any], dict[str, list[float]]]:
+        values = _per_question(predictions, gold, depths)
+        intervals = {name: interval(row, name != "f1") for name, row in values.items()}
+        return {"scores": score(predictions, questions, depths), "intervals": intervals}, values
+
+    (name, predictions), *others = runs.items()
+    own, ours = summary(predictions, depths)
+    compared = {}
+    for other, found in others:
+        row, theirs = summary(found, depths)
+        compared[other] = row | {
+            "paired": {key: paired(ours[key], theirs[key], key != "f1") for key in ours if key in theirs}
+        }
+    swept = {str(k): summary([Prediction(p.answer, None) for p in found], depths)[0] for k, found in sweep.items()}
+    errors = (
+        _errors(predictions, questions, ours["exact_match"], ours["f1"]) if predictions[0].ranked is not None else {}
+    )
+    return {"name": name, "questions": len(gold), **own, "compared": compared, "errors": errors, "sweep": swept}
+
+
+def _per_question(
+    predictions: list[Prediction], gold: list[list[str]], depths: Sequence[int]
+) -> dict[str, list[float]]:
+    values = {}
+    if answers := answer_texts(predictions):
+        values = {f.__name__: list(map(f, answers, gold)) for f in (metrics.exact_match, metrics.f1)}
+    if rankings := [[hit.text for hit in p.ranked] for p in predictions if p.ranked is not None]:
+        values |= {
+            f"recall@{k}": [metrics.recall_at_k(*pair, k) for pair in zip(rankings, gold, strict=True)] for k in depths
+        }
+    return values
+
+
+def _errors(predictions: list[Prediction], questions: Dataset, right: list[float], f1: list[float]) -> dict[str, Any]:
+    """The answers that are no exact match, by whether a passage that was read holds a gold answer."""
+    kinds: dict[str, list[dict[str, Any]]] = {"not retrieved": [], "retrieved but misread": []}
+    for row, prediction, correct, overlap in zip(questions, predictions, right, f1, strict=True):
+        if correct or prediction.answer is None:
+            continue
+        read = prediction.answer.passages
+        holding = [passage for passage in read if metrics.has_answer(passage.text, row["answers"])]
+        shown = next(({"id": p.id, "title": p.title, "text": p.text} for p in holding or read), None)
+        example = {"question": row["question"], "answers": row["answers"], "prediction": prediction.answer.text}
+        kinds["retrieved but misread" if holding else "not retrieved"].append(
+            example | {"f1": overlap, "passage": shown}
+        )
+    return {kind: {"count": len(rows), "examples": rows[:_EXAMPLES]} for kind, rows in kinds.items()}

@@ -1,0 +1,40 @@
+"""What a trained model should beat."""
+
+import numpy as np
+from datasets import Dataset
+
+from emdr2_hf.errors import InputError
+from emdr2_hf.evaluation.scoring import Prediction
+from emdr2_hf.index.build import build_index
+from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
+
+BASELINES = ("bm25", "untrained")
+
+
+def bm25_predictions(model: EMDR2ForOpenQA, questions: Dataset, depth: int) -> list[Prediction]:
+    """Keyword search alone over the model's passages, with no reader."""
+    corpus, predictions = model._require_index()._corpus, []
+    search = corpus.bm25(model.config.lexical_language)
+    for scores in map(search.scores, questions["question"]):
+        matches = np.flatnonzero(scores)
+        rows = matches[np.argsort(-scores[matches], kind="stable")[:depth]]
+        predictions.append(Prediction(None, corpus.fetch(rows.tolist(), scores[rows].tolist())))
+    return predictions
+
+
+def untrained(model: EMDR2ForOpenQA) -> EMDR2ForOpenQA:
+    """The model's backbones with its settings, and no index."""
+    retriever, reader = model.retriever._base_models(), model.reader._base_models()
+    if not (retriever and reader):
+        raise InputError(
+            "This model was built from local folders, which it does not record. Make its untrained form with "
+            "`emdr2 index`, and give that to --compare."
+        )
+    settings = {name: getattr(model.config, name) for name in model.config.settings}
+    return EMDR2ForOpenQA.from_backbones(retriever, reader[0], **settings)
+
+
+def index_alike(model: EMDR2ForOpenQA, other: EMDR2ForOpenQA) -> None:
+    """Give `model` an index of the passages, and of the kind, that `other` has."""
+    index = other._require_index()
+    model.index = build_index(index._corpus, model.retriever._passage_encoder(), **index._manifest.kind)
