@@ -2,6 +2,7 @@ import csv
 import gzip
 import json
 
+import numpy as np
 import pytest
 from datasets import Dataset
 from hypothesis import given
@@ -68,7 +69,12 @@ def test_every_form_gives_the_strings_that_were_typed(write, content):
     assert load_passages(write(content)).to_list() == ROWS
 
 
+def test_a_first_question_may_open_a_quotation(write):
+    assert load_questions(write("\"Who\t['a']\nWhy\t['b']\n"))["question"][:] == ['"Who', "Why"]
+
+
 def test_rows_in_memory():
+    assert load_questions([{"question": "Who?", "answers": np.array(["a", "b"])}])[0]["answers"] == ["a", "b"]
     assert load_passages(ROWS).to_list() == load_passages(Dataset.from_list(ROWS)).to_list() == ROWS
     assert load_passages(["a", "b"])[1] == {"id": "1", "title": "", "text": "b"}
 
@@ -130,6 +136,10 @@ def test_a_cell_is_never_run_as_code(write):
         (load_questions, "id,question,answer\n1,Who?,a\n1,Why?,b\n", "line 3: the id '1' was already used"),
         (load_questions, "question,answer\n ,a\n", "line 2: the question is empty"),
         (load_questions, '{"question": "Who?", "answer": "a", "ctxs": [{"id": 1}]}', "passage 1: no 'text'"),
+        (load_passages, "id,text\n1,a\nid,text\n", "line 3: the header is repeated"),
+        (load_passages, "text\ncafé".encode()[:-1], "line 2: not valid utf-8"),
+        (load_questions, "Who?\t['a\nWhy?\t['b']\n", "line 1: no 'question' column"),
+        (load_questions, '{"qas": 3}', "no 'question' column"),
         (load_questions, "Who?\t[]\n", "line 1: the question has no answer"),
     ],
 )

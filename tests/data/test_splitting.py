@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from emdr2_hf import InputError
 from emdr2_hf.data.splitting import split_documents
 from tiny import PASSAGES
 
@@ -50,5 +51,7 @@ def test_a_fact_at_the_end_of_a_long_document_is_retrieved(make_model, filler):
     (hit,) = model.retrieve("zebra clover", 1)
     assert hit.text.endswith("The zebra eats clover.")
     assert (hit.title, hit.metadata["doc_id"], hit.metadata["team"]) == ("Notes", "long", "red")
+    with pytest.raises(InputError, match="already holds 'long'"):
+        model.add_passages([{"id": "long", "text": "Shorter now."}])
     model.remove_passages("long")
     assert model.index.dataset["id"][:] == [row["id"] for row in PASSAGES]

@@ -96,3 +96,14 @@ def test_min_score_declines_and_results_are_json(model):
 def test_a_given_passage_that_is_cut_is_reported(model):
     with pytest.warns(UserWarning, match="1 of the given passages exceed"):
         model.answer(ASKED[0], passages=["It is so. " * 300, PASSAGES[0]])
+
+
+def test_a_question_or_an_answer_that_is_cut_is_reported(model):
+    with pytest.warns(UserWarning, match="1 questions fill the retriever's 128 tokens"):
+        model.retrieve("fox " * 200)
+    with pytest.warns(UserWarning, match="1 answers exceed max_answer_length"):
+        model.prepare(ASKED[0], "fox " * 20)
+
+
+def test_passages_may_come_from_a_generator(model):
+    assert [p.text for p in model.answer(ASKED[0], passages=iter(["fox", "owl"])).passages] == ["fox", "owl"]

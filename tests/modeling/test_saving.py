@@ -174,3 +174,14 @@ def test_a_wrong_folder_or_keyword_is_explained(backbone, saved, tmp_path):
         EMDR2ForOpenQA.from_pretrained(saved, topk=3)
     shutil.rmtree(saved / "index")
     assert EMDR2ForOpenQA.from_pretrained(saved).index is None
+
+
+def test_adapters_and_bm25_can_be_added_to_a_saved_model(model, saved, tmp_path):
+    adapted = EMDR2ForOpenQA.from_pretrained(saved, retriever_lora_rank=2, reader_lora_rank=2)
+    adapted.save_pretrained(tmp_path / "adapted")
+    for found in (adapted, EMDR2ForOpenQA.from_pretrained(tmp_path / "adapted", reader_lora_rank=2)):
+        assert found.answer("Where?") == model.answer("Where?")
+        assert {name.split(".")[0] for name in found.state_dict() if "lora_" in name} == {"retriever", "reader"}
+    with pytest.raises(InputError, match="reader_lora_rank is 2 in the saved model"):
+        EMDR2ForOpenQA.from_pretrained(tmp_path / "adapted", reader_lora_rank=4)
+    assert EMDR2ForOpenQA.from_pretrained(saved, lexical="bm25").retriever.score_weights.tolist() == [5, 1]

@@ -10,6 +10,7 @@ from emdr2_hf import EMDR2ForOpenQA
 from emdr2_hf.data.questions import load_questions
 from emdr2_hf.training.arguments import TrainingArguments
 from emdr2_hf.training.plan import Plan, global_batch, hold_out
+from processes import COMMAND, Child
 from runs import assert_same_run, logged, results, weights
 
 
@@ -66,7 +67,8 @@ def test_frozen_parts_stay_and_the_others_move(train, model, tmp_path, frozen):
 
 
 @pytest.mark.parametrize(
-    ("flags", "ages"), [("", [0, 1, 0, 1, 0, 1, 0, 1]), ("--async-refresh", [0, 1, 2, 3, 2, 3, 2, 3])]
+    ("flags", "ages"),
+    [("", [0, 1, 0, 1, 0, 1, 0, 1]), ("--async-refresh --refresh-devices cpu", [0, 1, 2, 3, 2, 3, 2, 3])],
 )
 def test_refreshes_keep_their_schedule_and_repeat_exactly(train, tmp_path, flags, ages):
     for name in "ab":
@@ -127,6 +129,14 @@ def test_training_goes_on_from_a_saved_model_and_its_index(train, saved, tmp_pat
     train()
     assert_same_run(tmp_path / "from-saved", tmp_path / "run", exact=True)
     assert 0 not in logged(tmp_path / "from-saved", "index/refresh_seconds")
+
+
+def test_bf16_follows_fp32_and_saves_fp32_weights(train, train_command, tmp_path):
+    Child(COMMAND, *train_command(tmp_path / "half", "--no-dropout --max-steps 1 --precision bf16")).wait()
+    train("--no-dropout --max-steps 1 --precision fp32")
+    half, full = (logged(tmp_path / name, "train/reader_loss")[1] for name in ("half", "run"))
+    assert full != half == pytest.approx(full, rel=0.1)
+    assert {value.dtype for value in weights(tmp_path / "half").values()} == {torch.float32}
 
 
 def test_flags_override_a_recipe(train, tmp_path):

@@ -24,7 +24,7 @@ def read_delimited(file: TextFile, columns: Columns, may_be_prose: bool = False)
     )
     layouts = []
     for delimiter in _DELIMITERS:
-        rows = [next(csv.reader([line], delimiter=delimiter)) for _, line in head]
+        rows = [_cells(line, delimiter) for _, line in head]
         if found := find_header(rows, columns):
             start, header = found
             top = start - (start > 0 and header is rows[start - 1])
@@ -48,11 +48,19 @@ def read_delimited(file: TextFile, columns: Columns, may_be_prose: bool = False)
     )
 
 
+def _cells(line: str, delimiter: str) -> list[str]:
+    """Those of one line, taken alone."""
+    try:
+        return next(csv.reader([line], delimiter=delimiter, strict=True), [])
+    except csv.Error:
+        return line.rstrip("\n").split(delimiter)
+
+
 def _rows(file: TextFile, delimiter: str, first: int, quoting: bool, spaced: bool = False) -> Iterator[Row]:
     """A title above the line `first` is free text, whose quotation marks need not pair up."""
     lines, line = file.lines(), first + 1
     for number, text in enumerate(islice(lines, first), 1):
-        yield f"{file.path}, line {number}", next(csv.reader([text], delimiter=delimiter), [])
+        yield f"{file.path}, line {number}", _cells(text, delimiter)
     reader = csv.reader(
         lines,
         delimiter=delimiter,

@@ -26,6 +26,8 @@ def find_header(rows: list[list[str]], columns: Columns) -> tuple[int, list[str]
         kinds = ["question" if parse_list(cell) is None else "answers" for cell in cells[:2]]
         if len(set(kinds)) == 2:
             return number, kinds + [""] * len(cells[2:])
+        if filled(cells[1:]):  # no title, but a row that is wrong
+            break
     return next(((number + 1, cells) for number, cells in wide or named), None)
 
 
@@ -52,6 +54,8 @@ def grid_records(rows: Iterable[Row], columns: Columns, ragged: bool = False) ->
     for place, cells in chain(head[start:], rest):
         if filled(cells[len(names) :]) or (len(cells) < len(names) and not ragged):
             raise InputError(f"{place}: expected {len(names)} cells, found {len(cells)}.")
+        if cells == header and len(header) > 1:
+            raise InputError(f"{place}: the header is repeated.")
         cells = cells + [""] * (len(names) - len(cells))
         yield (
             place,

@@ -73,8 +73,8 @@ def clean_contexts(place: str, contexts: Any) -> list[dict[str, Any]]:
 
 def _records(source: Source, columns: Columns) -> Iterator[Record]:
     for place, row in read_records(source, columns):
-        if "qas" in row and "question" not in row:  # a paragraph of SQuAD
-            yield from ((f"{place}, {where}", inner) for where, inner in read_records(list(row["qas"]), columns))
+        if isinstance(row.get("qas"), list) and "question" not in row:  # a paragraph of SQuAD
+            yield from ((f"{place}, {where}", inner) for where, inner in read_records(row["qas"], columns))
         else:
             yield place, row
 
@@ -88,10 +88,8 @@ def _question(place: str, row: dict[str, Any]) -> dict[str, Any]:
     if isinstance(value, dict):
         value = {str(key).lower(): item for key, item in value.items()}
         if "value" in value:  # TriviaQA: the answer that a person wrote, and its other names
-            target, value = (
-                target or optional_text(place, value, "value"),
-                [value["value"], *(value.get("aliases") or ())],
-            )
+            target, aliases = target or optional_text(place, value, "value"), value.get("aliases")
+            value = [value["value"], *(aliases if isinstance(aliases, list) else [aliases])]
         else:
             value = value.get("text", [value])
     question = {"question": text, "answers": _answers(place, value)}

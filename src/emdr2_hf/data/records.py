@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import numpy as np
 from datasets import Dataset
 
 from emdr2_hf._files import StrPath
@@ -49,6 +50,8 @@ def read_records(source: Source, columns: Columns | None = None) -> Iterator[Rec
         if not isinstance(row, Mapping):
             raise InputError(f"{place}: expected named fields or a string, not {row!r:.60}.")
         named = columns.named(place, row)
+        if not isinstance(source, str | os.PathLike):  # pandas and numpy give arrays for lists
+            named = {name: v.tolist() if isinstance(v, np.ndarray | np.generic) else v for name, v in named.items()}
         limits.require_row_size(place, limits.size_of(place, named))
         yield place, named
 

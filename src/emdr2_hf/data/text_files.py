@@ -87,9 +87,9 @@ class TextFile:
         except UnicodeDecodeError as error:
             before = error.object[: error.start].decode(str(self._encoding), "ignore")
             whole_words = re.search(r"[^\0-\x7f][\0-\x7f]", before) is not None
-            return line + before.count("\n"), non_ascii or whole_words or (
-                error.reason == "unexpected end of data" and error.end - error.start > 1
-            )
+            rest = error.object[error.start :]  # a last byte alone may be a code page's letter, but hardly these two
+            cut = error.reason == "unexpected end of data" and (len(rest) > 1 or rest in (b"\xc2", b"\xc3"))
+            return line + before.count("\n"), non_ascii or whole_words or cut
         return 0, non_ascii
 
 

@@ -23,9 +23,14 @@ def next_id(index: PassageIndex) -> int:
     return int(max(index._manifest.next_id, pc.max(numbers).as_py() + 1 if len(numbers) else 0))
 
 
+def require_new_ids(index: PassageIndex, new: pa.Table) -> None:
+    for known in index._corpus.table.select(["id", "doc_id"]).columns:
+        if taken := new["id"].filter(pc.is_in(new["id"], known)).to_pylist():
+            raise InputError(f"The index already holds {taken[0]!r}. To replace a passage, remove it first.")
+
+
 def with_passages(index: PassageIndex, new: Corpus, encoder: PassageEncoder) -> PassageIndex:
-    if taken := new.table["id"].filter(pc.is_in(new.table["id"], index._corpus.table["id"])).to_pylist():
-        raise InputError(f"The index already holds {taken[0]!r}. To replace a passage, remove it first.")
+    require_new_ids(index, new.table)
     try:
         table = pa.concat_tables([index._corpus.table, new.table], promote_options="permissive")
     except pa.ArrowException as error:

@@ -14,13 +14,14 @@ from safetensors import SafetensorError
 from transformers import AutoTokenizer, PreTrainedModel
 
 from emdr2_hf._files import StrPath, current, read_json, reading, staged
-from emdr2_hf.errors import InputError, require_known
+from emdr2_hf.errors import InputError, require_count, require_known
 from emdr2_hf.hub.card import model_card, renamed
 from emdr2_hf.hub.folders import hub_options, local_folder
 from emdr2_hf.hub.upload import create_repository, upload
 from emdr2_hf.hub.vetting import require_self_contained
 from emdr2_hf.modeling.backbones import LOADING_OPTIONS
 from emdr2_hf.modeling.fingerprint import weights_digest
+from emdr2_hf.modeling.lora import add_lora
 from emdr2_hf.modeling.processing import TextEncoder
 
 _OWN_ENTRIES = ("config.json", "generation_config.json", "model*.safetensors*", "*_tokenizer")
@@ -31,6 +32,7 @@ _PUSH_OPTIONS = ("repo_id", "private", "token", "commit_message", "commit_descri
 
 class EMDR2PreTrainedModel(PreTrainedModel):
     _supports_sdpa = True
+    _keys_to_ignore_on_load_missing = (r"mixture$",)  # a dense model can be loaded as a hybrid one
     _loaded_card: tuple[str, str] | None = None  # its text, and the digest of the weights
 
     @classmethod
@@ -45,6 +47,7 @@ class EMDR2PreTrainedModel(PreTrainedModel):
         cls._check_folder(folder)
         if folder.name == ".pending" and kwargs.pop("_from_auto", False):
             del kwargs["config"]  # AutoModel read the config of the save before
+        ranks = {name: kwargs.pop(name) for name in cls.config_class.settings if "lora" in name and name in kwargs}
         wants_report = kwargs.pop("output_loading_info", False)
         try:
             model, report = super().from_pretrained(
@@ -59,8 +62,9 @@ class EMDR2PreTrainedModel(PreTrainedModel):
                 if f"unexpected keyword argument {key!r}" in str(error):
                     require_known("setting", key, cls.config_class.settings)
             raise
-        if missing := sorted(key for key in report["missing_keys"] if not key.endswith("mixture")):
+        if missing := sorted(report["missing_keys"]):
             raise InputError(f"{source} lacks {len(missing)} weights of an {cls.__name__}, such as {missing[0]}.")
+        model._add_adapters(ranks)
         model._load_extras(folder)
         model.name_or_path = os.fspath(source)
         whole = read_json(folder / "config.json")["model_type"] == cls.config_class.model_type
@@ -115,6 +119,20 @@ class EMDR2PreTrainedModel(PreTrainedModel):
 
     def _uploaded_patterns(self, **extras: Any) -> tuple[str, ...]:
         return MODEL_FILES
+
+    def _add_adapters(self, ranks: dict[str, int]) -> None:
+        """Adapters rename the weights that they adapt, so new ones are added after loading."""
+        for name, rank in ranks.items():
+            require_count(name, rank, 0)
+            if (saved := getattr(self.config, name)) not in (0, rank):
+                raise InputError(f"{name} is {saved} in the saved model. To change it, start from an `emdr2 export`.")
+            setattr(self.config, name, rank)
+            for backbone in () if saved else self._adaptable()[name]:
+                add_lora(backbone, rank)
+        self.eval()
+
+    def _adaptable(self) -> dict[str, list[Any]]:
+        raise NotImplementedError
 
     def _load_extras(self, folder: Path) -> None:
         raise NotImplementedError

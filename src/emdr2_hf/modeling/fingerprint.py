@@ -13,8 +13,10 @@ _PROBE = "Zoë's CAFÉ sold 12.5 naïve cakes."
 
 
 def weights_digest(tower: nn.Module) -> str:
-    """ "<dtype>:<digest>" of the parameters' values."""
-    parameters = list(tower.parameters())
+    """ "<dtype>:<digest>" of the parameters' values. Adapters that have learned nothing yet do not count."""
+    named = dict(tower.named_parameters())
+    adapted = any(parameter.any() for name, parameter in named.items() if ".lora_B." in name)
+    parameters = [parameter for name, parameter in named.items() if adapted or ".lora_" not in name]
     digests = (xxhash.xxh3_128_digest(p.detach().cpu().reshape(-1).view(torch.uint8).numpy().data) for p in parameters)
     dtype = str(parameters[0].dtype).removeprefix("torch.")
     return f"{dtype}:{xxhash.xxh3_128_hexdigest(b''.join(sorted(digests)))}"

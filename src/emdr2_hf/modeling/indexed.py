@@ -84,7 +84,9 @@ class IndexedModel(EMDR2PreTrainedModel):
         """Embed and index further passages, and return their ids. Those without an id get unused numbers."""
         if self._index is None:
             return list(self.index_passages(source, split=split)._corpus.table["id"].to_pylist())
-        new = self._corpus(read_passages(source, editing.next_id(self._index)), split)
+        passages = read_passages(source, editing.next_id(self._index))
+        editing.require_new_ids(self._index, passages.data.table)
+        new = self._corpus(passages, split)
         self._index = editing.with_passages(self._index, new, self.retriever._passage_encoder())
         return list(new.table["id"].to_pylist())
 

@@ -86,7 +86,7 @@ def truncations(passages: pa.Table, encoders: list[Gauge], titled_only: bool = F
 
 
 def report_cut(gauge: Gauge, passages: set[tuple[str, str]]) -> None:
-    """Warn of the (title, text) pairs that a caller gives to be read as they are, and that do not fit."""
+    """Warn of the (title, text) pairs that do not fit. Those from an index were reported when it was built."""
     long = [pair for pair in passages if len("".join(pair).encode()) > gauge.limit // 2]
     if long and (cut := sum(count > gauge.limit for count in gauge.count(*map(list, zip(*long, strict=True))))):
         warnings.warn(
@@ -94,3 +94,12 @@ def report_cut(gauge: Gauge, passages: set[tuple[str, str]]) -> None:
             "index_passages would split them.",
             stacklevel=4,
         )
+
+
+def report_long_answers(reader: Any, answers: list[str]) -> None:
+    limit, rows = (
+        reader.config.max_answer_length,
+        require_tokenizer(reader._text)(text_target=answers) if answers else [],
+    )
+    if cut := sum(len(row["input_ids"]) > limit for row in rows):
+        warnings.warn(f"{cut:,} answers exceed max_answer_length, {limit} tokens, and are cut off.", stacklevel=3)

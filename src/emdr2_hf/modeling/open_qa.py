@@ -17,7 +17,7 @@ from emdr2_hf.modeling.answers import make_answers
 from emdr2_hf.modeling.configuration import EMDR2Config, require_mass, require_min_score, require_top_k
 from emdr2_hf.modeling.evidence import token_log_probs
 from emdr2_hf.modeling.indexed import IndexedModel
-from emdr2_hf.modeling.lengths import Gauge, gauges, report_cut
+from emdr2_hf.modeling.lengths import Gauge, gauges, report_cut, report_long_answers
 from emdr2_hf.modeling.processing import IGNORED_LABEL, passage_groups, text_list
 from emdr2_hf.modeling.reader import EMDR2FiDReader
 from emdr2_hf.modeling.reader_inputs import NO_PASSAGE
@@ -147,6 +147,9 @@ class EMDR2ForOpenQA(IndexedModel):
         if not texts:
             raise InputError("prepare() needs at least one question.")
         groups, hits = self._gather(texts, top_k, passages, where)
+        if answers is not None:
+            answers = text_list("answer", answers)
+            report_long_answers(self.reader, answers)
         if answers is None or all(group[0] is NO_PASSAGE for group in groups):
             batch = self._reader_batch(texts, groups, answers, scored=False)
             return batch | self._on_device({"passage_scores": given_scores(groups)})
@@ -237,11 +240,7 @@ class EMDR2ForOpenQA(IndexedModel):
                 raise InputError("where filters the index, so it cannot be combined with passages.")
             groups = passage_groups(passages, len(questions))
             cut = [group if top_k is None else group[:k] for group, k in zip(groups, depths, strict=True)]
-            if not any(
-                isinstance(item, Passage) or (isinstance(item, list) and isinstance(item[0], Passage))
-                for item in passages
-            ):
-                report_cut(self._gauges()[-1], {(p.title, p.text) for group in cut for p in group})
+            report_cut(self._gauges()[-1], {(p.title, p.text) for group in cut for p in group if p.score is None})
             return [group or [NO_PASSAGE] for group in cut], []
         if not any(depths):
             return [[NO_PASSAGE]] * len(questions), []
@@ -301,6 +300,9 @@ class EMDR2ForOpenQA(IndexedModel):
 
     def _base_models(self) -> list[str]:
         return self.retriever._base_models() + self.reader._base_models()
+
+    def _adaptable(self) -> dict[str, list[Any]]:
+        return self.retriever._adaptable() | self.reader._adaptable()
 
     def _load_extras(self, folder: Path) -> None:
         self.retriever._load_extras(folder)

@@ -2,13 +2,14 @@
 
 import string
 import threading
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from emdr2_hf.data.cells import as_text
 from emdr2_hf.data.limits import require_question_length
 from emdr2_hf.data.passages import clean_passage
 from emdr2_hf.errors import InputError
@@ -45,6 +46,7 @@ def text_list(name: str, texts: str | Iterable[str]) -> list[str]:
     for number, text in enumerate(listed, 1):
         if not isinstance(text, str) or not text.strip():
             raise InputError(f"The {name} must be a non-empty string; {name} {number} is {text!r:.60}.")
+        as_text(f"{name.capitalize()} {number}", "the text", text)
         require_question_length(f"{name.capitalize()} {number}", text)
     return [str(text).strip() for text in listed]
 
@@ -57,7 +59,12 @@ def as_passages(passages: Iterable[PassageLike]) -> list[Passage]:
 
 def passage_groups(passages: Sequence[Any], questions: int) -> list[list[Passage]]:
     """Each question's passages, from one list per question or one list for all of them."""
-    if isinstance(passages, _ONE_PASSAGE) or any(isinstance(item, _ONE_PASSAGE) for item in passages):
+    passages = list(passages) if isinstance(passages, Iterator) else passages
+    if (
+        isinstance(passages, _ONE_PASSAGE)
+        or not isinstance(passages, Iterable)
+        or any(isinstance(item, _ONE_PASSAGE) for item in passages)
+    ):
         groups = [as_passages(passages)] * questions
     else:
         groups = [as_passages(group) for group in passages]

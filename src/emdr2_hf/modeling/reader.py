@@ -166,6 +166,9 @@ class EMDR2FiDReader(EMDR2PreTrainedModel):
             prior = prior.float().masked_fill(absent, -math.inf).log_softmax(1)
             return rule(generation.Generation(evidence, self.config.max_answer_length, options).decoding_input(prior))
 
+    def _adaptable(self) -> dict[str, list[Any]]:
+        return {"reader_lora_rank": [self.seq2seq]}
+
     def _load_extras(self, folder: Path) -> None:
         self._text = load_text_encoder(folder / "reader_tokenizer")
         with reading(folder / "generation_config.json"):

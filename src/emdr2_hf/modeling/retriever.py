@@ -4,6 +4,7 @@ import copy
 import functools
 import math
 import os
+import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -127,6 +128,11 @@ class EMDR2Retriever(EMDR2PreTrainedModel):
     def embed_questions(self, questions: str | Iterable[str]) -> Tensor:
         """fp32 vectors [questions, width], without dropout or gradients."""
         tokens = self._question_tokens(processing.text_list("question", questions))
+        limit = self.config.retriever_max_length
+        if cut := sum(len(row["input_ids"]) >= limit for row in tokens):
+            warnings.warn(
+                f"{cut:,} questions fill the retriever's {limit} tokens, and any more are cut off.", stacklevel=2
+            )
         return self._embed_tokens(self.question_tower, require_tokenizer(self._question_text), tokens)
 
     def embed_passages(self, passages: Iterable[PassageLike]) -> Tensor:
@@ -241,6 +247,9 @@ class EMDR2Retriever(EMDR2PreTrainedModel):
     def _init_weights(self, module: torch.nn.Module) -> None:
         if module is self and self.config.lexical:
             initialization.zeros_(self.mixture)
+
+    def _adaptable(self) -> dict[str, list[Any]]:
+        return {"retriever_lora_rank": list(dict.fromkeys([self.question_tower, self.passage_tower]))}
 
     def _load_extras(self, folder: Path) -> None:
         self._question_text = self._passage_text = load_text_encoder(folder / "question_tokenizer")
