@@ -1,5 +1,7 @@
 """Encoding many texts with little padding: sorted by length, a few at a time."""
 
+import ctypes
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +15,9 @@ from emdr2_hf.errors import InputError
 # A CPU is fastest when a chunk stays in its cache; a GPU needs large chunks more than it minds padding.
 _CPU_CHUNK = (2**19, 0.88)
 _GPU_CHUNK = (2**23, 0.5)
+# Autograd's small records come to lie between a chunk's freed activations, and glibc can then reuse little of that
+# room. Unless it is handed back, the process grows with each chunk.
+_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
 def mask_lengths(mask: Tensor) -> Any:
@@ -62,6 +67,12 @@ def encode_in_chunks(
 def recomputed(function: Callable[..., Tensor], enabled: bool, *tensors: Tensor) -> Tensor:
     """`function(*tensors)`. If enabled, backward makes its activations again, with the same dropout."""
     if enabled and torch.is_grad_enabled():
-        result: Tensor = checkpoint(function, *tensors, use_reentrant=False)
+
+        def lean(*tensors: Tensor) -> Tensor:
+            if _TRIM and tensors[0].is_cpu:
+                _TRIM(0)
+            return function(*tensors)
+
+        result: Tensor = checkpoint(lean, *tensors, use_reentrant=False)
         return result
     return function(*tensors)
