@@ -104,7 +104,7 @@ def plot(costs: Costs, path: Path) -> None:
             points = {k: value(found) for (kind, who, k), found in costs.items() if (kind, who) == (task, name)}
             axes.plot(list(points), list(points.values()), marker="o", label=name)
         axes.set(title=title, xlabel="Passages read (K)", xticks=sorted({k for *_, k in costs}), ylim=(0, None))
-    figure.axes[0].legend(frameon=False)
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
     figure.savefig(path, dpi=110)
 
 
@@ -115,7 +115,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--plot", type=Path, help="image to write; needs matplotlib")
     flags = parser.parse_args(argv)
     costs = run(flags)
-    print(f"\n{hardware(flags.device)}; means of {flags.turns} questions\n")
+    print(f"\n{hardware(flags.device)}; questions per cell: {flags.turns}\n")
     report(costs, sorted(flags.top_k))
     if flags.plot:
         plot(costs, flags.plot)

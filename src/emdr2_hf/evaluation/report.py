@@ -10,10 +10,10 @@ from emdr2_hf.evaluation import plots
 from emdr2_hf.evaluation.display import Cells, findings_tables, scored_rows
 
 _STYLE = """
-body { font: 16px/1.5 system-ui, sans-serif; max-width: 60em; margin: 2em auto; padding: 0 1em; color: #222 }
+body { font: 16px/1.5 system-ui, sans-serif; max-width: 72em; margin: 2em auto; padding: 0 1em; color: #222 }
 table { border-collapse: collapse; margin: 1em 0; font-variant-numeric: tabular-nums; font-size: .9em }
 td, th { padding: .3em .8em; border-bottom: 1px solid #ddd; text-align: right }
-td:first-child, th:first-child { text-align: left; overflow-wrap: anywhere }
+td:first-child, th:first-child { text-align: left; overflow-wrap: anywhere; min-width: 7em }
 img { width: 100% } details { margin: .6em 0 } summary { cursor: pointer } p.note, blockquote { color: #555 }
 """
 _NOTES = {
