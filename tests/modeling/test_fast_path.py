@@ -102,6 +102,29 @@ def test_kernels_equal_torchs_operators(kernel, formula, second):
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize(("rows", "length"), [(1, 40), (1, 41), (2, 40)])
+def test_products_in_parts_equal_whole_ones(rows, length):
+    torch.manual_seed(0)
+    few, many = (torch.randn(rows, count, 5, requires_grad=True) for count in (3, length))
+    parts = t5_kernels.weighted_sums(t5_kernels.inner_products(few, many).tanh(), many)
+    whole = (few @ many.mT).tanh() @ many
+    found, expected = ([out, *torch.autograd.grad(out.square().sum(), (few, many))] for out in (parts, whole))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-3)
+
+
+def test_attention_with_cheap_dropout_has_the_gradients_of_its_formula():
+    torch.manual_seed(0)
+    inputs = query, key, value, bias = [torch.randn(2, 3, 4, 4, requires_grad=True) for _ in range(4)]
+
+    def results(compute):
+        torch.manual_seed(1)
+        return [out := compute(), *torch.autograd.grad(out.square().sum(), inputs)]
+
+    found = results(lambda: dropout.attention(query, key, value, bias, 0.3))
+    expected = results(lambda: dropout.dropout((query @ key.mT / 2 + bias).softmax(-1), 0.3) @ value)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
 def test_cheap_dropout_has_the_rate_scale_and_gradient_of_dropout():
     torch.manual_seed(0)
     ones = torch.ones(400_000, requires_grad=True)

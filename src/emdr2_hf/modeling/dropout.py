@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -21,14 +22,20 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     """A replacement for `torch.nn.functional.dropout`."""
     if not training or p == 0:
         return input
-    dropped = round(p * _LEVELS)
-    if not input.is_cpu or not 0 < dropped < _LEVELS:
+    mask = _draw(input, p)
+    if mask is None:
         return functional.dropout(input, p, training, inplace)
-    size = input.numel()
-    bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw((size + 3) // 4).view(np.uint16)[:size]
-    keep = torch.from_numpy((bits >= dropped).view(np.uint8)).view(input.shape)
-    result: Tensor = _Masked.apply(input, keep, _LEVELS / (_LEVELS - dropped))
+    result: Tensor = _Masked.apply(input, *mask)
     return result
+
+
+def _draw(values: Tensor, p: float) -> tuple[Tensor, float] | None:
+    """Which values to keep, and their factor. None where torch's own dropout must serve."""
+    dropped, size = round(p * _LEVELS), values.numel()
+    if not values.is_cpu or not 0 < dropped < _LEVELS:
+        return None
+    bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw((size + 3) // 4).view(np.uint16)[:size]
+    return torch.from_numpy((bits >= dropped).view(np.uint8)).view(values.shape), _LEVELS / (_LEVELS - dropped)
 
 
 class _Masked(torch.autograd.Function):
@@ -42,6 +49,23 @@ class _Masked(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         (keep,) = ctx.saved_tensors
         return keep.to(gradient.dtype).mul_(ctx.scale).mul_(gradient), None, None
+
+
+class _MaskedProduct(torch.autograd.Function):
+    """`dropout(weights) @ values`, without a second copy of the weights kept for backward."""
+
+    @staticmethod
+    def forward(ctx: Any, weights: Tensor, values: Tensor, keep: Tensor, scale: float) -> Tensor:
+        ctx.save_for_backward(weights, values, keep)
+        ctx.scale = scale
+        return (keep.to(weights.dtype).mul_(weights) @ values).mul_(scale)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        weights, values, keep = ctx.saved_tensors
+        mask, gradient = keep.to(weights.dtype), (gradient * ctx.scale).contiguous()
+        return (gradient @ values.mT).mul_(mask), mask.mul_(weights).mT @ gradient, None, None
 
 
 def attention(
@@ -66,7 +90,12 @@ def attention(
         if attn_mask.dtype == torch.bool:
             attn_mask = torch.where(attn_mask, 0, torch.finfo(scores.dtype).min)
         scores = scores.add_(attn_mask)
-    return dropout(scores.softmax(-1), dropout_p) @ value
+    weights = scores.softmax(-1)
+    mask = _draw(weights, dropout_p) if weights.dtype == value.dtype and weights.shape[:-2] == value.shape[:-2] else None
+    if mask is None:
+        return dropout(weights, dropout_p) @ value
+    mixed: Tensor = _MaskedProduct.apply(weights, value.contiguous(), *mask)
+    return mixed
 
 
 class _CheapDropout(TorchFunctionMode):

@@ -15,6 +15,7 @@ from emdr2_hf.errors import InputError
 from emdr2_hf.modeling.chunks import encode_in_chunks, mask_lengths, recomputed
 from emdr2_hf.modeling.processing import IGNORED_LABEL
 from emdr2_hf.modeling.stock_engine import Observer, StockEngine
+from emdr2_hf.modeling.t5_kernels import PARTS
 
 _CPU_LOGITS_AT_ONCE = 2**22
 _GPU_LOGITS_AT_ONCE = 2**24
@@ -38,11 +39,14 @@ class Evidence:
             raise InputError("Every question needs at least one passage.")
         inputs = {"input_ids": input_ids.flatten(0, 1), "attention_mask": attention_mask.flatten(0, 1)}
         flat, width = [n for row in lengths for n in row], engine.model.get_input_embeddings().embedding_dim
-        encoded = encode_in_chunks(engine.encode, inputs, flat, width, engine.low_memory)
-        states = _stack(
-            [torch.cat([encoded.pop(q * k + j)[:n] for j, n in enumerate(row) if n]) for q, row in enumerate(lengths)]
-        )
-        owners = np.stack([np.repeat(np.arange(k + 1), [*row, states.shape[1] - sum(row)]) for row in lengths])
+        encoded = encode_in_chunks(engine.encoder(input_ids), inputs, flat, width, engine.low_memory)
+        total = math.ceil(max(map(sum, lengths)) / PARTS) * PARTS
+        pieces = []
+        for q, row in enumerate(lengths):
+            pieces += [encoded.pop(q * k + j)[:n] for j, n in enumerate(row) if n]
+            pieces.append(pieces[-1].new_zeros(total - sum(row), pieces[-1].shape[1]))
+        states = torch.cat(pieces).unflatten(0, (len(lengths), total))
+        owners = np.stack([np.repeat(np.arange(k + 1), [*row, total - sum(row)]) for row in lengths])
         owner = torch.from_numpy(owners).to(states.device)
         bias = functional.pad(prior.to(states.device), (0, 1), value=-math.inf).gather(1, owner)
         return cls(engine, states, bias, owner, lengths)
@@ -115,10 +119,6 @@ def token_log_probs(logits: Tensor, labels: Tensor) -> Tensor:
     return -losses.view(labels.shape)
 
 
-def _stack(sequences: Sequence[Tensor]) -> Tensor:
-    return sequences[0][None] if len(sequences) == 1 else pad_sequence(list(sequences), batch_first=True)
-
-
 def _padded(passages: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     bias = pad_sequence([p.new_zeros(len(p)) for p in passages], batch_first=True, padding_value=-math.inf)
-    return _stack(passages), bias
+    return pad_sequence(list(passages), batch_first=True), bias

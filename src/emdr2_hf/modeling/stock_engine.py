@@ -13,6 +13,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from emdr2_hf.modeling.dropout import cheap_dropout
 
+Encoder = Callable[[dict[str, Tensor]], Tensor]
 Observer = Callable[[Tensor], None]
 
 
@@ -23,11 +24,15 @@ class StockEngine:
         self.model = model
         self.low_memory = low_memory
 
-    def encode(self, inputs: dict[str, Tensor]) -> Tensor:
-        """States [texts, tokens, width] for `input_ids` and `attention_mask`."""
-        with cheap_dropout(self.model, inputs["input_ids"].device):
-            states: Tensor = self.model.get_encoder()(**inputs).last_hidden_state
-        return states
+    def encoder(self, all_ids: Tensor) -> Encoder:
+        """What gives the states [texts, tokens, width] of a chunk of these ids, with its `attention_mask`."""
+
+        def encode(inputs: dict[str, Tensor]) -> Tensor:
+            with cheap_dropout(self.model, all_ids.device):
+                states: Tensor = self.model.get_encoder()(**inputs).last_hidden_state
+            return states
+
+        return encode
 
     def new_cache(self) -> Any:
         return EncoderDecoderCache(DynamicCache(), DynamicCache())

@@ -2,16 +2,18 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from transformers import DynamicCache
 
 from emdr2_hf.modeling.chunks import recomputed
 from emdr2_hf.modeling.dropout import attention, dropout
-from emdr2_hf.modeling.stock_engine import Observer, StockEngine
-from emdr2_hf.modeling.t5_kernels import gated_gelu, rms_norm
+from emdr2_hf.modeling.stock_engine import Encoder, Observer, StockEngine
+from emdr2_hf.modeling.t5_kernels import gated_gelu, inner_products, rms_norm, weighted_sums
 
 
 class T5Engine(StockEngine):
@@ -23,17 +25,25 @@ class T5Engine(StockEngine):
         if model.config.model_type not in ("t5", "mt5") or model.dtype == torch.float16:
             return False
         blocks = model.decoder.block
-        if any(hasattr(module, "_hf_hook") for module in (model, *blocks)):
+        if any(hasattr(module, "_hf_hook") for module in (model, model.lm_head, *blocks)):
             return False
-        projections = (getattr(block.layer[1].EncDecAttention, name) for block in blocks for name in "kv")
-        return all(type(linear) is nn.Linear and type(linear.weight) is nn.Parameter for linear in projections)
+        return all(_is_plain(getattr(block.layer[1].EncDecAttention, name)) for block in blocks for name in "kv")
 
-    def encode(self, inputs: dict[str, Tensor]) -> Tensor:
+    def encoder(self, all_ids: Tensor) -> Encoder:
+        embed = self.model.encoder.embed_tokens
+        if not (all_ids.is_cpu and torch.is_grad_enabled()):
+            return functools.partial(self._encode, embed)
+        # Each look-up in the whole table has a gradient of the table's size, so there is one for all the chunks.
+        used = all_ids.unique()
+        rows = embed(used)
+        return functools.partial(self._encode, lambda ids: functional.embedding(torch.searchsorted(used, ids), rows))
+
+    def _encode(self, embed: Callable[[Tensor], Tensor], inputs: dict[str, Tensor]) -> Tensor:
         stack, ids = self.model.encoder, inputs["input_ids"]
         bias = _position_bias(stack, ids.shape[1], 0).masked_fill(
             inputs["attention_mask"][:, None, None] == 0, -math.inf
         )
-        hidden = _drop(stack.dropout, stack.embed_tokens(ids))
+        hidden = _drop(stack.dropout, embed(ids))
         for block in stack.block:
             hidden = _feed_forward(block.layer[1], _self_attention(block.layer[0], hidden, bias, None))
         return _drop(stack.dropout, _norm(stack.final_layer_norm, hidden))
@@ -57,8 +67,15 @@ class T5Engine(StockEngine):
         hidden = _drop(stack.dropout, _norm(stack.final_layer_norm, hidden))
         if self.model.config.model_type == "t5" and self.model.config.scale_decoder_outputs:
             hidden = hidden * self.model.config.d_model**-0.5
-        logits: Tensor = self.model.lm_head(hidden)
+        head = self.model.lm_head
+        if _is_plain(head) and not (torch.is_grad_enabled() or head._forward_hooks or head._forward_pre_hooks):
+            return inner_products(hidden.flatten(0, 1)[None], head.weight[None]).view(*ids.shape, -1)
+        logits: Tensor = head(hidden)
         return logits
+
+
+def _is_plain(linear: Any) -> bool:
+    return type(linear) is nn.Linear and type(linear.weight) is nn.Parameter and linear.bias is None
 
 
 def _drop(module: nn.Dropout, values: Tensor) -> Tensor:
@@ -103,11 +120,11 @@ def _cross_attention(
     if decoding or observe or queries * heads < module.inner_dim:
         to_keys, to_values = (linear.weight.unflatten(0, (heads, -1)) for linear in (module.k, module.v))
         projected = torch.einsum("bhqk,hkd->bhqd", query, to_keys).flatten(1, 2)
-        scores = projected @ states.transpose(1, 2)
+        scores = inner_products(projected, states)
         if observe:
             observe(scores.unflatten(1, (heads, queries)))
         scores = scores + bias[:, None].to(scores.dtype)
-        pooled = dropout(scores.softmax(-1), rate) @ states
+        pooled = weighted_sums(dropout(scores.softmax(-1), rate), states)
         mixed = torch.einsum("bhqd,hkd->bhqk", pooled.unflatten(1, (heads, queries)), to_values)
     else:
         key, value = _heads(module, module.k(states)), _heads(module, module.v(states))

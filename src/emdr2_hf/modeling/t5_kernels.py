@@ -1,6 +1,7 @@
-"""T5's element-wise steps with fewer passes over memory, and fewer tensors kept for backward.
+"""T5's slow steps on a CPU, rearranged. Elsewhere torch's own operators do the work.
 
-On a CPU in fp32 they have their own gradients. Elsewhere torch's fused operators do the work.
+The element-wise ones make fewer passes over memory, and keep fewer tensors for backward. A product of a few rows with
+one long matrix runs on a single thread, so it is cut into `PARTS` products that the threads share.
 """
 
 import math
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
+PARTS = 8
 # GELU's tanh form is x * sigmoid(x * (A + B x^2)), and a CPU computes a sigmoid several times faster than a tanh.
 _A = 2 * math.sqrt(2 / math.pi)
 _B = _A * 0.044715
@@ -28,6 +30,25 @@ def gated_gelu(gate: Tensor, values: Tensor) -> Tensor:
         return functional.gelu(gate, approximate="tanh") * values
     result: Tensor = _GatedGELU.apply(gate, values)
     return result
+
+
+def inner_products(few: Tensor, many: Tensor) -> Tensor:
+    """`few @ many.mT`, for [n, rows, width] and [n, long, width]."""
+    if not _one_long_matrix(many):
+        return few @ many.mT
+    return (few.expand(PARTS, -1, -1) @ many.view(PARTS, -1, many.shape[2]).mT).transpose(0, 1).flatten(1)[None]
+
+
+def weighted_sums(weights: Tensor, many: Tensor) -> Tensor:
+    """`weights @ many`, for [n, rows, long] and [n, long, width]."""
+    if not _one_long_matrix(many):
+        return weights @ many
+    parts = weights[0].unflatten(1, (PARTS, -1)).transpose(0, 1) @ many.view(PARTS, -1, many.shape[2])
+    return parts.sum(0, keepdim=True)
+
+
+def _one_long_matrix(many: Tensor) -> bool:
+    return _plain_cpu(many) and len(many) == 1 and many.shape[1] % PARTS == 0 and many.is_contiguous()
 
 
 def _plain_cpu(tensor: Tensor) -> bool:
