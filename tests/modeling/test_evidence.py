@@ -9,7 +9,7 @@ import torch
 from emdr2_hf import InputError
 from emdr2_hf.modeling.answers import find_offsets
 from plain import Plain
-from tiny import ASKED, GOLD, PASSAGES, PLACES
+from tiny import ASKED, GOLD, PLACES
 
 ARTICLE = [{"id": place, "title": "fox" if n < 5 else "owl", "text": f"the {place}"} for n, place in enumerate(PLACES)]
 
@@ -93,9 +93,12 @@ def test_min_score_declines_and_results_are_json(model):
         model.answer(ASKED[0], min_score=math.e)
 
 
-def test_a_given_passage_that_is_cut_is_reported(model):
-    with pytest.warns(UserWarning, match="1 of the given passages exceed"):
-        model.answer(ASKED[0], passages=["It is so. " * 300, PASSAGES[0]])
+@pytest.mark.parametrize("method", ["answer", "prepare"])
+@pytest.mark.parametrize("score", [None, 0.5])
+def test_a_given_passage_that_is_cut_is_reported(model, method, score):
+    passages = [{"text": text, "score": score} for text in ("It is so. " * 300, "It is short.")]
+    with pytest.warns(UserWarning, match="1 of the given passages fill the reader's 512"):
+        getattr(model, method)(ASKED[:2], passages=passages)
 
 
 def test_a_question_or_an_answer_that_is_cut_is_reported(model):

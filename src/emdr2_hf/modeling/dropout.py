@@ -91,7 +91,9 @@ def attention(
             attn_mask = torch.where(attn_mask, 0, torch.finfo(scores.dtype).min)
         scores = scores.add_(attn_mask)
     weights = scores.softmax(-1)
-    mask = _draw(weights, dropout_p) if weights.dtype == value.dtype and weights.shape[:-2] == value.shape[:-2] else None
+    mask = (
+        _draw(weights, dropout_p) if weights.dtype == value.dtype and weights.shape[:-2] == value.shape[:-2] else None
+    )
     if mask is None:
         return dropout(weights, dropout_p) @ value
     mixed: Tensor = _MaskedProduct.apply(weights, value.contiguous(), *mask)

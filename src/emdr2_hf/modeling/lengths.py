@@ -7,11 +7,13 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
+from torch import Tensor
 
 from emdr2_hf.data.splitting import split_documents
 from emdr2_hf.errors import require_known
 from emdr2_hf.modeling.base import require_tokenizer
 from emdr2_hf.modeling.processing import retriever_passage_tokens
+from emdr2_hf.outputs import Passage
 
 SPLITS = ("auto", "never")
 _QUESTION_TOKENS = 32  # left free in the reader's input
@@ -85,14 +87,15 @@ def truncations(passages: pa.Table, encoders: list[Gauge], titled_only: bool = F
     return problems
 
 
-def report_cut(gauge: Gauge, passages: set[tuple[str, str]]) -> None:
-    """Warn of the (title, text) pairs that do not fit. Those from an index were reported when it was built."""
-    long = [pair for pair in passages if len("".join(pair).encode()) > gauge.limit // 2]
-    if long and (cut := sum(count > gauge.limit for count in gauge.count(*map(list, zip(*long, strict=True))))):
+def report_cut(groups: list[list[Passage]], attention_mask: Tensor, limit: int) -> None:
+    """Warn of the caller's passages that fill the reader's input. Neighbours are meant to fill it."""
+    full = (attention_mask.sum(-1) >= limit).tolist()
+    pairs = (pair for row in zip(groups, full, strict=True) for pair in zip(*row, strict=False))
+    if cut := {(p.title, p.text) for p, fills in pairs if fills and not any(p._neighbors)}:
         warnings.warn(
-            f"{cut:,} of the given passages exceed the {gauge.name}'s {gauge.limit} tokens, and lose text. "
-            "index_passages would split them.",
-            stacklevel=4,
+            f"{len(cut):,} of the given passages fill the reader's {limit} tokens, and any more text is cut off. "
+            'index_passages with split="auto" would split them.',
+            stacklevel=3,
         )
 
 

@@ -128,6 +128,8 @@ class EMDR2ForOpenQA(IndexedModel):
         for start in range(0, len(texts), size):
             part = groups[start : start + size]
             batch = self._on_device(self.reader._inputs(texts[start : start + size], part))
+            if passages is not None:  # those of an index were reported when it was built
+                report_cut(part, batch["attention_mask"], self.config.reader_max_length)
             log_prior = self._log_prior(given_scores(part), batch["attention_mask"])
             decoded = self.reader._decode(batch["input_ids"], batch["attention_mask"], log_prior, **options)
             answers += make_answers(decoded, part, self.reader.tokenizer, floor)
@@ -150,11 +152,13 @@ class EMDR2ForOpenQA(IndexedModel):
         if answers is not None:
             answers = text_list("answer", answers)
             report_long_answers(self.reader, answers)
-        if answers is None or all(group[0] is NO_PASSAGE for group in groups):
-            batch = self._reader_batch(texts, groups, answers, scored=False)
+        scored = answers is not None and not all(group[0] is NO_PASSAGE for group in groups)
+        batch = self._reader_batch(texts, groups, answers, scored)
+        if passages is not None:
+            report_cut(groups, batch["attention_mask"], self.config.reader_max_length)
+        if not scored:
             return batch | self._on_device({"passage_scores": given_scores(groups)})
-        batch = self._reader_batch(texts, groups, answers) | self.retriever.prepare(texts, groups)
-        return batch | self._lexical_inputs(hits)
+        return batch | self.retriever.prepare(texts, groups) | self._lexical_inputs(hits)
 
     def forward(
         self,
@@ -240,7 +244,6 @@ class EMDR2ForOpenQA(IndexedModel):
                 raise InputError("where filters the index, so it cannot be combined with passages.")
             groups = passage_groups(passages, len(questions))
             cut = [group if top_k is None else group[:k] for group, k in zip(groups, depths, strict=True)]
-            report_cut(self._gauges()[-1], {(p.title, p.text) for group in cut for p in group if p.score is None})
             return [group or [NO_PASSAGE] for group in cut], []
         if not any(depths):
             return [[NO_PASSAGE]] * len(questions), []
