@@ -26,8 +26,7 @@ def read_delimited(file: TextFile, columns: Columns, may_be_prose: bool = False)
     for delimiter in _DELIMITERS:
         rows = [_cells(line, delimiter) for _, line in head]
         if found := find_header(rows, columns):
-            start, header = found
-            top = start - (start > 0 and header is rows[start - 1])
+            top, _, header = found
             if (
                 not may_be_prose
                 or (len(header) > 1 and (top == 0 or delimiter == "\t"))

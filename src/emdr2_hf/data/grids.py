@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
+from typing import NamedTuple
 
 from emdr2_hf.data.cells import parse_list
 from emdr2_hf.data.columns import Columns, how_to_name, require_distinct
@@ -16,8 +17,14 @@ class NoHeaderError(InputError):
     pass
 
 
-def find_header(rows: list[list[str]], columns: Columns) -> tuple[int, list[str]] | None:
-    """Where the data begins among a table's first filled rows, and the names of its columns."""
+class Header(NamedTuple):
+    top: int  # the table's first row, below any title
+    start: int  # the first row of data: the same, if the names are implied
+    names: list[str]
+
+
+def find_header(rows: list[list[str]], columns: Columns) -> Header | None:
+    """Where a table begins among a file's first filled rows, and the names of its columns."""
     named = [(number, cells) for number, cells in enumerate(rows) if columns.has_main(cells)]
     # A title that happens to be a column's name stands alone in its row, above a wider header.
     wide = [(number, cells) for number, cells in named if sum(map(bool, map(str.strip, cells))) > 1]
@@ -25,10 +32,10 @@ def find_header(rows: list[list[str]], columns: Columns) -> tuple[int, list[str]
         # DPR's question files have no header: a question, and a list of answers.
         kinds = ["question" if parse_list(cell) is None else "answers" for cell in cells[:2]]
         if len(set(kinds)) == 2:
-            return number, kinds + [""] * len(cells[2:])
+            return Header(number, number, kinds + [""] * len(cells[2:]))
         if filled(cells[1:]):  # no title, but a row that is wrong
             break
-    return next(((number + 1, cells) for number, cells in wide or named), None)
+    return next((Header(number, number + 1, cells) for number, cells in wide or named), None)
 
 
 def filled(cells: list[str]) -> bool:
@@ -45,12 +52,12 @@ def grid_records(rows: Iterable[Row], columns: Columns, ragged: bool = False) ->
             f"{head[0][0]}: no {columns.main!r} column in {head[0][1]!r:.120}. Add a header, or name the column: "
             + how_to_name(columns.main, "NAME")
         )
-    start, header = found
-    if titles := start - (start > 0 and header is head[start - 1][1]):
+    top, start, header = found
+    if top:
         title = next(filter(str.strip, head[0][1]))
-        warnings.warn(f"{head[0][0]}: skipped {titles} rows above the table, from {title!r:.60}.", stacklevel=2)
+        warnings.warn(f"{head[0][0]}: skipped {top} rows above the table, from {title!r:.60}.", stacklevel=2)
     names = [name.strip() or f"column {number}" for number, name in enumerate(header, 1)]
-    require_distinct(head[start - 1][0], names)
+    require_distinct(head[top][0], names)
     for place, cells in chain(head[start:], rest):
         if filled(cells[len(names) :]) or (len(cells) < len(names) and not ragged):
             raise InputError(f"{place}: expected {len(names)} cells, found {len(cells)}.")

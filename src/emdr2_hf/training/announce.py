@@ -32,10 +32,9 @@ def announce(inputs: Inputs, corpus: Corpus | None, task: Task, plan: Plan) -> N
     ranks.print(f"Memory per process: {describe_memory(needs)}.")
     if sum(needs.values()) > (torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else available_ram()):
         ranks.warn("That may be more than there is. Add --low-memory, or lower --micro-batch-size or --top-k.")
-    one_core = device.type == "cpu" and ranks.count == torch.get_num_threads() == 1 < (
-        psutil.cpu_count(logical=False) or 1
-    )
-    if one_core and "ACCELERATE_MIXED_PRECISION" in os.environ:  # which `accelerate launch` sets
+    launched = "ACCELERATE_MIXED_PRECISION" in os.environ  # which `accelerate launch` sets
+    one_thread = device.type == "cpu" and ranks.count * torch.get_num_threads() == 1
+    if launched and one_thread and (psutil.cpu_count(logical=False) or 1) > 1:
         ranks.warn("Training uses one CPU core. Give `accelerate launch` the flag --cpu to use all of them.")
     for problem in problems(inputs.questions, corpus, model) if args.task == "qa" else ():
         ranks.warn(problem)

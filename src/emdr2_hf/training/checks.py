@@ -16,12 +16,13 @@ _SEARCHED_PASSAGES = 200_000  # beyond this, looking for the answers would take 
 
 def problems(questions: Mapping[str, Dataset], corpus: Corpus | None, model: Any) -> list[str]:
     """`questions` may hold "train", "eval" and "test"."""
-    large = corpus is not None and len(corpus) > _SEARCHED_PASSAGES
-    found = _passage_problems(corpus) if corpus is not None and not large else []
-    found += _question_problems(questions, None if large else corpus, model) if questions else []
-    return (
-        found + [f"With over {_SEARCHED_PASSAGES:,} passages, repeats and absent answers were not looked for."] * large
-    )
+    searched = corpus if corpus is None or len(corpus) <= _SEARCHED_PASSAGES else None
+    found = [] if searched is None else _passage_problems(searched)
+    if questions:
+        found += _question_problems(questions, searched, model)
+    if searched is not corpus:
+        found.append(f"With over {_SEARCHED_PASSAGES:,} passages, repeats and absent answers were not looked for.")
+    return found
 
 
 def _question_problems(questions: Mapping[str, Dataset], corpus: Corpus | None, model: Any) -> list[str]:
