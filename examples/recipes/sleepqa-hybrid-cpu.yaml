@@ -1,0 +1,21 @@
+# Joint training on SleepQA with hybrid retrieval, sized for two CPU cores.
+# Add --passages, --train-questions and --output-dir: see docs/results.md.
+retriever: sentence-transformers/all-MiniLM-L6-v2
+reader: google/flan-t5-small
+lexical: bm25
+objective: emdr2
+top_k: 4 # hybrid retrieval ranks well enough that more questions are worth more than more passages
+max_answer_length: 48 # 32 tokens would cut 4% of the training answers
+split: never # the published passages, so that recall compares with published figures
+
+batch_size: 8
+max_steps: 260
+retriever_learning_rate: 5e-5
+reader_learning_rate: 3e-4
+lexical_learning_rate: 3e-2
+dropout: false # no question is seen twice
+
+refresh_steps: 130
+eval_steps: 130
+holdout: 200
+metric: f1
