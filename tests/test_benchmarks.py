@@ -34,6 +34,16 @@ def test_speed(flags, capsys, tmp_path):
 
 
 @linux
+def test_speed_in_a_loop_times_all_but_the_first_turn_and_reports_no_memory(flags, capsys):
+    speed.main([*flags, "--top-k=2", "--turns=2", "--tasks=step", "--no-peers", "--loop"])
+    printed = capsys.readouterr().out
+    timed = [line.partition(":")[0] for line in printed.splitlines() if line.startswith("K = ")]
+    assert timed == ["K = 2, step by plain"] * 2 + ["K = 2, step by ours"] * 2
+    assert "| Training step, s |" in printed
+    assert "memory" not in printed
+
+
+@linux
 def test_operators(flags, capsys, monkeypatch):
     monkeypatch.setattr(operators, "best_rate", lambda: 100.0)
     operators.main([*flags, "--top-k=2"])

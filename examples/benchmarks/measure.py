@@ -47,13 +47,14 @@ def indexed_model(flags: argparse.Namespace, **settings: Any) -> EMDR2ForOpenQA:
     return model
 
 
-def measure(work: Callable[[], Any], device: torch.device = CPU) -> Cost:
+def measure(work: Callable[[], Any], device: torch.device = CPU, fresh_memory: bool = True) -> Cost:
     gc.collect()
     if device.type == "cuda":
         torch.cuda.synchronize(device)
         torch.cuda.reset_peak_memory_stats(device)
     else:
-        ctypes.CDLL(None).malloc_trim(0)  # memory that earlier work freed would hide this work's needs
+        if fresh_memory:
+            ctypes.CDLL(None).malloc_trim(0)  # memory that earlier work freed would hide this work's needs
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before, started = peak_bytes(device), time.perf_counter()
     result = work()

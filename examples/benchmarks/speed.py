@@ -2,6 +2,10 @@
 
 Each turn is a new question, with the same retrieved passages for all. A step is forward and backward in fp32 with
 dropout, then AdamW at a rate of 0, which keeps the weights equal.
+
+Before each turn, freed memory goes back to the system, so that the turn's needs show. Getting it again takes time that
+a running loop does not spend. With --loop, each contender takes its questions in a row after an untimed one, and only
+time is reported.
 """
 
 import argparse
@@ -18,6 +22,7 @@ from emdr2_hf import load_questions
 from measure import Cost, free_bytes, hardware, indexed_model, measure, model_parser, table
 
 Costs = dict[tuple[str, str, int], list[Cost]]  # by task, contender and K
+PAIR = ("plain", "ours")
 
 
 def step(contender: Any, optimizer: torch.optim.Optimizer, *example: Any) -> None:
@@ -44,6 +49,7 @@ def run(flags: argparse.Namespace) -> Costs:
         ("step", "ours"): functools.partial(step, ours, own),
         ("step", "ours, low_memory"): functools.partial(step, Ours(model, low_memory=True), own),
     }
+    work = {key: job for key, job in work.items() if key[0] in flags.tasks and (flags.peers or key[1] in PAIR)}
     rows = load_questions(flags.questions)
 
     def example(row: int, k: int) -> tuple[Any, ...]:
@@ -56,11 +62,18 @@ def run(flags: argparse.Namespace) -> Costs:
     for k in sorted(flags.top_k):
         measure(lambda: None, flags.device)  # hands back what the last turn freed
         fitting = [key for key in work if 1.1 * k * per_passage[key] < free_bytes(flags.device)]
-        for turn in range(flags.turns):
-            for key in fitting:
-                costs[*key, k].append(cost := measure(functools.partial(work[key], *example(turn, k)), flags.device))
-                print(f"K = {k}, {' by '.join(key)}: {cost.seconds:.2f} s, {cost.added_bytes / 1e9:.2f} GB", flush=True)
-        per_passage |= {key: gigabytes(costs[*key, k]) * 1e9 / k for key in fitting}
+        turns = [(key, turn) for turn in range(flags.turns) for key in fitting]
+        if flags.loop:
+            turns = [(key, turn) for key in fitting for turn in range(-1, flags.turns)]
+        added: dict[tuple[str, str], int] = defaultdict(int)
+        for key, turn in turns:
+            job = functools.partial(work[key], *example(turn, k))
+            cost = measure(job, flags.device, fresh_memory=turn < 0 or not flags.loop)
+            if turn >= 0:
+                costs[*key, k].append(cost)
+                print(f"K = {k}, {' by '.join(key)}: {cost.seconds:.2f} s", flush=True)
+            added[key] = max(added[key], cost.added_bytes)
+        per_passage |= {key: size / k for key, size in added.items()}
     return dict(costs)
 
 
@@ -79,8 +92,8 @@ PANELS = (
 )
 
 
-def report(costs: Costs, depths: list[int]) -> None:
-    for title, task, value in PANELS:
+def report(costs: Costs, depths: list[int], panels: list[Any]) -> None:
+    for title, task, value in panels:
 
         def cell(name: str, k: int, task: str = task, value: Any = value) -> str:
             if (task, name, k) not in costs:
@@ -90,16 +103,16 @@ def report(costs: Costs, depths: list[int]) -> None:
 
         names = dict.fromkeys(name for kind, name, _ in costs if kind == task)
         print(table([title, *(f"K = {k}" for k in depths)], [[n, *(cell(n, k) for k in depths)] for n in names]))
-    pairs = [zip(costs.get(("answer", "plain", k), []), costs["answer", "ours", k], strict=False) for k in depths]
-    same = [plain.result == ours.result for pair in pairs for plain, ours in pair]
-    print(f"{sum(same)} of {len(same)} answers equal the plain implementation's.")
+    pairs = [zip(*(costs.get(("answer", name, k), []) for name in PAIR), strict=False) for k in depths]
+    if same := [plain.result == ours.result for pair in pairs for plain, ours in pair]:
+        print(f"{sum(same)} of {len(same)} answers equal the plain implementation's.")
 
 
-def plot(costs: Costs, path: Path) -> None:
+def plot(costs: Costs, path: Path, panels: list[Any]) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(10, 3.2), layout="constrained")
-    for axes, (title, task, value) in zip(figure.subplots(1, len(PANELS)), PANELS, strict=True):
+    for axes, (title, task, value) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
         for name in dict.fromkeys(name for kind, name, _ in costs if kind == task):
             points = {k: value(found) for (kind, who, k), found in costs.items() if (kind, who) == (task, name)}
             axes.plot(list(points), list(points.values()), marker="o", label=name)
@@ -112,13 +125,17 @@ def main(argv: list[str] | None = None) -> None:
     parser = model_parser(__doc__)
     parser.add_argument("--top-k", nargs="+", type=int, default=[8, 20, 50, 100])
     parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--tasks", nargs="+", choices=["step", "answer"], default=["step", "answer"])
+    parser.add_argument("--no-peers", dest="peers", action="store_false", help="leave out RAG and low_memory")
+    parser.add_argument("--loop", action="store_true", help="time a running loop, which reuses its memory")
     parser.add_argument("--plot", type=Path, help="image to write; needs matplotlib")
     flags = parser.parse_args(argv)
     costs = run(flags)
     print(f"\n{hardware(flags.device)}; questions per cell: {flags.turns}\n")
-    report(costs, sorted(flags.top_k))
+    panels = [panel for panel in PANELS if panel[1] in flags.tasks and not (flags.loop and panel[2] is gigabytes)]
+    report(costs, sorted(flags.top_k), panels)
     if flags.plot:
-        plot(costs, flags.plot)
+        plot(costs, flags.plot, panels)
 
 
 if __name__ == "__main__":
