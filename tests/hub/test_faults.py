@@ -70,18 +70,21 @@ if {limit} < 500:
     assert version(saved) == (3, 12)
 
 
-def test_a_read_only_folder_is_left_as_it_was(saved):
-    code = """
+@pytest.mark.parametrize("write", ['save_pretrained(".")', 'refresh_index(path="index")', 'refresh_index(path="new")'])
+def test_a_read_only_folder_is_left_as_it_was(saved, write):
+    code = f"""
 import pytest
 os.chdir(sys.argv[1])
-os.chmod(".", 0o555)
+for folder in (".", "index"):
+    os.chmod(folder, 0o555)
 if os.getuid() == 0:
     os.setuid(65534)
 with pytest.raises(PermissionError):
-    model.save_pretrained(".")
+    model.{write}
 """
     Child(CHANGE + code, saved).wait()
-    saved.chmod(0o755)
+    for folder in (saved, saved / "index"):
+        folder.chmod(0o755)
     assert version(saved) == (3, 12)
 
 

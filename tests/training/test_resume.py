@@ -51,6 +51,34 @@ t.{target} = dying
     assert_same_run(tmp_path / "broken", tmp_path / "whole", exact=True)
 
 
+@pytest.mark.parametrize(
+    "target", ["refresh.Refresher.start", "refresh.Refresher._join", "checkpoints.Checkpoints.save"]
+)
+def test_a_full_disk_stops_the_run_with_its_cause_and_loses_nothing(train, train_command, tmp_path, target):
+    """A limit on the size of files fails writes as a full disk does. It would fail the child's own output too."""
+    code = f"""
+import contextlib, io, resource, signal, sys, emdr2_hf.training as t
+from emdr2_hf.cli.main import main
+signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+original, calls = t.{target}, []
+def filling(*arguments, **options):
+    calls.append(1)
+    if len(calls) == 3:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (200, resource.RLIM_INFINITY))
+    return original(*arguments, **options)
+t.{target} = filling
+with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()) as said:
+    status = main(sys.argv[1:])
+resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+print(said.getvalue().splitlines()[-1])
+sys.exit(status)
+"""
+    assert "File too large" in Child(code, *train_command(tmp_path / "broken", LONG)).wait(1)
+    assert "Resuming" in train(LONG, "broken").out
+    train(LONG, "whole")
+    assert_same_run(tmp_path / "broken", tmp_path / "whole", exact=True)
+
+
 def test_sigterm_saves_first_and_the_process_count_may_change(train, train_command, tmp_path):
     flags = "--max-steps 8 --refresh-steps 3 --no-dropout"
     command = train_command(tmp_path / "broken", flags)
