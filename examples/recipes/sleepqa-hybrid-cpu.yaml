@@ -4,7 +4,7 @@ retriever: sentence-transformers/all-MiniLM-L6-v2
 reader: google/flan-t5-small
 lexical: bm25
 objective: emdr2
-top_k: 4 # hybrid retrieval ranks well enough that more questions are worth more than more passages
+top_k: 4 # half the default, for twice the questions in the same time
 max_answer_length: 48 # 32 tokens would cut 4% of the training answers
 split: never # the published passages, so that recall compares with published figures
 
