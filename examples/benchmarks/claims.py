@@ -11,14 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from claims_report import Scores, plot, tables
-from emdr2_hf import EMDR2ForOpenQA, load_questions, metrics
+from emdr2_hf import EMDR2ForOpenQA, load_questions
 from emdr2_hf.cli.main import main as emdr2
+from emdr2_hf.evaluation.analysis import per_question
+from emdr2_hf.evaluation.display import metric_title
 from emdr2_hf.evaluation.files import write_whole
+from emdr2_hf.evaluation.scoring import RECALL_DEPTHS, predict
 from emdr2_hf.modeling.devices import pick_device
 from measure import hardware
 from sentence_task import write_task
 
-RECALL_DEPTHS = (1, 5, 20)
 # How each run on questions differs from joint training by the `emdr2` objective.
 RUNS = {
     "emdr2": "",
@@ -74,20 +76,11 @@ class Study:
         """Each dev question's scores. Only a model that was trained on questions is made to answer."""
         path = self.folder / f"{name}-k{top_k}.json"
         if not path.exists():
-            model = EMDR2ForOpenQA.from_pretrained(self.folder / name).to(pick_device())
+            model = EMDR2ForOpenQA.from_pretrained(self.folder / name, top_k=top_k).to(pick_device())
             dev = load_questions(self.folder / "dev.jsonl")
-            questions, gold, scores = list(dev["question"]), list(dev["answers"]), {}
-            if name in RUNS:
-                answers = [answer.text for answer in model.answer(questions, top_k)]
-                scores = {
-                    "EM": list(map(metrics.exact_match, answers, gold)),
-                    "F1": list(map(metrics.f1, answers, gold)),
-                }
-            if top_k:
-                hits = [[passage.text for passage in found] for found in model.retrieve(questions, max(RECALL_DEPTHS))]
-                for k in RECALL_DEPTHS:
-                    scores[f"recall@{k}"] = [metrics.recall_at_k(*pair, k) for pair in zip(hits, gold, strict=True)]
-            write_whole(path, [json.dumps(scores)])
+            predictions = predict(model if name in RUNS else None, model._retrieval() if top_k else None, dev)
+            scores = per_question(predictions, list(dev["answers"]), RECALL_DEPTHS)
+            write_whole(path, [json.dumps({metric_title(key): values for key, values in scores.items()})])
         return json.loads(path.read_text(encoding="utf-8"))
 
 

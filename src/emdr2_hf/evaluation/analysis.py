@@ -22,7 +22,7 @@ def analyse(
     gold = list(questions["answers"])
 
     def summary(predictions: list[Prediction], depths: Sequence[int]) -> tuple[dict[str, Any], dict[str, list[float]]]:
-        values = _per_question(predictions, gold, depths)
+        values = per_question(predictions, gold, depths)
         intervals = {name: interval(row, name != "f1") for name, row in values.items()}
         return {"scores": score(predictions, questions, depths), "intervals": intervals}, values
 
@@ -41,9 +41,7 @@ def analyse(
     return {"name": name, "questions": len(gold), **own, "compared": compared, "errors": errors, "sweep": swept}
 
 
-def _per_question(
-    predictions: list[Prediction], gold: list[list[str]], depths: Sequence[int]
-) -> dict[str, list[float]]:
+def per_question(predictions: list[Prediction], gold: list[list[str]], depths: Sequence[int]) -> dict[str, list[float]]:
     values = {}
     if answers := answer_texts(predictions):
         values = {f.__name__: list(map(f, answers, gold)) for f in (metrics.exact_match, metrics.f1)}
