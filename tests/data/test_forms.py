@@ -139,7 +139,7 @@ def test_the_hubs_squad_gives_each_paragraph_once_and_counts_the_unanswerable():
         {"id": str(n), "title": "A_b", "context": "c", "question": "Who?", "answers": a} for n, a in enumerate(answers)
     ]
     assert load_passages(rows).to_list() == [{"id": "A_b-0", "title": "A b", "text": "c"}]
-    with pytest.warns(UserWarning, match="skipped 1 questions"):
+    with pytest.warns(UserWarning, match="skipped 1 question marked"):
         assert len(load_questions(rows)) == 1
 
 

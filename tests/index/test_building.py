@@ -87,7 +87,7 @@ def test_hits_keep_their_metadata(model):
 
 
 def test_passages_that_the_retriever_cuts_are_reported(model):
-    with pytest.warns(UserWarning, match="1 passages exceed the retriever's 128 tokens"):
+    with pytest.warns(UserWarning, match="1 passage exceeds the retriever's 128 tokens"):
         model.index_passages(["so " * 200, "The fox."], split="never")
 
 

@@ -109,7 +109,7 @@ def test_reader_inputs_are_the_tokenised_template(make_model, reader, template):
         (lambda m: m.answer(ASKED[0], passage_mass=1.5), "at most 1"),
         (lambda m: m.answer(ASKED[0], num_beams=2, num_return_sequences=2), "one answer per question"),
         (lambda m: m.answer("so " * 600), "no room for a passage"),
-        (lambda m: m.prepare(ASKED[:2], ["corn"]), "2 questions but 1 answers"),
+        (lambda m: m.prepare(ASKED[:2], ["corn"]), "2 questions but 1 answer\\."),
         (lambda m: m(**m.prepare(ASKED[0])), "needs labels"),
         (lambda m: setattr(m, "index", None) or m.answer(ASKED[0]), "index_passages"),
     ],

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from emdr2_hf import InputError
+from emdr2_hf import InputError, Passage
 from emdr2_hf.modeling.answers import find_offsets
 from plain import Plain
 from tiny import ASKED, GOLD, PLACES
@@ -94,17 +94,22 @@ def test_min_score_declines_and_results_are_json(model):
 
 
 @pytest.mark.parametrize("method", ["answer", "prepare"])
-@pytest.mark.parametrize("score", [None, 0.5])
-def test_a_given_passage_that_is_cut_is_reported(model, method, score):
-    passages = [{"text": text, "score": score} for text in ("It is so. " * 300, "It is short.")]
-    with pytest.warns(UserWarning, match="1 of the given passages fill the reader's 512"):
+@pytest.mark.parametrize("extra", [{}, {"score": 0.5}, {"_neighbors": ("It was so. " * 300, "")}])
+def test_a_given_passage_that_is_cut_is_reported(model, method, extra):
+    passages = [Passage(id="", title="", text=text, **extra) for text in ("It is so. " * 300, "It is short.")]
+    with pytest.warns(UserWarning, match="1 given passage fills the reader's 512"):
         getattr(model, method)(ASKED[:2], passages=passages)
 
 
+def test_cut_passages_are_counted_over_all_batches(model):
+    with pytest.warns(UserWarning, match="2 given passages fill"):
+        model.answer(ASKED[:2], passages=[["It is so. " * 300], ["It was so. " * 300]], batch_size=1)
+
+
 def test_a_question_or_an_answer_that_is_cut_is_reported(model):
-    with pytest.warns(UserWarning, match="1 questions fill the retriever's 128 tokens"):
+    with pytest.warns(UserWarning, match="1 question fills the retriever's 128 tokens"):
         model.retrieve("fox " * 200)
-    with pytest.warns(UserWarning, match="1 answers exceed max_answer_length"):
+    with pytest.warns(UserWarning, match="1 answer exceeds max_answer_length"):
         model.prepare(ASKED[0], "fox " * 20)
 
 

@@ -80,7 +80,7 @@ def test_dprs_loss_is_cross_entropy_over_positives_and_hard_negatives(pretrain, 
         for n in range(4)
     ]
     (tmp_path / "dpr.json").write_text(json.dumps([*rows, {"question": "Why?", "positive_ctxs": []}]))
-    assert "skipped 1 questions" in pretrain("dpr", f"--train-questions {tmp_path}/dpr.json --no-dropout").err
+    assert "skipped 1 question that has" in pretrain("dpr", f"--train-questions {tmp_path}/dpr.json --no-dropout").err
     passages = model.retriever.embed_passages(tiny.PASSAGES[:4] + tiny.PASSAGES[6:10])
     expected = functional.cross_entropy(
         model.retriever.embed_questions(tiny.ASKED[:4]) @ passages.T / 0.05, torch.arange(4)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import NamedTuple
 
+from emdr2_hf._words import counted
 from emdr2_hf.data.cells import parse_list
 from emdr2_hf.data.columns import Columns, how_to_name, require_distinct
 from emdr2_hf.errors import InputError
@@ -60,7 +61,7 @@ def grid_records(rows: Iterable[Row], columns: Columns, ragged: bool = False) ->
     require_distinct(head[top][0], names)
     for place, cells in chain(head[start:], rest):
         if filled(cells[len(names) :]) or (len(cells) < len(names) and not ragged):
-            raise InputError(f"{place}: expected {len(names)} cells, found {len(cells)}.")
+            raise InputError(f"{place}: expected {counted(len(names), 'cell')}, found {len(cells)}.")
         if cells == header and len(header) > 1:
             raise InputError(f"{place}: the header is repeated.")
         cells = cells + [""] * (len(names) - len(cells))

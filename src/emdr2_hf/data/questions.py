@@ -7,6 +7,7 @@ from typing import Any
 
 from datasets import Dataset
 
+from emdr2_hf._words import counted
 from emdr2_hf.data.cells import as_text, optional_text, parse_list, required_text
 from emdr2_hf.data.columns import Columns
 from emdr2_hf.data.limits import require_question_length
@@ -47,7 +48,9 @@ def load_questions(source: Source, *, columns: Mapping[str, str] | None = None, 
         return build_dataset(describe(source), rows())
     finally:
         if skipped:
-            warnings.warn(f"{describe(source)}: skipped {skipped:,} questions marked as unanswerable.", stacklevel=2)
+            warnings.warn(
+                f"{describe(source)}: skipped {counted(skipped, 'question')} marked as unanswerable.", stacklevel=2
+            )
 
 
 def question_columns(chosen: Mapping[str, str] | None) -> Columns:

@@ -13,6 +13,7 @@ import numpy as np
 from datasets import Dataset
 
 from emdr2_hf._files import StrPath
+from emdr2_hf._words import counted
 from emdr2_hf.data import documents, limits
 from emdr2_hf.data.binary_files import read_parquet, read_workbook
 from emdr2_hf.data.columns import Columns
@@ -112,7 +113,7 @@ def _folder(folder: Path, columns: Columns) -> _Rows:
     files = list(_visible(folder))
     wanted = [path for path in files if path.is_file() and documents.is_document(path) and columns.main == "text"]
     tables = [] if wanted else [path for path in files if path.is_file() and documents.suffix(path) in _TABLE_SUFFIXES]
-    _report(folder, sorted(set(files) - {*wanted, *tables}), "are not .txt, .md, .html or .pdf files")
+    _report(folder, sorted(set(files) - {*wanted, *tables}), "of another kind than .txt, .md, .html or .pdf")
     for path in tables:
         yield from _file(path, columns)
     empty = []
@@ -123,7 +124,7 @@ def _folder(folder: Path, columns: Columns) -> _Rows:
             yield str(path), document
         else:
             empty.append(path)
-    _report(folder, empty, "hold no text (a scan needs OCR first)")
+    _report(folder, empty, "with no text (a scan needs OCR first)")
 
 
 def _visible(folder: Path) -> Iterator[Path]:
@@ -136,4 +137,5 @@ def _visible(folder: Path) -> Iterator[Path]:
 def _report(folder: Path, skipped: list[Path], reason: str) -> None:
     if skipped:
         names = ", ".join(str(path.relative_to(folder)) for path in skipped[:5])
-        warnings.warn(f"{folder}: skipped {len(skipped):,} entries that {reason}, such as {names}.", stacklevel=2)
+        entries = counted(len(skipped), "entry", "entries")
+        warnings.warn(f"{folder}: skipped {entries} {reason}, such as {names}.", stacklevel=2)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from emdr2_hf._words import counted
 from emdr2_hf.outputs import Answer
 
 Cells = list[list[str]]
@@ -45,7 +46,7 @@ def findings_tables(findings: dict[str, Any]) -> dict[str, Cells]:
     gaps = [[label, *(gap(row["paired"][n]) if n in row["paired"] else "" for n in names)] for label, row in compared]
     errors = [[kind, f"{row['count']:,}", f"{row['count'] / count:.1%}"] for kind, row in findings["errors"].items()]
     tables = {
-        "Scores": scores(f"{count:,} questions, 95% intervals", names, scored_rows(findings)),
+        "Scores": scores(f"{counted(count, 'question')}, 95% intervals", names, scored_rows(findings)),
         "Paired differences": [["Gain over", *map(metric_title, names)], *gaps],
         "Errors": [["No exact match", "Questions", "Share"], *errors],
         "Passages read": scores("K", ["exact_match", "f1"], findings["sweep"]),

@@ -12,6 +12,7 @@ from typing import Any
 from datasets import Dataset
 
 from emdr2_hf._files import make_folder
+from emdr2_hf._words import counted
 from emdr2_hf.data.cells import as_text, required_text
 from emdr2_hf.data.questions import question_columns
 from emdr2_hf.data.records import read_records
@@ -68,7 +69,7 @@ def read_predictions(path: str, questions: Dataset, columns: Mapping[str, str] |
             raise InputError(f"{path} has no prediction for {question!r:.100}.")
         predictions.append(Prediction(Answer(text=found[question].pop(0), score=0.0, passages=[]), None))
     if spare := sum(map(len, found.values())):
-        warnings.warn(f"{path}: left out {spare:,} predictions for other questions.", stacklevel=2)
+        warnings.warn(f"{path}: left out {counted(spare, 'prediction')} for other questions.", stacklevel=2)
     return predictions
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from emdr2_hf._files import reading
+from emdr2_hf._words import counted
 from emdr2_hf.errors import InputError
 from emdr2_hf.index.vectors import HEADROOM, Vectors
 
@@ -110,7 +111,7 @@ def fill(index: Any, vectors: Vectors) -> None:
         for block in vectors.blocks():
             index.add(block.astype(np.float32, copy=False))
     except RuntimeError as error:
-        raise InputError(f"faiss cannot build this index from {count:,} passages: {_cause(error)}") from None
+        raise InputError(f"faiss cannot build this index from {counted(count, 'passage')}: {_cause(error)}") from None
 
 
 def reconstruct(index: Any, rows: np.ndarray) -> np.ndarray:

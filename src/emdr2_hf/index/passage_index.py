@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from emdr2_hf._files import StrPath, current, link, reading, staged
+from emdr2_hf._words import counted
 from emdr2_hf.data.tables import as_dataset, no_progress_bars, read_table, write_tables
 from emdr2_hf.errors import IndexMismatchError, InputError, require_count
 from emdr2_hf.hub.folders import local_folder
@@ -46,7 +47,7 @@ class PassageIndex:
     def __repr__(self) -> str:
         manifest = self._manifest
         kind = f"{manifest.factory}, recall {manifest.recall:.2f}" if manifest.factory else f"exact, {manifest.dtype}"
-        return f"PassageIndex({manifest.count:,} passages, width {manifest.width}, {kind})"
+        return f"PassageIndex({counted(manifest.count, 'passage')}, width {manifest.width}, {kind})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PassageIndex":
         return self  # an index never changes, so copies of a model share it

@@ -11,6 +11,7 @@ from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from transformers import AutoConfig, AutoModel, AutoModelForSeq2SeqLM, AutoModelForTextEncoding, AutoTokenizer
 
+from emdr2_hf._words import counted
 from emdr2_hf.errors import InputError
 from emdr2_hf.hub.folders import require_folder_or_repository
 from emdr2_hf.modeling.generation import token_settings
@@ -133,7 +134,9 @@ def _load_weights(auto: Any, name: str, **options: Any) -> Any:
     finally:
         transformers.logging.set_verbosity(verbosity)
     if missing := sorted(report["missing_keys"]):
-        raise InputError(f"{name} lacks {len(missing)} weights of a {type(model).__name__}, such as {missing[0]}.")
+        raise InputError(
+            f"{name} lacks {counted(len(missing), 'weight')} of a {type(model).__name__}, such as {missing[0]}."
+        )
     model._weight_conversions = []  # or save_pretrained would undo the renaming of keys
     model.config.name_or_path = ""  # it would be saved, and a local path is nobody else's business
     return model

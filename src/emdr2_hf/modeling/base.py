@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from transformers import AutoTokenizer, PreTrainedModel
 
 from emdr2_hf._files import StrPath, current, read_json, reading, staged
+from emdr2_hf._words import counted
 from emdr2_hf.errors import InputError, require_count, require_known
 from emdr2_hf.hub.card import model_card, renamed
 from emdr2_hf.hub.folders import hub_options, local_folder
@@ -63,7 +64,9 @@ class EMDR2PreTrainedModel(PreTrainedModel):
                     require_known("setting", key, cls.config_class.settings)
             raise
         if missing := sorted(report["missing_keys"]):
-            raise InputError(f"{source} lacks {len(missing)} weights of an {cls.__name__}, such as {missing[0]}.")
+            raise InputError(
+                f"{source} lacks {counted(len(missing), 'weight')} of an {cls.__name__}, such as {missing[0]}."
+            )
         model._add_adapters(ranks)
         model._load_extras(folder)
         model.name_or_path = os.fspath(source)

@@ -7,12 +7,13 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from torch import Tensor
 
+from emdr2_hf._words import counted
 from emdr2_hf.data.splitting import split_documents
 from emdr2_hf.errors import require_known
 from emdr2_hf.modeling.base import require_tokenizer
 from emdr2_hf.modeling.processing import retriever_passage_tokens
+from emdr2_hf.modeling.reader_inputs import reader_tokens
 from emdr2_hf.outputs import Passage
 
 SPLITS = ("auto", "never")
@@ -81,20 +82,24 @@ def truncations(passages: pa.Table, encoders: list[Gauge], titled_only: bool = F
     for gauge in encoders if len(passages) else []:
         counts = sampled_counts(passages, gauge)
         if cut := sum(count > gauge.limit for count in counts):
-            share = f"{cut:,}" if len(counts) == len(passages) else f"About {cut * len(passages) // len(counts):,}"
+            about = "" if len(counts) == len(passages) else "About "
+            share = counted(cut * len(passages) // len(counts), "passage exceeds", "passages exceed")
             remedy = "Shorten their titles." if titled_only else 'Use split="auto" to keep it.'
-            problems.append(f"{share} passages exceed the {gauge.name}'s {gauge.limit} tokens, and lose text. {remedy}")
+            problems.append(f"{about}{share} the {gauge.name}'s {gauge.limit} tokens, so text is lost. {remedy}")
     return problems
 
 
-def report_cut(groups: list[list[Passage]], attention_mask: Tensor, limit: int) -> None:
-    """Warn of the caller's passages that fill the reader's input. Neighbours are meant to fill it."""
-    full = (attention_mask.sum(-1) >= limit).tolist()
-    pairs = (pair for row in zip(groups, full, strict=True) for pair in zip(*row, strict=False))
-    if cut := {(p.title, p.text) for p, fills in pairs if fills and not any(p._neighbors)}:
+def report_cut(reader: Any, questions: list[str], groups: list[list[Passage]]) -> None:
+    """Warn of the caller's passages that fill the reader's input alone. With neighbours they are meant to."""
+    encoder, limit = require_tokenizer(reader._text), reader.config.reader_max_length
+    cut = set()
+    for question, group in zip(questions, groups, strict=True):
+        (rows,) = reader_tokens(encoder, reader.config, [question], [group], neighbors=False)
+        cut |= {(p.title, p.text) for p, row in zip(group, rows, strict=True) if len(row["input_ids"]) >= limit}
+    if cut:
         warnings.warn(
-            f"{len(cut):,} of the given passages fill the reader's {limit} tokens, and any more text is cut off. "
-            'index_passages with split="auto" would split them.',
+            f"{counted(len(cut), 'given passage fills', 'given passages fill')} the reader's {limit} tokens, and any "
+            'more text is cut off. index_passages with split="auto" splits long passages.',
             stacklevel=3,
         )
 
@@ -105,4 +110,5 @@ def report_long_answers(reader: Any, answers: list[str]) -> None:
         require_tokenizer(reader._text)(text_target=answers) if answers else [],
     )
     if cut := sum(len(row["input_ids"]) > limit for row in rows):
-        warnings.warn(f"{cut:,} answers exceed max_answer_length, {limit} tokens, and are cut off.", stacklevel=3)
+        share = counted(cut, "answer exceeds", "answers exceed")
+        warnings.warn(f"{share} max_answer_length, {limit} tokens, and the rest is cut off.", stacklevel=3)

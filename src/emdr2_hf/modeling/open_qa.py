@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
 from emdr2_hf._files import StrPath
+from emdr2_hf._words import counted
 from emdr2_hf.components.objectives import ObjectiveInput, objectives
 from emdr2_hf.errors import InputError, require_count
 from emdr2_hf.modeling.answers import make_answers
@@ -124,12 +125,12 @@ class EMDR2ForOpenQA(IndexedModel):
         groups = [self._most_probable(group, mass) for group in self._gather(texts, top_k, passages, where)[0]]
         size = max(1, _PASSAGES_AT_ONCE // max(map(len, groups))) if batch_size is None else batch_size
         require_count("batch_size", size)
+        if passages is not None:  # those of an index were reported when it was built
+            report_cut(self.reader, texts, groups)
         answers = []
         for start in range(0, len(texts), size):
             part = groups[start : start + size]
             batch = self._on_device(self.reader._inputs(texts[start : start + size], part))
-            if passages is not None:  # those of an index were reported when it was built
-                report_cut(part, batch["attention_mask"], self.config.reader_max_length)
             log_prior = self._log_prior(given_scores(part), batch["attention_mask"])
             decoded = self.reader._decode(batch["input_ids"], batch["attention_mask"], log_prior, **options)
             answers += make_answers(decoded, part, self.reader.tokenizer, floor)
@@ -155,7 +156,7 @@ class EMDR2ForOpenQA(IndexedModel):
         scored = answers is not None and not all(group[0] is NO_PASSAGE for group in groups)
         batch = self._reader_batch(texts, groups, answers, scored)
         if passages is not None:
-            report_cut(groups, batch["attention_mask"], self.config.reader_max_length)
+            report_cut(self.reader, texts, groups)
         if not scored:
             return batch | self._on_device({"passage_scores": given_scores(groups)})
         return batch | self.retriever.prepare(texts, groups) | self._lexical_inputs(hits)
@@ -275,7 +276,7 @@ class EMDR2ForOpenQA(IndexedModel):
         top_k = self.config.top_k if top_k is None else top_k
         depths = list(top_k) if isinstance(top_k, Iterable) and not isinstance(top_k, str) else [top_k] * questions
         if len(depths) != questions:
-            raise InputError(f"Got {questions} questions but {len(depths)} values of top_k.")
+            raise InputError(f"Got {counted(questions, 'question')} but {counted(len(depths), 'value')} of top_k.")
         for depth in depths:
             require_top_k(depth)
         return [int(depth) for depth in depths]

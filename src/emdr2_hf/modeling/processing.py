@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from emdr2_hf._words import counted
 from emdr2_hf.data.cells import as_text
 from emdr2_hf.data.limits import require_question_length
 from emdr2_hf.data.passages import clean_passage
@@ -71,7 +72,7 @@ def passage_groups(passages: Sequence[Any], questions: int) -> list[list[Passage
     if not groups or not all(groups):
         raise InputError("Every question needs at least one passage.")
     if len(groups) != questions:
-        raise InputError(f"Got {questions} questions but {len(groups)} lists of passages.")
+        raise InputError(f"Got {counted(questions, 'question')} but {counted(len(groups), 'list')} of passages.")
     return groups
 
 

@@ -12,6 +12,7 @@ from torch.nn import functional
 from transformers import AutoModelForSeq2SeqLM, GenerationConfig
 
 from emdr2_hf._files import StrPath, reading
+from emdr2_hf._words import counted
 from emdr2_hf.components.decoders import Decoded, decoders
 from emdr2_hf.errors import InputError
 from emdr2_hf.modeling import backbones, generation, processing
@@ -82,7 +83,7 @@ class EMDR2FiDReader(EMDR2PreTrainedModel):
         if answers is not None:
             answers = processing.text_list("answer", answers)
             if len(answers) != len(questions):
-                raise InputError(f"Got {len(questions)} questions but {len(answers)} answers.")
+                raise InputError(f"Got {counted(len(questions), 'question')} but {counted(len(answers), 'answer')}.")
             batch["labels"] = self._labels(answers)
         return self._on_device(batch)
 

@@ -15,6 +15,7 @@ from torch.nn import functional
 from transformers import initialization
 
 from emdr2_hf._files import StrPath
+from emdr2_hf._words import counted
 from emdr2_hf.components.poolers import poolers
 from emdr2_hf.errors import InputError
 from emdr2_hf.index.build import PassageEncoder
@@ -131,7 +132,9 @@ class EMDR2Retriever(EMDR2PreTrainedModel):
         limit = self.config.retriever_max_length
         if cut := sum(len(row["input_ids"]) >= limit for row in tokens):
             warnings.warn(
-                f"{cut:,} questions fill the retriever's {limit} tokens, and any more are cut off.", stacklevel=2
+                f"{counted(cut, 'question fills', 'questions fill')} the retriever's {limit} tokens, "
+                "and any more are cut off.",
+                stacklevel=2,
             )
         return self._embed_tokens(self.question_tower, require_tokenizer(self._question_text), tokens)
 

@@ -7,6 +7,7 @@ import numpy as np
 import psutil
 import torch
 
+from emdr2_hf._words import counted
 from emdr2_hf.index.corpus import Corpus
 from emdr2_hf.index.resources import available_ram, size_text
 from emdr2_hf.modeling.lengths import sampled_counts
@@ -22,10 +23,14 @@ _QUESTION_TOKENS = 16
 def announce(inputs: Inputs, corpus: Corpus | None, task: Task, plan: Plan) -> None:
     args, model, ranks = inputs.args, inputs.model, task.ranks
     device = ranks.accelerator.device
-    index = f" and {len(corpus):,} passages" if corpus else ""
-    reading = f", {model.config.top_k} passages each, {plan.refreshes(args)} index refreshes" if args.reads else ""
+    index = f" and {counted(len(corpus), 'passage')}" if corpus else ""
+    reading = ""
+    if args.reads:
+        refreshes = counted(plan.refreshes(args), "index refresh", "index refreshes")
+        reading = f", {counted(model.config.top_k, 'passage')} each, {refreshes}"
     ranks.print(
-        f"Training on {len(task.examples):,} examples{index}: {plan.steps:,} steps of {args.batch_size}{reading}, "
+        f"Training on {counted(len(task.examples), 'example')}{index}: "
+        f"{counted(plan.steps, 'step')} of {args.batch_size}{reading}, "
         f"on {ranks.count} x {device.type}."
     )
     needs = memory_needs(inputs, corpus, ranks.count)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from emdr2_hf._words import counted
 from emdr2_hf.errors import InputError
 from emdr2_hf.training.arguments import TrainingArguments
 from emdr2_hf.training.ranks import Ranks
@@ -60,8 +61,9 @@ class CollapseWatch:
         if (share := sum(count for _, count in top) / counts.total()) >= _COLLAPSED:
             self._warned = True
             self._ranks.warn(
-                f"Retrieval has collapsed: {len(top)} passages make up {share:.0%} of the hits for the last "
-                f"{len(self._recent)} questions. Lower --retriever-learning-rate, refresh more often, or start from "
+                f"Retrieval has collapsed: {counted(len(top), 'passage makes', 'passages make')} up {share:.0%} "
+                f"of the hits for the last {len(self._recent)} questions. Lower --retriever-learning-rate, "
+                "refresh more often, or start from "
                 "a pre-trained retriever (emdr2 pretrain ict)."
             )
 

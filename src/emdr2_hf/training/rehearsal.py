@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from emdr2_hf._words import counted
 from emdr2_hf.data.columns import column_pairs
 from emdr2_hf.data.passages import load_passages
 from emdr2_hf.data.questions import load_questions
@@ -41,14 +42,15 @@ def check_run(args: TrainingArguments, settings: dict[str, Any]) -> None:
     found = [str(w.message) for w in caught if w.category is UserWarning] + problems(
         inputs.questions, corpus, inputs.model
     )
-    counts = [f"{len(rows):,} {name} questions" for name, rows in inputs.questions.items()]
-    print(f"Read {', '.join([f'{len(corpus):,} passages', *counts] if corpus else counts)}.")
+    counts = [counted(len(rows), f"{name} question") for name, rows in inputs.questions.items()]
+    print(f"Read {', '.join([counted(len(corpus), 'passage'), *counts] if corpus else counts)}.")
     print("\n".join(f"- {problem}" for problem in found) if found else "Found no problems.")
     if "train" in inputs.questions and (corpus or not inputs.args.trains_retriever):
         set_trainable(inputs.model.to(ranks.accelerator.device), inputs.args)
         plan = Plan.make(inputs.args, len(inputs.questions["train"]), len(corpus or ()), inputs.model.config.top_k)
         print(
-            f"The run has {plan.steps:,} steps of {args.batch_size} and {plan.refreshes(inputs.args)} index refreshes."
+            f"The run has {counted(plan.steps, 'step')} of {args.batch_size} and "
+            f"{counted(plan.refreshes(inputs.args), 'index refresh', 'index refreshes')}."
         )
         print(f"Memory: {describe_memory(memory_needs(inputs, corpus, 1))}.")
         with autocast(inputs.model.device, precision):

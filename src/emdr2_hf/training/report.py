@@ -8,6 +8,7 @@ import torch
 from huggingface_hub import EvalResult
 
 from emdr2_hf._files import write_json
+from emdr2_hf._words import counted
 from emdr2_hf.evaluation.display import score_table
 from emdr2_hf.hub.card import as_code, model_card
 from emdr2_hf.training.arguments import TrainingArguments
@@ -41,7 +42,7 @@ def summary(results: Results, metric: str) -> str:
     if not results.scores:
         return "No questions were scored, so it is unknown whether training helped: give --eval-questions."
     parts = [
-        score_table(f"{results.questions[name]:,} {name} questions", rows) for name, rows in results.scores.items()
+        score_table(counted(results.questions[name], f"{name} question"), rows) for name, rows in results.scores.items()
     ]
     if "eval" in results.scores and results.best_step:
         parts.append(
@@ -116,11 +117,13 @@ def _facts(
     if args.reads:
         facts["Objective"] = f"`{config.objective}`, prior weight {config.prior_weight:g}"
         facts["Passages per question"] = config.top_k
-        facts["Index refresh"] = f"every {results.refresh_steps} steps" if results.refresh_steps else "none in training"
+        facts["Index refresh"] = (
+            f"every {counted(results.refresh_steps, 'step')}" if results.refresh_steps else "none in training"
+        )
     dropout = "on" if args.dropout else "off"
     return facts | {
         "Retrieval": "dense and BM25" if config.lexical else f"dense, temperature {config.retriever_temperature:g}",
-        "Steps": f"{results.steps:,} of {args.batch_size} examples; dropout {dropout}; seed {args.seed}",
+        "Steps": f"{results.steps:,} of {counted(args.batch_size, 'example')}; dropout {dropout}; seed {args.seed}",
         "Learning rates": ", ".join(f"{p} {args.peak_rate(p):g}" for p in ("retriever", "reader")[: 1 + args.reads]),
         "Frozen": ", ".join(args.freeze or ["nothing"]),
         "Hardware": f"{processes} x {hardware}" + (f", {torch.get_num_threads()} threads" if hardware == "CPU" else ""),

@@ -11,6 +11,7 @@ from datasets import Dataset
 from torch import Tensor
 from torch.nn import functional
 
+from emdr2_hf._words import counted
 from emdr2_hf.data.cells import required_text
 from emdr2_hf.data.questions import clean_contexts
 from emdr2_hf.data.records import read_records
@@ -99,5 +100,7 @@ def load_labelled(path: str, ranks: Ranks) -> Dataset:
 
     dataset = build_dataset(path, rows())
     if skipped:
-        ranks.warn(f"{path}: skipped {skipped:,} questions that have no positive passage.")
+        ranks.warn(
+            f"{path}: skipped {counted(skipped, 'question that has', 'questions that have')} no positive passage."
+        )
     return dataset
