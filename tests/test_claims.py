@@ -36,11 +36,15 @@ def test_the_task_has_sentences_and_only_questions_that_one_answers(squad, tmp_p
     assert {row["question"] for row in dev} == set(tiny.ASKED[6:])
 
 
-def test_later_rows_show_paired_differences():
-    first, second = [1] * 50 + [0] * 50, [1] * 40 + [0] * 60
-    text = claims_report.tables({"Claim": {"a": {"EM": first, "recall@1": first}, "b": {"EM": second}}})
-    # Wilson's interval of 50 in 100, and -0.1 +- 1.984 x 0.3015 / 10.
-    assert text.splitlines()[2:] == ["| a | 50.0 (40.4 to 59.6) |", "| b | 40.0 (-16.0 to -4.0) |"]
+def test_other_rows_show_paired_differences_from_the_reference():
+    half, fewer = [1] * 50 + [0] * 50, [1] * 40 + [0] * 60
+    rows = {"b": {"EM": fewer}, "a": {"EM": half, "F1": [0.25, 0.75] * 50}}
+    text = claims_report.tables([claims_report.Claim("Claim", rows, "a")])
+    # -0.1 +- 1.984 x 0.3015 / 10; Wilson's interval of 50 in 100; 0.5 +- 1.984 x 0.2513 / 10.
+    assert text.splitlines()[2:] == [
+        "| b | 40.0 (-16.0 to -4.0) |  |",
+        "| **a** | 50.0 (40.4 to 59.6) | 50.0 (45.0 to 55.0) |",
+    ]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

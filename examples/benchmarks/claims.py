@@ -10,13 +10,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from claims_report import Scores, plot, tables
+from claims_report import Claim, Scores, plot, tables
 from emdr2_hf import EMDR2ForOpenQA, load_questions
 from emdr2_hf.cli.main import main as emdr2
 from emdr2_hf.evaluation.analysis import per_question
 from emdr2_hf.evaluation.display import metric_title
 from emdr2_hf.evaluation.files import write_whole
-from emdr2_hf.evaluation.scoring import RECALL_DEPTHS, predict
+from emdr2_hf.evaluation.scoring import predict
 from emdr2_hf.modeling.devices import pick_device
 from measure import hardware
 from sentence_task import write_task
@@ -32,14 +32,18 @@ RUNS = {
     "no-refresh": "--refresh-steps 0",
     "no-prior": "--prior-weight 0",
 }
-# The runs that each claim compares. The others are measured against the first.
+# Each claim's runs by label, and the label of the one that the others are measured against.
 CLAIMS = {
-    "Retrieval and joint training": {"EMDR2": "emdr2", "FiD, frozen retriever": "fid", "closed-book": "closed-book"},
-    "Objective": {name: name for name in ("emdr2", "emdr2_token", "distillation", "uniform")},
-    "Stage of the retriever": {"joint training": "emdr2", "MSS": "mss", "ICT": "ict", "raw": "raw"},
-    "Index refresh": {"with": "emdr2", "without": "no-refresh"},
-    "prior_weight": {"1": "emdr2", "0": "no-prior"},
+    "Retrieval and joint training": (
+        {"closed-book": "closed-book", "FiD, frozen retriever": "fid", "EMDR2": "emdr2"},
+        "EMDR2",
+    ),
+    "Objective": ({name: name for name in ("emdr2", "emdr2_token", "distillation", "uniform")}, "emdr2"),
+    "Stage of the retriever": ({"raw": "raw", "ICT": "ict", "MSS": "mss", "joint training": "emdr2"}, "MSS"),
+    "Index refresh": ({"with": "emdr2", "without": "no-refresh"}, "with"),
+    "prior_weight": ({"1": "emdr2", "0": "no-prior"}, "1"),
 }
+RECALL_DEPTHS = (1, 5)
 
 
 class Study:
@@ -122,9 +126,13 @@ def main(argv: list[str] | None = None) -> None:
     for name in RUNS:
         study.train(name)
         scores[name] = study.score(name, 0 if name == "closed-book" else flags.top_k)
-    claims = {title: {label: scores[name] for label, name in runs.items()} for title, runs in CLAIMS.items()}
-    depths = [flags.top_k, *sorted(set(flags.sweep_k) - {flags.top_k})]
-    claims["Passages read"] = {f"K = {k}": {m: study.score("emdr2", k)[m] for m in ("EM", "F1")} for k in depths}
+    claims = [
+        Claim(title, {label: scores[name] for label, name in runs.items()}, reference)
+        for title, (runs, reference) in CLAIMS.items()
+    ]
+    swept = {f"K = {k}": study.score("emdr2", k) for k in sorted({flags.top_k, *flags.sweep_k})}
+    answers = {label: {name: row[name] for name in ("EM", "F1")} for label, row in swept.items()}
+    claims.append(Claim("Passages read", answers, f"K = {flags.top_k}"))
     print(f"\n{hardware(pick_device())}; " + ", ".join(f"{name} {size:,}" for name, size in sizes.items()) + "\n")
     print(tables(claims))
     plot(claims, flags.output_dir / "claims.png")

@@ -1,5 +1,6 @@
 """The tables and the plot of claims.py, from each question's scores."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
@@ -7,50 +8,61 @@ from emdr2_hf.evaluation.uncertainty import interval, paired
 from measure import table
 
 Scores = dict[str, list[float]]  # by metric
-Claims = dict[str, dict[str, Scores]]  # by title and row; the first row is the one that the others are compared with
-SHOWN = ("EM", "recall@1", "recall@5")
+_MARKERS = {"EM": "o", "F1": "D", "recall@1": "s", "recall@5": "^"}
 
 
-def shared_metrics(rows: dict[str, Scores]) -> list[str]:
-    """Those that at least two rows have."""
-    return [name for name in SHOWN if sum(name in scores for scores in rows.values()) > 1]
+@dataclass(frozen=True)
+class Claim:
+    """`reference` labels the row that the others are compared with."""
 
+    title: str
+    rows: dict[str, Scores]
+    reference: str
 
-def tables(claims: Claims) -> str:
-    """The first row has 95% intervals of its scores, and the others of their paired differences from it."""
+    @property
+    def metrics(self) -> list[str]:
+        return [name for name in _MARKERS if name in self.rows[self.reference]]
 
-    def cell(scores: Scores, first: Scores, name: str) -> str:
-        if name not in scores:
+    def cell(self, label: str, name: str) -> str:
+        """A score with its 95% interval in the reference row, and with that of its paired difference in the others."""
+        values, binary = self.rows[label].get(name), name != "F1"
+        if values is None:
             return ""
-        if scores is first:
-            spread = "{:.1f} to {:.1f}".format(*(100 * end for end in interval(scores[name], binary=True)))
+        if label == self.reference:
+            spread = "{:.1f} to {:.1f}".format(*(100 * end for end in interval(values, binary)))
         else:
-            gap = paired(scores[name], first[name], binary=True)["interval"]
+            gap = paired(values, self.rows[self.reference][name], binary)["interval"]
             spread = "{:+.1f} to {:+.1f}".format(*(100 * end for end in gap))
-        return f"{100 * fmean(scores[name]):.1f} ({spread})"
-
-    parts = []
-    for title, rows in claims.items():
-        names, first = shared_metrics(rows), next(iter(rows.values()))
-        lines = [[label, *(cell(scores, first, name) for name in names)] for label, scores in rows.items()]
-        parts.append(table([title, *names], lines))
-    return "\n".join(parts)
+        return f"{100 * fmean(values):.1f} ({spread})"
 
 
-def plot(claims: Claims, path: Path) -> None:
+def tables(claims: list[Claim]) -> str:
+    """In Markdown, with the reference's label in bold."""
+
+    def line(claim: Claim, label: str) -> list[str]:
+        return [f"**{label}**" if label == claim.reference else label, *(claim.cell(label, m) for m in claim.metrics)]
+
+    return "\n".join(table([c.title, *c.metrics], [line(c, label) for label in c.rows]) for c in claims)
+
+
+def plot(claims: list[Claim], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure, legend = Figure(figsize=(11, 5), layout="constrained"), {}
-    for axes, (title, rows) in zip(figure.subplots(2, 3).flat, claims.items(), strict=True):
-        for name in shared_metrics(rows):
-            number = SHOWN.index(name)
-            for place, scores in enumerate(rows.values()):
+    figure, legend = Figure(figsize=(11, 5.5), layout="constrained"), {}
+    for axes, claim in zip(figure.subplots(2, 3).flat, claims, strict=True):
+        for slot, name in enumerate(claim.metrics):
+            color, shift = f"C{list(_MARKERS).index(name)}", 0.17 * (slot - (len(claim.metrics) - 1) / 2)
+            for place, scores in enumerate(claim.rows.values()):
                 if name in scores:
-                    height, ends = place + 0.2 * (number - 1), interval(scores[name], binary=True)
-                    axes.hlines(height, 100 * ends[0], 100 * ends[1], color=f"C{number}")
-                    (legend[name],) = axes.plot(100 * fmean(scores[name]), height, "os^"[number], color=f"C{number}")
-        axes.set(title=title, xlim=(0, 100), yticks=range(len(rows)), yticklabels=rows, ylim=(len(rows) - 0.5, -0.5))
+                    low, high = interval(scores[name], name != "F1")
+                    axes.hlines(place + shift, 100 * low, 100 * high, color=color)
+                    mean = 100 * fmean(scores[name])
+                    (legend[name],) = axes.plot(mean, place + shift, _MARKERS[name], color=color, markersize=4)
+        count = len(claim.rows)
+        axes.set(
+            title=claim.title, xlim=(0, 100), yticks=range(count), yticklabels=claim.rows, ylim=(count - 0.5, -0.5)
+        )
         axes.grid(axis="x", color="0.9")
-    labels = [f"{name}, % with 95% interval" for name in legend]
-    figure.legend(legend.values(), labels, loc="outside lower center", ncols=3, frameon=False)
+    title = "% of dev questions, with 95% intervals"
+    figure.legend(legend.values(), legend, title=title, loc="outside lower center", ncols=4, frameon=False)
     figure.savefig(path, dpi=100)
