@@ -27,9 +27,9 @@ def require_known(kind: str, name: object, known: Iterable[str]) -> None:
         raise InputError(f"Unknown {kind} {name!r}.{hint} Known: {', '.join(names)}.")
 
 
-def import_extra(module: str, extra: str) -> Any:
-    """Import an optional dependency, or say how to get it."""
+def import_extra(module: str, extra: str, user: str = "This") -> Any:
+    """Import an optional dependency, or say how to get it. `user` is what needs it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise InputError(f"This needs {module}: install emdr2_hf with its {extra!r} extra. ({error})") from error
+        raise InputError(f"{user} needs {module}: install emdr2_hf with its {extra!r} extra. ({error})") from error

@@ -1,9 +1,12 @@
 import json
+import sys
 
 import pytest
 
 import tiny
 from emdr2_hf import EMDR2ForOpenQA, PassageIndex
+from emdr2_hf.index.resources import size_text
+from emdr2_hf.training.rehearsal import _duration
 
 
 @pytest.fixture
@@ -75,6 +78,18 @@ def test_check_and_training_report_the_same_problems(emdr2, backbones, train, fi
         assert problem in checked
         assert problem in trained
     assert "Memory: about" in checked and "process: roughly" in checked
+
+
+def test_small_estimates_get_small_units():
+    assert list(map(_duration, (2.2, 61, 610, 9000))) == ["2 s", "61 s", "10 min", "2.5 h"]
+    assert list(map(size_text, (32_256, 10_800_000, 1.6e9))) == ["32.3 kB", "10.8 MB", "1.6 GB"]
+
+
+def test_a_missing_extra_names_the_file_that_needs_it(emdr2, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pypdf", None)
+    (tmp_path / "travel.pdf").write_bytes(b"%PDF-1.4")
+    printed = emdr2("check", "--passages", tmp_path, status=2)
+    assert "travel.pdf needs pypdf: install emdr2_hf with its 'pdf' extra" in printed.out + printed.err
 
 
 @pytest.mark.parametrize("kind", ["passages", "questions"])

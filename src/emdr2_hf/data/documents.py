@@ -56,7 +56,7 @@ def _html(path: Path) -> tuple[str, str]:
 
 
 def _pdf(path: Path) -> tuple[str, str]:
-    pypdf = import_extra("pypdf", "pdf")
+    pypdf = import_extra("pypdf", "pdf", f"Reading {path}")
     try:
         reader = pypdf.PdfReader(io.BytesIO(b"".join(blocks(path))))
         pages, size = [], 0
