@@ -1,11 +1,13 @@
 import math
 import signal
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import tiny
 from emdr2_hf import EMDR2ForOpenQA
+from emdr2_hf.training.guards import CollapseWatch
 from emdr2_hf.training.tasks.reading import QuestionAnswering
 from processes import Child
 from runs import at_step, results, weights
@@ -64,6 +66,16 @@ def test_one_non_finite_step_is_skipped(train, tmp_path, monkeypatch):
 def test_collapse_is_warned_of(train, tmp_path):
     same = tiny.write_rows(tmp_path / "same.jsonl", [{"question": "Where?", "answers": ["wood"]}] * 12)
     assert "Retrieval has collapsed" in train(f"--train-questions {same} --freeze question_tower passage_tower").err
+
+
+@pytest.mark.parametrize(("favourites", "warnings"), [(8, 1), (40, 0)])
+def test_a_collapse_whose_favourites_change_at_each_refresh_is_warned_of(favourites, warnings):
+    said = []
+    watch = CollapseWatch(288, SimpleNamespace(warn=said.append))
+    for question in range(288):
+        first = 100 * (question // 96)
+        watch.note([[first + (4 * question + k) % favourites for k in range(4)]], 1200)
+    assert len(said) == warnings
 
 
 def test_no_gain_is_warned_of_and_keeps_the_first_model(train, files, tmp_path, model):

@@ -13,7 +13,7 @@ from emdr2_hf.training.arguments import TrainingArguments
 from emdr2_hf.training.ranks import Ranks
 
 _PASSAGES_PER_PASS = 32
-_WINDOW, _SMALLEST_WINDOW = 128, 12  # questions
+_WINDOW, _SMALLEST_WINDOW = 64, 12  # questions; few, since a collapsed retriever's favourites move as it trains
 _COLLAPSED = 0.9
 
 
@@ -63,8 +63,7 @@ class CollapseWatch:
             self._ranks.warn(
                 f"Retrieval has collapsed: {counted(len(top), 'passage makes', 'passages make')} up {share:.0%} "
                 f"of the hits for the last {len(self._recent)} questions. Lower --retriever-learning-rate, "
-                "refresh more often, or start from "
-                "a pre-trained retriever (emdr2 pretrain ict)."
+                "refresh more often, or start from a pre-trained retriever (emdr2 pretrain ict)."
             )
 
 
