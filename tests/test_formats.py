@@ -11,7 +11,7 @@ from emdr2_hf.modeling import configuration
 from emdr2_hf.training import checkpoints
 from processes import ROOT
 from runs import logged
-from tiny import ASKED
+from tiny import ASKED, GOLD
 
 FORMATS = ROOT / "tests/formats"
 
@@ -36,14 +36,31 @@ def test_every_version_has_an_example(module, file):
     assert found == set(range(1, module.FORMAT_VERSION + 1))
 
 
-@pytest.mark.parametrize("index", [None, "hnsw"])
-def test_a_model_gives_the_answer_that_it_gave(frozen, index):
-    folder, expected = frozen[0], frozen[1]["answer"]
-    answer = EMDR2ForOpenQA.from_pretrained(folder / "model", index=index and folder / index).answer(ASKED[0])
+def assert_same_answer(model, expected):
+    answer = model.answer(ASKED[0])
     assert (answer.text, answer.score) == (expected["answer"], pytest.approx(expected["score"], abs=1e-3))
     for passage, then in zip(answer.passages, expected["passages"], strict=True):
         assert (passage.id, passage.text, passage.metadata) == (then["id"], then["text"], then["metadata"])
         assert passage.score == pytest.approx(then["score"], abs=1e-3)
+
+
+@pytest.mark.parametrize("index", [None, "hnsw"])
+def test_a_model_gives_the_answer_that_it_gave(frozen, index):
+    folder, expected = frozen
+    model = EMDR2ForOpenQA.from_pretrained(folder / "model", index=index and folder / index)
+    assert_same_answer(model, expected["answer"])
+
+
+@pytest.mark.parametrize("name", ["bm25", "lora", "towers"])
+def test_each_kind_of_model_gives_its_answer_and_losses_also_after_a_save_in_place(name, tmp_path):
+    folder = shutil.copytree(FORMATS / "1" / name, tmp_path / name)
+    expected = json.loads((FORMATS / "1/variants.json").read_text())[name]
+    for _ in range(2):
+        model = EMDR2ForOpenQA.from_pretrained(folder)
+        assert_same_answer(model, expected["answer"])
+        output = model(**model.prepare(ASKED[:3], GOLD[:3]))
+        assert [output.reader_loss.item(), output.retriever_loss.item()] == pytest.approx(expected["losses"], rel=1e-4)
+        model.save_pretrained(folder)
 
 
 def test_a_checkpoint_resumes_to_the_losses_that_it_gave(frozen, emdr2, monkeypatch):
