@@ -12,7 +12,8 @@ ROOT = Path(__file__).parent.parent
 
 
 def environment(**changes):
-    return os.environ | {"PYTHONPATH": str(ROOT / "tests"), "OMP_NUM_THREADS": "1"} | changes
+    path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+    return os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"} | changes
 
 
 def run_python(code, *arguments, status=0, **variables):

@@ -6,7 +6,6 @@ from dataclasses import fields
 from typing import Any, ClassVar
 
 from transformers import AutoConfig, PreTrainedConfig
-from transformers.configuration_utils import SubConfigSpec
 
 from emdr2_hf._files import require_format
 from emdr2_hf.components.decoders import decoders
@@ -22,6 +21,7 @@ MAX_TOP_K = 10_000
 
 class _Config(PreTrainedConfig):
     settings: ClassVar[tuple[str, ...]] = ()  # the keywords that from_backbones takes
+    _default_backbones: ClassVar[dict[str, str]] = {}  # model types; a backbone without one may be None
 
     format_version: int = FORMAT_VERSION
 
@@ -30,14 +30,22 @@ class _Config(PreTrainedConfig):
         # A parent resets the attention implementation of its sub-configs, which makes a model that already uses
         # one of them ignore its padding mask. So the parent is shown copies.
         live = {key: sub for key in self.sub_configs if isinstance(sub := getattr(self, key), PreTrainedConfig)}
-        for key, sub in live.items():
-            setattr(self, key, copy.deepcopy(sub))
+        for key in self.sub_configs:
+            setattr(self, key, copy.deepcopy(live[key]) if key in live else self._sub_config(key))
         forwarded = {key: kwargs.pop(key) for key in self.settings if key in kwargs}
         super().__post_init__(**kwargs)
         for key, value in ({} if "attn_implementation" in kwargs else live).items():
             setattr(self, key, value)
         for key, value in forwarded.items():
             setattr(self, key, value)
+
+    def _sub_config(self, key: str) -> PreTrainedConfig | None:
+        """A part's config from its saved values, or its default."""
+        kind, values = self.sub_configs[key], copy.deepcopy(getattr(self, key) or {})
+        if kind is not AutoConfig:
+            return kind(**values)
+        model_type = values.pop("model_type", self._default_backbones.get(key))
+        return model_type and AutoConfig.for_model(model_type, **values)
 
     def _check(self) -> None:
         """Raise InputError for a setting that cannot work."""
@@ -55,10 +63,8 @@ class EMDR2RetrieverConfig(_Config):
 
     model_type = "emdr2_retriever"
     base_config_key = "retriever"
-    sub_configs_defaults: ClassVar[dict[str, SubConfigSpec]] = {
-        "question_encoder": SubConfigSpec(AutoConfig, "bert"),
-        "passage_encoder": SubConfigSpec(AutoConfig, "bert", optional=True),
-    }
+    sub_configs: ClassVar[dict[str, Any]] = {"question_encoder": AutoConfig, "passage_encoder": AutoConfig}
+    _default_backbones: ClassVar[dict[str, str]] = {"question_encoder": "bert"}
     settings = (
         "shared_towers",
         "pooling",
@@ -114,7 +120,8 @@ class EMDR2FiDReaderConfig(_Config):
 
     model_type = "emdr2_fid_reader"
     base_config_key = "reader"
-    sub_configs_defaults: ClassVar[dict[str, SubConfigSpec]] = {"seq2seq": SubConfigSpec(AutoConfig, "t5")}
+    sub_configs: ClassVar[dict[str, Any]] = {"seq2seq": AutoConfig}
+    _default_backbones: ClassVar[dict[str, str]] = {"seq2seq": "t5"}
     settings = (
         "reader_template",
         "closed_book_template",
@@ -155,10 +162,7 @@ class EMDR2Config(_Config):
     """Settings of `EMDR2ForOpenQA`. The retriever's and the reader's can be read and set here too."""
 
     model_type = "emdr2"
-    sub_configs_defaults: ClassVar[dict[str, SubConfigSpec]] = {
-        "retriever": SubConfigSpec(EMDR2RetrieverConfig),
-        "reader": SubConfigSpec(EMDR2FiDReaderConfig),
-    }
+    sub_configs: ClassVar[dict[str, Any]] = {"retriever": EMDR2RetrieverConfig, "reader": EMDR2FiDReaderConfig}
     _own = ("top_k", "objective", "passage_mass", "min_score", "neighbor_padding", "neighbors_in_likelihoods")
     settings = tuple(dict.fromkeys((*_own, *EMDR2RetrieverConfig.settings, *EMDR2FiDReaderConfig.settings)))
 

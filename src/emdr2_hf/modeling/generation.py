@@ -12,6 +12,7 @@ from emdr2_hf.components.decoders import Decoded, DecodingInput
 from emdr2_hf.errors import InputError
 from emdr2_hf.modeling.evidence import Evidence, token_log_probs
 from emdr2_hf.modeling.processing import IGNORED_LABEL
+from emdr2_hf.modeling.stock_engine import CACHE
 
 _TOKEN_SETTINGS = ("decoder_start_token_id", "bos_token_id", "eos_token_id", "pad_token_id", "forced_bos_token_id")
 _SCORED_AT_ONCE = 8
@@ -82,7 +83,7 @@ class Generation:
         model = self._engine.model
         start = torch.full((rows, 1), start_token(model.generation_config), device=self._evidence.states.device)
         # The mask says that the start token, which for T5 is also the padding token, is not padding.
-        inputs = {"attention_mask": torch.ones_like(start), "cache": cache}
+        inputs = {"attention_mask": torch.ones_like(start), CACHE: cache}
         return _Decoder(model, step).generate(start, **self._options, **inputs)
 
     def _labels(self, ids: Any, rows: int) -> Tensor:
@@ -105,12 +106,12 @@ class _Decoder(PreTrainedModel, GenerationMixin):
         self._step = step
 
     def forward(
-        self, input_ids: Tensor, cache: Any = None, attention_mask: Any = None, **_: Any
+        self, input_ids: Tensor, attention_mask: Any = None, cache: Any = None, past_key_values: Any = None, **_: Any
     ) -> CausalLMOutputWithPast:
-        return CausalLMOutputWithPast(logits=self._step(input_ids, cache), cache=cache)
+        return CausalLMOutputWithPast(logits=self._step(input_ids, cache), **{CACHE: cache})
 
-    def prepare_inputs_for_generation(self, input_ids: Tensor, cache: Any = None, **kwargs: Any) -> dict[str, Any]:
-        return {"input_ids": input_ids[:, cache.get_seq_length() :], "cache": cache}
+    def prepare_inputs_for_generation(self, input_ids: Tensor, **kwargs: Any) -> dict[str, Any]:
+        return {"input_ids": input_ids[:, kwargs[CACHE].get_seq_length() :], "cache": kwargs[CACHE]}
 
 
 class _CachePerPassage(DynamicCache):

@@ -1,5 +1,6 @@
 """Running any seq2seq model of transformers through its own forward pass."""
 
+import inspect
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -8,13 +9,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from transformers import DynamicCache, EncoderDecoderCache
+from transformers import DynamicCache, EncoderDecoderCache, GenerationMixin
 from transformers.modeling_outputs import BaseModelOutput
 
 from emdr2_hf.modeling.dropout import cheap_dropout
 
 Encoder = Callable[[dict[str, Tensor]], Tensor]
 Observer = Callable[[Tensor], None]
+# transformers renamed this keyword between the releases that we support.
+CACHE = (
+    "cache"
+    if "cache" in inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
+    else "past_key_values"
+)
 
 
 class StockEngine:
@@ -54,8 +61,8 @@ class StockEngine:
                 encoder_outputs=BaseModelOutput(last_hidden_state=states),
                 attention_mask=mask.expand(-1, -1, ids.shape[1], -1),
                 decoder_input_ids=ids,
-                cache=cache,
                 use_cache=cache is not None,
+                **{CACHE: cache},
             ).logits
         return logits
 
