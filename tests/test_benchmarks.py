@@ -22,7 +22,7 @@ def flags(backbone, files):
 
 def test_the_baseline_computes_our_loss(make_model, backbone):
     ours, plain = Ours(make_model(prior_weight=0.0)), Plain(backbone("minilm"), backbone("flan"))
-    example = ASKED[0], ours.model.retrieve(ASKED[0], 6), GOLD[0]
+    example = ASKED[:3], ours.model.retrieve(ASKED[:3], 6), GOLD[:3]
     torch.testing.assert_close(ours.loss(*example), plain.loss(*example))
 
 

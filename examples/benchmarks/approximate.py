@@ -30,7 +30,7 @@ def main(argv: list[str] | None = None) -> None:
         return lambda question: reader.answer(question, passage_mass=mass)
 
     plain = Plain(flags.retriever, flags.reader).to(flags.device).eval()
-    timed = {"plain": lambda question: plain.answer(question, model.retrieve(question))}
+    timed = {"plain": lambda question: plain.answer([question], [model.retrieve(question)])}
     timed |= {f"passage_mass={mass}": answerer(model, mass) for mass in masses}
     if flags.int8:
         from torchao.quantization import Int8DynamicActivationInt8WeightConfig, Int8WeightOnlyConfig, quantize_

@@ -38,9 +38,10 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--top-k", type=int, default=50)
     flags = parser.parse_args(argv)
     flags.device = torch.device("cpu")
-    ours, row = Ours(indexed_model(flags, prior_weight=0.0)), load_questions(flags.questions)[0]
-    question, gold, passages = row["question"], row["answers"][0], ours.model.retrieve(row["question"], flags.top_k)
-    ours.train().loss(question, passages[:2], gold).backward()  # a warm-up
+    ours, row = Ours(indexed_model(flags, prior_weight=0.0)), load_questions(flags.questions)[:1]
+    question, gold = row["question"], row["answers"][0][:1]
+    passages = ours.model.retrieve(question, flags.top_k)
+    ours.train().loss(question, [passages[0][:2]], gold).backward()  # a warm-up
     rate = best_rate()
     print(f"{hardware()}; a large product runs at {rate:.0f} GFLOP/s\n")
     show("Training step", lambda: ours.train().loss(question, passages, gold).backward(), rate)

@@ -1,7 +1,7 @@
 """Time and memory of a training step and of an answer: a plain implementation, RAG and this package, in turns.
 
-Each turn is a new question, with the same retrieved passages for all. A step is forward and backward in fp32 with
-dropout, then AdamW at a rate of 0, which keeps the weights equal.
+Each turn is a new batch of questions, with the same retrieved passages and the same precision for all. A step is
+forward and backward with dropout, then AdamW at a rate of 0, which keeps the weights equal.
 
 Before each turn, freed memory goes back to the system, so that the turn's needs show. Getting it again takes time that
 a running loop does not spend. With --loop, each contender takes its questions in a row after an untimed one, and only
@@ -25,14 +25,17 @@ Costs = dict[tuple[str, str, int], list[Cost]]  # by task, contender and K
 PAIR = ("plain", "ours")
 
 
-def step(contender: Any, optimizer: torch.optim.Optimizer, *example: Any) -> None:
-    contender.train().loss(*example).backward()
+def step(contender: Any, optimizer: torch.optim.Optimizer, precision: torch.autocast, *example: Any) -> None:
+    with precision:
+        loss = contender.train().loss(*example)
+    loss.backward()
     optimizer.step()
     optimizer.zero_grad()
 
 
-def answer(contender: Any, question: str, passages: Any, _gold: str) -> str:
-    return contender.eval().answer(question, passages)
+def answer(contender: Any, precision: torch.autocast, questions: list[str], groups: Any, _gold: Any) -> list[str]:
+    with precision:
+        return contender.eval().answer(questions, groups)
 
 
 def run(flags: argparse.Namespace) -> Costs:
@@ -49,11 +52,14 @@ def run(flags: argparse.Namespace) -> Costs:
         ("step", "ours"): functools.partial(step, ours, own),
         ("step", "ours, low_memory"): functools.partial(step, Ours(model, low_memory=True), own),
     }
+    precision = torch.autocast(flags.device.type, torch.bfloat16, enabled=flags.precision == "bf16")
+    work = {key: functools.partial(job, precision) for key, job in work.items()}
     work = {key: job for key, job in work.items() if key[0] in flags.tasks and (flags.peers or key[1] in PAIR)}
     rows = load_questions(flags.questions)
 
-    def example(row: int, k: int) -> tuple[Any, ...]:
-        return rows[row]["question"], model.retrieve(rows[row]["question"], k), rows[row]["answers"][0]
+    def example(turn: int, k: int) -> tuple[Any, ...]:
+        batch = rows[[turn * flags.batch_size + n for n in range(flags.batch_size)]]
+        return batch["question"], model.retrieve(batch["question"], k), [gold[0] for gold in batch["answers"]]
 
     for warm_up in work.values():
         warm_up(*example(-1, 2))
@@ -71,7 +77,7 @@ def run(flags: argparse.Namespace) -> Costs:
             cost = measure(job, flags.device, fresh_memory=turn < 0 or not flags.loop)
             if turn >= 0:
                 costs[*key, k].append(cost)
-                print(f"K = {k}, {' by '.join(key)}: {cost.seconds:.2f} s", flush=True)
+                print(f"K = {k}, {' by '.join(key)}: {cost.seconds:.3g} s", flush=True)
             added[key] = max(added[key], cost.added_bytes)
         per_passage |= {key: size / k for key, size in added.items()}
     return dict(costs)
@@ -99,12 +105,13 @@ def report(costs: Costs, depths: list[int], panels: list[Any]) -> None:
             if (task, name, k) not in costs:
                 return "does not fit"
             own, baseline = value(costs[task, name, k]), costs.get((task, "plain", k))
-            return f"{own:.2f}" + (f" ({value(baseline) / own:.1f}x)" if baseline and own and name != "plain" else "")
+            return f"{own:.3g}" + (f" ({value(baseline) / own:.1f}x)" if baseline and own and name != "plain" else "")
 
         names = dict.fromkeys(name for kind, name, _ in costs if kind == task)
         print(table([title, *(f"K = {k}" for k in depths)], [[n, *(cell(n, k) for k in depths)] for n in names]))
     pairs = [zip(*(costs.get(("answer", name, k), []) for name in PAIR), strict=False) for k in depths]
-    if same := [plain.result == ours.result for pair in pairs for plain, ours in pair]:
+    texts = (zip(plain.result, ours.result, strict=True) for pair in pairs for plain, ours in pair)
+    if same := [plain == ours for batch in texts for plain, ours in batch]:
         print(f"{sum(same)} of {len(same)} answers equal the plain implementation's.")
 
 
@@ -125,13 +132,15 @@ def main(argv: list[str] | None = None) -> None:
     parser = model_parser(__doc__)
     parser.add_argument("--top-k", nargs="+", type=int, default=[8, 20, 50, 100])
     parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--batch-size", type=int, default=1, help="questions per turn")
+    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--tasks", nargs="+", choices=["step", "answer"], default=["step", "answer"])
     parser.add_argument("--no-peers", dest="peers", action="store_false", help="leave out RAG and low_memory")
     parser.add_argument("--loop", action="store_true", help="time a running loop, which reuses its memory")
     parser.add_argument("--plot", type=Path, help="image to write; needs matplotlib")
     flags = parser.parse_args(argv)
     costs = run(flags)
-    print(f"\n{hardware(flags.device)}; questions per cell: {flags.turns}\n")
+    print(f"\n{hardware(flags.device)}, {flags.precision}; per cell, {flags.turns} x {flags.batch_size} questions\n")
     panels = [panel for panel in PANELS if panel[1] in flags.tasks and not (flags.loop and panel[2] is gigabytes)]
     report(costs, sorted(flags.top_k), panels)
     if flags.plot:
