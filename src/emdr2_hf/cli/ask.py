@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from emdr2_hf.cli.loading import add_model_flags, load_model, running
+from emdr2_hf.cli.loading import add_model_flags, load_model, placed
 from emdr2_hf.evaluation.display import answer_text
 from emdr2_hf.modeling.processing import text_list
 
@@ -18,7 +18,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> None:
     questions = text_list("question", flags.questions)
     options = {} if flags.num_beams is None else {"num_beams": flags.num_beams}
-    with running(load_model(flags), flags) as model:
-        answers = model.answer(questions, **options)
+    answers = placed(load_model(flags), flags).answer(questions, **options)
     for question, answer in zip(questions, answers, strict=True):
         print(json.dumps(answer.to_dict(), ensure_ascii=False) if flags.json else answer_text(question, answer))

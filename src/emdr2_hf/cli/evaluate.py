@@ -6,7 +6,7 @@ from pathlib import Path
 
 from datasets import Dataset
 
-from emdr2_hf.cli.loading import add_columns_flag, add_model_flags, load_model, running
+from emdr2_hf.cli.loading import add_columns_flag, add_model_flags, load_model, placed
 from emdr2_hf.data.columns import column_pairs
 from emdr2_hf.data.questions import load_questions
 from emdr2_hf.errors import InputError, require_count
@@ -87,9 +87,8 @@ def _searches(flags: argparse.Namespace, questions: Dataset) -> bool:
 
 
 def _predict(model: EMDR2ForOpenQA, flags: argparse.Namespace, questions: Dataset) -> list[Prediction]:
-    with running(model, flags):
-        retrieval = model._retrieval() if model.config.top_k and _searches(flags, questions) else None
-        return predict(model, retrieval, questions, max([*flags.recall_at, *flags.sweep_k]))
+    retrieval = model._retrieval() if model.config.top_k and _searches(flags, questions) else None
+    return predict(placed(model, flags), retrieval, questions, max([*flags.recall_at, *flags.sweep_k]))
 
 
 def _study(flags: argparse.Namespace, questions: Dataset) -> tuple[Runs, dict[int, list[Prediction]]]:
@@ -110,14 +109,11 @@ def _study(flags: argparse.Namespace, questions: Dataset) -> tuple[Runs, dict[in
     if flags.save_retrieval:
         files.write_retrieval(flags.save_retrieval, questions, own, model.retriever._temperature)
     ranked, runs = [prediction.ranked for prediction in own], {flags.model: own} | keywords
-    with running(model, flags):
-        sweep = {
-            k: own if k == model.config.top_k else read_ranked(model, questions, ranked, k)
-            for k in sorted(flags.sweep_k)
-        }
+    sweep = {
+        k: own if k == model.config.top_k else read_ranked(model, questions, ranked, k) for k in sorted(flags.sweep_k)
+    }
     if untrained is not None:
         if model.index is not None:
-            with running(untrained, flags):
-                baselines.index_alike(untrained, model)
+            baselines.index_alike(placed(untrained, flags), model)
         runs["untrained"] = _predict(untrained, flags, questions)
     return runs, sweep

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from emdr2_hf.cli.loading import add_columns_flag, add_device_flags, running
+from emdr2_hf.cli.loading import add_columns_flag, add_device_flags, placed
 from emdr2_hf.cli.options import add_flags, given, setting_fields
 from emdr2_hf.data.columns import column_pairs
 from emdr2_hf.data.passages import load_passages
@@ -45,8 +45,9 @@ def run(flags: argparse.Namespace) -> None:
     else:
         model = EMDR2ForOpenQA.from_backbones(flags.retriever, flags.reader, **settings)
     kind = {name: getattr(flags, name) for name in ("split", "dtype", "factory", "search_parameters", "backend")}
-    with running(model, flags):
-        index = model.index_passages(passages, path=folder if flags.index_only else folder / INDEX_FOLDER, **kind)
+    index = placed(model, flags).index_passages(
+        passages, path=folder if flags.index_only else folder / INDEX_FOLDER, **kind
+    )
     if not flags.index_only:
         model.save_pretrained(folder, with_index=False)  # the index is already in place
     print(f"Saved {index} to {folder}")

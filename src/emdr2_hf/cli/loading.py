@@ -1,11 +1,9 @@
 """The flags, shared by several commands, that say how to open a saved model."""
 
 import argparse
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from emdr2_hf.cli.options import add_flags, given, setting_fields
-from emdr2_hf.modeling.devices import PRECISIONS, autocast, pick_device, pick_precision
+from emdr2_hf.modeling.devices import PRECISIONS, pick_device
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
 
 _ANSWER_SETTINGS = setting_fields(
@@ -15,7 +13,11 @@ _ANSWER_SETTINGS = setting_fields(
 
 def add_device_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:1 or mps (default: auto)")
-    parser.add_argument("--precision", default="auto", choices=PRECISIONS, help="auto is bf16 on a GPU that has it")
+    parser.add_argument(
+        "--precision",
+        choices=PRECISIONS,
+        help="default: the model's own, else auto, which is bf16 where the hardware has it",
+    )
 
 
 def add_columns_flag(parser: argparse.ArgumentParser, kind: str) -> None:
@@ -31,12 +33,9 @@ def add_model_flags(parser: argparse.ArgumentParser, optional: bool = False) -> 
     add_flags(parser.add_argument_group("model settings (default: as saved)"), _ANSWER_SETTINGS)
 
 
-@contextmanager
-def running(model: EMDR2ForOpenQA, flags: argparse.Namespace) -> Iterator[EMDR2ForOpenQA]:
+def placed(model: EMDR2ForOpenQA, flags: argparse.Namespace) -> EMDR2ForOpenQA:
     """The model on the device, and in the precision, that the flags ask for."""
-    device = pick_device(flags.device)
-    with autocast(device, pick_precision(device, flags.precision)):
-        yield model.to(device)
+    return model._run_on(pick_device(flags.device), flags.precision)
 
 
 def load_model(flags: argparse.Namespace, own_index: bool = True) -> EMDR2ForOpenQA:

@@ -17,7 +17,8 @@ _CONFIG_FIELDS = {f.name: f for config in (*EMDR2Config.sub_configs.values(), EM
 
 
 def setting_fields(names: Iterable[str] = EMDR2Config.settings) -> list[Field[Any]]:
-    return [_CONFIG_FIELDS[name] for name in names]
+    """All but `precision`: that flag says how one command computes, and is not saved."""
+    return [_CONFIG_FIELDS[name] for name in names if name != "precision"]
 
 
 def add_flags(parser: Any, options: Iterable[Field[Any]], defaults: dict[str, Any] | None = None) -> None:

@@ -2,9 +2,8 @@
 
 import argparse
 
-from emdr2_hf.cli.loading import add_model_flags, load_model, running
+from emdr2_hf.cli.loading import add_model_flags, load_model, placed
 from emdr2_hf.errors import import_extra
-from emdr2_hf.outputs import Answer
 from emdr2_hf.serving.page import serve
 
 
@@ -18,11 +17,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> None:
     import_extra("gradio", "serve")
-    model = load_model(flags)
-
-    def answer(question: str, top_k: int) -> Answer:
-        with running(model, flags):  # the precision holds for one thread, and requests come in others
-            return model.answer(question, top_k)
-
-    answer("Does it work?", model.config.top_k)  # a missing index or device shows now, and not on the page
-    serve(answer, model.config.top_k, flags.host, flags.port)
+    model = placed(load_model(flags), flags)
+    model.answer("Does it work?")  # a missing index shows now, and not on the page
+    serve(model.answer, model.config.top_k, flags.host, flags.port)

@@ -1,5 +1,8 @@
 """BM25 keyword scores, by bm25s."""
 
+import importlib
+import sys
+import threading
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,20 +13,32 @@ from emdr2_hf.errors import require_known
 
 # A word of two or more characters, or a single digit or CJK character.
 _TOKEN = r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]{2,}|\d"
+_IMPORTING = threading.Lock()
 
 
 def require_language(language: str) -> None:
     require_known("lexical_language", language, ["none", *Stemmer.algorithms()])
 
 
+def _import_bm25s() -> Any:
+    """bm25s starts JAX if it can import it, for a search that we do not use. JAX then takes 75% of a GPU's memory."""
+    with _IMPORTING:
+        earlier = sys.modules.get("jax.lax")
+        sys.modules["jax.lax"] = None  # type: ignore[assignment]
+        try:
+            return importlib.import_module("bm25s")
+        finally:
+            del sys.modules["jax.lax"]
+            if earlier:
+                sys.modules["jax.lax"] = earlier
+
+
 class BM25:
     """Lucene's BM25 with k1 = 0.9 and b = 0.4, as is usual for passages, after stemming and without stop words."""
 
     def __init__(self, texts: Iterable[str], language: str) -> None:
-        import bm25s  # it takes a second to import
-
-        self._bm25s, self._language = bm25s, language
-        self._index = bm25s.BM25(k1=0.9, b=0.4)
+        self._bm25s, self._language = _import_bm25s(), language
+        self._index = self._bm25s.BM25(k1=0.9, b=0.4)
         self._index.index(self._tokenize(texts, return_ids=True), show_progress=False)
 
     def scores(self, question: str) -> np.ndarray:

@@ -5,7 +5,7 @@ import os
 import tempfile
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,6 +21,7 @@ from emdr2_hf.hub.folders import hub_options, local_folder
 from emdr2_hf.hub.upload import create_repository, upload
 from emdr2_hf.hub.vetting import require_self_contained
 from emdr2_hf.modeling.backbones import LOADING_OPTIONS
+from emdr2_hf.modeling.devices import autocast, without_gradients
 from emdr2_hf.modeling.fingerprint import weights_digest
 from emdr2_hf.modeling.lora import add_lora
 from emdr2_hf.modeling.processing import TextEncoder
@@ -35,6 +36,7 @@ class EMDR2PreTrainedModel(PreTrainedModel):
     _supports_sdpa = True
     _keys_to_ignore_on_load_missing = (r"mixture$",)  # a dense model can be loaded as a hybrid one
     _loaded_card: tuple[str, str] | None = None  # its text, and the digest of the weights
+    _run_precision: str | None = None  # a command's, which is not saved
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: StrPath, *args: Any, **kwargs: Any) -> Any:
@@ -174,6 +176,22 @@ class EMDR2PreTrainedModel(PreTrainedModel):
     def _on_device(self, batch: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         return {name: tensor.to(self.device) for name, tensor in batch.items()}
 
+    def _computing(self) -> AbstractContextManager[Any]:
+        """The context of every pass through a backbone."""
+        return autocast(self.device, self._run_precision or self.config.precision)
+
+    def _run_on(self, device: torch.device, precision: str | None) -> Self:
+        """Move to a command's device. It computes in `precision`, else in the model's own, else in "auto"."""
+        if precision == "fp16":
+            warnings.warn(
+                "T5 overflows in fp16, which gives empty answers and NaN losses. Use bf16 or fp32.", stacklevel=2
+            )
+        for part in self.modules():
+            if isinstance(part, EMDR2PreTrainedModel):
+                part._run_precision = precision or self.config.precision or "auto"
+        self.to(device)
+        return self
+
     @contextmanager
     def _inference(self) -> Iterator[None]:
         """No gradients and no dropout, whatever mode the model is in."""
@@ -181,7 +199,7 @@ class EMDR2PreTrainedModel(PreTrainedModel):
         try:
             for module in training:
                 module.training = False
-            with torch.no_grad():
+            with without_gradients():
                 yield
         finally:
             for module in training:

@@ -79,6 +79,7 @@ class EMDR2RetrieverConfig(_Config):
         "lexical_language",
         "retriever_lora_rank",
         "low_memory",
+        "precision",
     )
 
     question_encoder: Any = None
@@ -96,6 +97,7 @@ class EMDR2RetrieverConfig(_Config):
     lexical_language: str = "english"
     retriever_lora_rank: int = 0
     low_memory: bool = False
+    precision: str | None = None
     base_models: list[str] | None = None
     passage_tower_digest: str | None = None  # of the weights as saved, for a model that is cast while loading
 
@@ -132,6 +134,7 @@ class EMDR2FiDReaderConfig(_Config):
         "reader_lora_rank",
         "fast_path",
         "low_memory",
+        "precision",
     )
 
     seq2seq: Any = None
@@ -144,6 +147,7 @@ class EMDR2FiDReaderConfig(_Config):
     reader_lora_rank: int = 0
     fast_path: bool = True
     low_memory: bool = False
+    precision: str | None = None
     base_models: list[str] | None = None
     untied_head: bool = False  # T5's own config always claims a tied head, even for Flan-T5 and mT5
 

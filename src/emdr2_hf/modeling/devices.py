@@ -1,7 +1,7 @@
 """Choosing a device and a precision."""
 
-import warnings
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -20,21 +20,45 @@ def pick_device(name: str = "auto") -> torch.device:
         device = torch.device(name)
     except RuntimeError:
         raise InputError(f"Unknown device {name!r}. Use auto, cpu, cuda, cuda:1 or mps.") from None
-    if device.type != "cpu" and (present is None or present.type != device.type):
+    if device.type != "cpu" and (
+        present is None or present.type != device.type or (device.index or 0) >= torch.accelerator.device_count()
+    ):
         raise InputError(f"The device {name} is not available to this installation of torch.")
     return device
 
 
 def pick_precision(device: torch.device, name: str = "auto") -> str:
-    """For "auto": bf16 on a CUDA device that has it, else fp32. Most CPUs only emulate bf16, far more slowly."""
+    """For "auto": bf16 where the hardware has it, else fp32. Emulated bf16 is far slower than fp32."""
     require_known("precision", name, PRECISIONS)
-    if name == "fp16":
-        warnings.warn("T5 overflows in fp16, which gives empty answers and NaN losses. Use bf16 or fp32.", stacklevel=2)
     if name != "auto":
         return name
-    return "bf16" if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
+    if device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512":
+        features = torch.cpu.get_capabilities()
+        return "bf16" if features.get("avx512_bf16") or features.get("amx_bf16") else "fp32"
+    return "fp32"
 
 
-def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
-    """Compute in the precision, leaving the weights as they are."""
-    return torch.autocast(device.type, dtype=_DTYPES.get(precision), enabled=precision in _DTYPES)
+def autocast(device: torch.device, precision: str | None) -> AbstractContextManager[Any]:
+    """Compute in the precision, leaving the weights as they are. None leaves it to the caller's own autocast."""
+    if precision is None:
+        return nullcontext()
+    dtype = _DTYPES.get(pick_precision(device, precision))
+    return torch.autocast(device.type, dtype=dtype, enabled=dtype is not None)
+
+
+@contextmanager
+def without_gradients() -> Iterator[None]:
+    """`torch.no_grad` for use inside autocast.
+
+    Autocast keeps the weights that it has cast. Some releases of torch reuse those of a pass without gradients in
+    the next pass, whose gradient then never reaches the weights.
+    """
+    recording = torch.is_grad_enabled()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        if recording:
+            torch.clear_autocast_cache()

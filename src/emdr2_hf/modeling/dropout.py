@@ -2,6 +2,8 @@
 
 A mask is drawn 16 bits per element from a fast generator that torch's own generator seeds, so `torch.manual_seed`
 and activation recomputation work as usual. The rate is rounded to a multiple of 1/65,536.
+
+Attention with dropout is written out on Apple's GPUs too, where torch's fused form raises unless it records gradients.
 """
 
 from collections.abc import Callable
@@ -16,6 +18,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 _LEVELS = 2**16
+_DEVICES = ("cpu", "mps")
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
@@ -77,13 +80,17 @@ def attention(
     is_causal: bool = False,
     *,
     scale: float | None = None,
-    **options: Any,
+    enable_gqa: bool = False,
 ) -> Tensor:
     """A replacement for `torch.nn.functional.scaled_dot_product_attention`."""
-    if not (dropout_p and query.is_cpu) or is_causal or any(options.values()):
+    if not dropout_p or query.device.type not in _DEVICES:
         return functional.scaled_dot_product_attention(
-            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, **options
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
+    if enable_gqa:
+        key, value = (heads.repeat_interleave(query.shape[-3] // heads.shape[-3], -3) for heads in (key, value))
+    if is_causal:
+        attn_mask = query.new_ones(query.shape[-2], key.shape[-2], dtype=torch.bool).tril()
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     scores = (query if scale == 1 else query * scale) @ key.transpose(-1, -2)
     if attn_mask is not None:
@@ -111,4 +118,4 @@ class _CheapDropout(TorchFunctionMode):
 
 def cheap_dropout(module: nn.Module, device: torch.device) -> AbstractContextManager[Any]:
     """A context in which a stock module uses this dropout. It affects the calling thread alone."""
-    return _CheapDropout() if module.training and device.type == "cpu" else nullcontext()
+    return _CheapDropout() if module.training and device.type in _DEVICES else nullcontext()

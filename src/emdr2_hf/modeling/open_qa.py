@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Self, overload
 
@@ -16,6 +17,7 @@ from emdr2_hf.components.objectives import ObjectiveInput, objectives
 from emdr2_hf.errors import InputError, require_count
 from emdr2_hf.modeling.answers import make_answers
 from emdr2_hf.modeling.configuration import EMDR2Config, require_mass, require_min_score, require_top_k
+from emdr2_hf.modeling.devices import without_gradients
 from emdr2_hf.modeling.evidence import token_log_probs
 from emdr2_hf.modeling.indexed import IndexedModel
 from emdr2_hf.modeling.lengths import Gauge, gauges, report_cut, report_long_answers
@@ -184,23 +186,28 @@ class EMDR2ForOpenQA(IndexedModel):
         log_prior = self._retrieval_log_probs(attention_mask, passage_scores, retriever_inputs)
         if labels is None:
             raise InputError("forward needs labels: give prepare() the answers. To answer, call generate or answer.")
-        evidence = self.reader._encode(input_ids, attention_mask, log_prior)
         ids, answer_mask = self.reader._decoder_inputs(labels), labels != IGNORED_LABEL
         tokens = answer_mask.sum() if num_answer_tokens is None else num_answer_tokens
+        trains_reader = "passage_likelihoods_with_grad" in objective.needs
+        judges = bool(retriever_inputs) or trains_reader
 
         logits = likelihoods = attention = None
-        reader_loss = retriever_loss = log_prior.new_zeros(())
-        trains_reader = "passage_likelihoods_with_grad" in objective.needs
-        if retriever_inputs or trains_reader:
-            if trains_reader or "passage_likelihoods" in objective.needs:
-                with torch.set_grad_enabled(trains_reader and torch.is_grad_enabled()):
+        with self.reader._computing():
+            evidence = self.reader._encode(input_ids, attention_mask, log_prior)
+            if trains_reader or (judges and "passage_likelihoods" in objective.needs):
+                with nullcontext() if trains_reader else without_gradients():
                     alone = evidence
                     if single_input_ids is not None:
                         alone = self.reader._encode(single_input_ids, single_attention_mask, None)
                     likelihoods = alone.passage_log_likelihoods(ids, labels)
-            if "attention_logits" in objective.needs:
+            if judges and "attention_logits" in objective.needs:
                 with self.reader._inference():
                     attention = evidence.attention_logits(ids[:, :1])
+            if "fused_loss" in objective.needs:
+                logits = evidence.logits(ids)
+
+        reader_loss = retriever_loss = log_prior.new_zeros(())
+        if judges:
             batch = ObjectiveInput(
                 retrieval_log_probs=log_prior,
                 passage_mask=attention_mask.bool().any(-1),
@@ -211,8 +218,7 @@ class EMDR2ForOpenQA(IndexedModel):
                 _num_answer_tokens=tokens,
             )
             retriever_loss = objective.function(batch)
-        if "fused_loss" in objective.needs:
-            logits = evidence.logits(ids)
+        if logits is not None:
             reader_loss = -token_log_probs(logits, labels).sum() / tokens
         return OpenQAOutput(
             loss=reader_loss + retriever_loss,

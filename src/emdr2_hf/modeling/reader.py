@@ -104,7 +104,8 @@ class EMDR2FiDReader(EMDR2PreTrainedModel):
             if labels is None:
                 raise InputError("forward needs labels: give prepare() the answers. To answer, call generate.")
             decoder_input_ids = self._decoder_inputs(labels)
-        logits = self._encode(input_ids, attention_mask, passage_log_probs).logits(decoder_input_ids)
+        with self._computing():
+            logits = self._encode(input_ids, attention_mask, passage_log_probs).logits(decoder_input_ids)
         if labels is None:
             return ReaderOutput(logits=logits)
         return ReaderOutput(
@@ -123,7 +124,7 @@ class EMDR2FiDReader(EMDR2PreTrainedModel):
         if options.setdefault("decoding", self.config.decoding) != "fused":
             return self._decode(input_ids, attention_mask, passage_log_probs, **options).ids
         del options["decoding"]
-        with self._inference():
+        with self._computing(), self._inference():
             evidence = self._encode(input_ids, attention_mask, passage_log_probs)
             return generation.Generation(evidence, self.config.max_answer_length, options).fused()
 
@@ -160,7 +161,7 @@ class EMDR2FiDReader(EMDR2PreTrainedModel):
         **options: Any,
     ) -> Decoded:
         rule = decoders.get(self.config.decoding if decoding is None else decoding)
-        with self._inference():
+        with self._computing(), self._inference():
             evidence = self._encode(input_ids, attention_mask, log_prior)
             absent = torch.tensor(evidence.lengths, device=evidence.bias.device) == 0
             prior = torch.zeros_like(absent) if log_prior is None else log_prior.to(absent.device)

@@ -191,7 +191,8 @@ class EMDR2Retriever(EMDR2PreTrainedModel):
         inputs = {name: tensor.flatten(0, -2) for name, tensor in given.items() if tensor is not None}
         lengths, width = mask_lengths(inputs["attention_mask"]), tower.config.hidden_size
         encode = functools.partial(self._embed_chunk, tower)
-        vectors = encode_in_chunks(encode, inputs, lengths, width, self.config.low_memory)
+        with self._computing():
+            vectors = encode_in_chunks(encode, inputs, lengths, width, self.config.low_memory)
         absent = torch.zeros(width, device=inputs["input_ids"].device)
         return torch.stack([vectors.get(row, absent) for row in range(len(lengths))]).view(*shape, -1)
 

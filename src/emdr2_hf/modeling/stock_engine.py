@@ -56,7 +56,7 @@ class StockEngine:
             states, bias = states.repeat_interleave(beams, 0), bias.repeat_interleave(beams, 0)
         # transformers adds a four-dimensional mask to the attention logits as it is.
         mask = bias.to(states.dtype).clamp(min=torch.finfo(states.dtype).min)[:, None, None]
-        with _WatchCrossAttention(observe) if observe else nullcontext():
+        with cheap_dropout(self.model, ids.device), _WatchCrossAttention(observe) if observe else nullcontext():
             logits: Tensor = self.model(
                 encoder_outputs=BaseModelOutput(last_hidden_state=states),
                 attention_mask=mask.expand(-1, -1, ids.shape[1], -1),

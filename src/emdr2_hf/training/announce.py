@@ -10,6 +10,7 @@ import torch
 from emdr2_hf._words import counted
 from emdr2_hf.index.corpus import Corpus
 from emdr2_hf.index.resources import available_ram, size_text
+from emdr2_hf.modeling.devices import pick_precision
 from emdr2_hf.modeling.lengths import sampled_counts
 from emdr2_hf.training.checks import problems
 from emdr2_hf.training.guards import memory_estimate
@@ -31,7 +32,7 @@ def announce(inputs: Inputs, corpus: Corpus | None, task: Task, plan: Plan) -> N
     ranks.print(
         f"Training on {counted(len(task.examples), 'example')}{index}: "
         f"{counted(plan.steps, 'step')} of {args.batch_size}{reading}, "
-        f"on {ranks.count} x {device.type}."
+        f"on {ranks.count} x {device.type} in {pick_precision(device, model._run_precision)}."
     )
     needs = memory_needs(inputs, corpus, ranks.count)
     ranks.print(f"Memory per process: {describe_memory(needs)}.")

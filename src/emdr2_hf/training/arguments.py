@@ -74,7 +74,10 @@ class TrainingArguments:
     keep_checkpoints: int = _option(2, "how many of the latest to keep, besides the best", free=True)
     timeout: int = _option(1800, "seconds that processes wait to connect or to sum gradients", free=True)
     log_with: list[str] | None = _option(None, "Accelerate trackers, such as tensorboard or wandb", free=True)
-    precision: str = _option("auto", f"{', '.join(PRECISIONS)}; auto is bf16 on a GPU that has it", free=True)
+    device: str = _option("auto", "auto, cpu, cuda, cuda:1 or mps", free=True)
+    precision: str | None = _option(
+        None, f"{', '.join(PRECISIONS)} (default: Accelerate's, else the model's own, else auto)", free=True
+    )
     push_to_hub: bool = _option(False, "upload the finished model", free=True)
     hub_model_id: str | None = _option(None, "repository to upload to (default: the folder's name)", free=True)
     hub_private: bool = _option(False, "create the repository as private", free=True)
@@ -105,7 +108,7 @@ class TrainingArguments:
         if not self.epochs or max(self.warmup_ratio, self.keep_sentence, self.mask_share) > 1:
             raise InputError("epochs must be above 0, and warmup_ratio, keep_sentence and mask_share at most 1.")
         require_known("metric", self.metric, [name for name in metric_names() if self.reads or "recall" in name])
-        require_known("precision", self.precision, PRECISIONS)
+        require_known("precision", self.precision or "auto", PRECISIONS)
         require_known("split", self.split, SPLITS)
         require_known("index_dtype", self.index_dtype or DTYPES[0], DTYPES)
         for part in self.freeze or ():

@@ -173,16 +173,15 @@ class Trainer:
         assert self._refresher is not None
         accelerator, devices = self._ranks.accelerator, self._args.refresh_devices
         device = pick_device(devices[accelerator.local_process_index % len(devices)]) if devices else accelerator.device
-        self._refresher.start_from(self._workspace.snapshot(step), device)
+        self._refresher.start_from(self._workspace.snapshot(step), device, self._model._run_precision)
         self._state.snapshot_step = step
 
     def _evaluate(self, name: str, step: int | None) -> dict[str, float]:
         ranks, questions = self._ranks, self._scored[name]
         if not self._args.reads:  # such a task has an index only to be scored
             self._refresh_if_stale(self._state.step)
-        with ranks.accelerator.autocast():
-            model = self._model if self._args.reads else None
-            predictions = predict(model, self._retrieval(), questions, progress=ranks.is_main, share=ranks.map)
+        model = self._model if self._args.reads else None
+        predictions = predict(model, self._retrieval(), questions, progress=ranks.is_main, share=ranks.map)
         scores = score(predictions, questions)
         if step is not None:
             ranks.accelerator.log({f"{name}/{key}": value for key, value in scores.items()}, step=step)

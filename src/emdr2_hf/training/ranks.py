@@ -19,32 +19,57 @@ from typing import Any, TypeVar
 import torch
 from accelerate import Accelerator, InitProcessGroupKwargs
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
+from accelerate.utils import parse_flag_from_env
 from torch import distributed
 from tqdm.auto import tqdm
 
 from emdr2_hf.errors import InputError, require_known
-from emdr2_hf.modeling.devices import pick_device
+from emdr2_hf.modeling.devices import PRECISIONS, pick_device
 from emdr2_hf.training.arguments import TrainingArguments
 
 T = TypeVar("T")
+_SHARDING = {
+    "ACCELERATE_USE_DEEPSPEED": "DeepSpeed",
+    "ACCELERATE_USE_FSDP": "FSDP",
+    "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM",
+}
 
 
 class Stopped(SystemExit):
     """A signal asked the run to end. The exit status is the usual one for that signal."""
 
 
+def asked_precision(args: TrainingArguments) -> str | None:
+    """That of the flag, else that of `accelerate launch` and its config file."""
+    launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "").lower()
+    precision = args.precision or {"no": "fp32", "": None}.get(launched, launched)
+    require_known("precision", precision or "auto", PRECISIONS)
+    return precision
+
+
 def start_accelerator(
-    args: TrainingArguments, precision: str, trackers: Sequence[Any] = (), tracker_folder: Path | None = None
+    args: TrainingArguments, trackers: Sequence[Any] = (), tracker_folder: Path | None = None
 ) -> Accelerator:
     for tracker in args.log_with or ():
         require_known("tracker", tracker, LOGGER_TYPE_TO_CLASS)
         if tracker not in map(str, get_available_trackers()):
             raise InputError(f"--log-with {tracker} needs that tracker's package, which is not installed.")
-    on_cpu = pick_device().type == "cpu"
-    backend = "gloo" if on_cpu and "LOCAL_RANK" in os.environ else None  # naming one makes Accelerate expect a launcher
+    for variable, name in _SHARDING.items():
+        if parse_flag_from_env(variable):
+            raise InputError(
+                f"{name} is not supported: each process keeps the whole model. Choose multi-GPU in "
+                "`accelerate config`, and save memory with --low-memory or LoRA."
+            )
+    device, launched = pick_device(args.device), "LOCAL_RANK" in os.environ
+    if device.index is not None and device.type != "cpu":
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            raise InputError(f"Each process takes a device of its own: give --device {device.type}, not {args.device}.")
+        torch.accelerator.set_device_index(device)
+    on_cpu = device.type == "cpu"
+    backend = "gloo" if on_cpu and launched else None  # naming one makes Accelerate expect a launcher
     return Accelerator(
         cpu=on_cpu,  # without this, the processes that torchrun starts on a CPU would not connect
-        mixed_precision="no" if precision == "fp32" else precision,
+        mixed_precision="fp16" if asked_precision(args) == "fp16" else "no",  # for its scaler; the model does the rest
         log_with=[*trackers, *(args.log_with or ())] if trackers else None,
         project_dir=tracker_folder,
         kwargs_handlers=[InitProcessGroupKwargs(backend=backend, timeout=timedelta(seconds=args.timeout))],

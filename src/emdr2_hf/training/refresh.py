@@ -21,7 +21,6 @@ from emdr2_hf.index.corpus import Corpus
 from emdr2_hf.index.manifest import PASSAGES_FILE
 from emdr2_hf.index.passage_index import SCANNED_AT_ONCE, PassageIndex
 from emdr2_hf.index.vectors import append_vectors
-from emdr2_hf.modeling.devices import autocast
 from emdr2_hf.modeling.retriever import EMDR2Retriever
 from emdr2_hf.training.ranks import Ranks
 from emdr2_hf.training.sharding import ShardedSearch
@@ -39,12 +38,10 @@ class _Job:
 class Refresher:
     """All processes make the same calls. `kind` holds the options of `build_index`."""
 
-    def __init__(
-        self, corpus: Corpus, kind: dict[str, Any], workspace: Workspace, ranks: Ranks, precision: str
-    ) -> None:
+    def __init__(self, corpus: Corpus, kind: dict[str, Any], workspace: Workspace, ranks: Ranks) -> None:
         self.corpus, self.kind = corpus, kind
         self.index: PassageIndex | None = None
-        self._workspace, self._ranks, self._precision = workspace, ranks, precision
+        self._workspace, self._ranks = workspace, ranks
         self._job: _Job | None = None
 
     def adopt(self, source: PassageIndex | Path) -> None:
@@ -83,19 +80,18 @@ class Refresher:
 
         def work() -> float:
             started, file = time.monotonic(), folder / f"{self._ranks.rank}.npy"
-            with autocast(retriever.device, self._precision):
-                append_vectors(file, (len(own), encoder.width), dtype, blocks_from, BLOCK_ROWS)
+            append_vectors(file, (len(own), encoder.width), dtype, blocks_from, BLOCK_ROWS)
             return time.monotonic() - started
 
         worker = ThreadPoolExecutor(1, "emdr2-indexing")
         self._job = _Job(encoder, folder, worker.submit(work), cancelled)
         worker.shutdown(wait=False)
 
-    def start_from(self, snapshot: Path, device: torch.device) -> None:
+    def start_from(self, snapshot: Path, device: torch.device, precision: str) -> None:
         """Begin to embed with a saved retriever, so that training can go on."""
         retriever = EMDR2Retriever.from_pretrained(snapshot)
         retriever.question_encoder = retriever.passage_tower  # the other tower would only take up room
-        self.start(retriever.to(device), progress=False)
+        self.start(retriever._run_on(device, precision), progress=False)
 
     def check(self) -> None:
         """Raise the worker's error, if it has had one."""

@@ -15,14 +15,13 @@ from emdr2_hf.data.passages import load_passages
 from emdr2_hf.data.questions import load_questions
 from emdr2_hf.errors import InputError
 from emdr2_hf.index.corpus import Corpus
-from emdr2_hf.modeling.devices import autocast, pick_device, pick_precision
 from emdr2_hf.training.announce import describe_memory, memory_needs
 from emdr2_hf.training.arguments import TrainingArguments
 from emdr2_hf.training.checks import problems
 from emdr2_hf.training.inputs import Inputs, load_inputs
 from emdr2_hf.training.optimizer import set_trainable, trained_parts
 from emdr2_hf.training.plan import Plan
-from emdr2_hf.training.ranks import Ranks, start_accelerator
+from emdr2_hf.training.ranks import Ranks, asked_precision, start_accelerator
 
 _EMBEDDED, _READ, _QUESTIONS = 32, 8, 2  # how much is timed
 
@@ -30,8 +29,7 @@ _EMBEDDED, _READ, _QUESTIONS = 32, 8, 2  # how much is timed
 def check_run(args: TrainingArguments, settings: dict[str, Any]) -> None:
     if not (args.passages or args.train_questions or args.eval_questions or args.test_questions):
         raise InputError("Give --passages or questions to check.")
-    precision = pick_precision(pick_device(), args.precision)
-    ranks = Ranks(start_accelerator(args, precision))
+    ranks = Ranks(start_accelerator(args))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         try:
@@ -46,15 +44,14 @@ def check_run(args: TrainingArguments, settings: dict[str, Any]) -> None:
     print(f"Read {', '.join([counted(len(corpus), 'passage'), *counts] if corpus else counts)}.")
     print("\n".join(f"- {problem}" for problem in found) if found else "Found no problems.")
     if "train" in inputs.questions and (corpus or not inputs.args.trains_retriever):
-        set_trainable(inputs.model.to(ranks.accelerator.device), inputs.args)
+        set_trainable(inputs.model._run_on(ranks.accelerator.device, asked_precision(args)), inputs.args)
         plan = Plan.make(inputs.args, len(inputs.questions["train"]), len(corpus or ()), inputs.model.config.top_k)
         print(
             f"The run has {counted(plan.steps, 'step')} of {args.batch_size} and "
             f"{counted(plan.refreshes(inputs.args), 'index refresh', 'index refreshes')}."
         )
         print(f"Memory: {describe_memory(memory_needs(inputs, corpus, 1))}.")
-        with autocast(inputs.model.device, precision):
-            seconds = _time_estimate(inputs, corpus, plan)
+        seconds = _time_estimate(inputs, corpus, plan)
         parts = ", ".join(f"{name} {_duration(value)}" for name, value in seconds.items())
         print(f"Time on one {inputs.model.device.type} process: roughly {_duration(sum(seconds.values()))} ({parts}).")
 

@@ -11,6 +11,7 @@ from emdr2_hf._files import write_json
 from emdr2_hf._words import counted
 from emdr2_hf.evaluation.display import score_table
 from emdr2_hf.hub.card import as_code, model_card
+from emdr2_hf.modeling.devices import pick_precision
 from emdr2_hf.training.arguments import TrainingArguments
 from emdr2_hf.training.workspace import RESULTS_FILE
 
@@ -126,6 +127,7 @@ def _facts(
         "Steps": f"{results.steps:,} of {counted(args.batch_size, 'example')}; dropout {dropout}; seed {args.seed}",
         "Learning rates": ", ".join(f"{p} {args.peak_rate(p):g}" for p in ("retriever", "reader")[: 1 + args.reads]),
         "Frozen": ", ".join(args.freeze or ["nothing"]),
+        "Precision": pick_precision(device, model._run_precision),
         "Hardware": f"{processes} x {hardware}" + (f", {torch.get_num_threads()} threads" if hardware == "CPU" else ""),
     }
 

@@ -12,7 +12,7 @@ from emdr2_hf.hub.upload import create_repository, upload
 from emdr2_hf.index.corpus import Corpus
 from emdr2_hf.index.passage_index import INDEX_FOLDER
 from emdr2_hf.modeling.base import MODEL_FILES
-from emdr2_hf.modeling.devices import pick_device, pick_precision
+from emdr2_hf.modeling.devices import pick_device
 from emdr2_hf.modeling.fingerprint import weights_digest
 from emdr2_hf.training.announce import announce
 from emdr2_hf.training.arguments import TrainingArguments
@@ -21,7 +21,7 @@ from emdr2_hf.training.guards import explaining_memory_errors
 from emdr2_hf.training.inputs import Inputs, load_inputs
 from emdr2_hf.training.loop import Trainer
 from emdr2_hf.training.plan import Plan
-from emdr2_hf.training.ranks import Ranks, start_accelerator
+from emdr2_hf.training.ranks import Ranks, asked_precision, start_accelerator
 from emdr2_hf.training.refresh import Refresher
 from emdr2_hf.training.report import Results, setbacks, summary, write_report
 from emdr2_hf.training.tasks.base import Task
@@ -32,17 +32,16 @@ from emdr2_hf.training.tasks.tagging import tagged_sentences
 from emdr2_hf.training.tracking import JsonLinesTracker
 from emdr2_hf.training.workspace import Workspace
 
-_SAME_MATHEMATICS = ("low_memory", "fast_path")
+_SAME_MATHEMATICS = ("low_memory", "fast_path", "precision")
 
 
 def run_training(args: TrainingArguments, settings: dict[str, Any]) -> Results:
     """Start the run, resume it, or show its results if it has finished. `settings` override the model's config."""
     args.require_data_and_folder()
     workspace = Workspace(Path(str(args.output_dir)))
-    precision = pick_precision(pick_device(), args.precision)
     for device in args.refresh_devices or ():
         pick_device(device)
-    ranks = Ranks(start_accelerator(args, precision, [JsonLinesTracker(workspace.log)], workspace.folder / "trackers"))
+    ranks = Ranks(start_accelerator(args, [JsonLinesTracker(workspace.log)], workspace.folder / "trackers"))
     with ranks.failing_together(), workspace.claimed(ranks), explaining_memory_errors():
         inputs = load_inputs(args, settings, ranks)
         corpus = workspace.share_corpus(ranks, inputs.corpus) if inputs.has_corpus else None
@@ -55,7 +54,7 @@ def run_training(args: TrainingArguments, settings: dict[str, Any]) -> Results:
             ranks.print("This run has finished already.")
             results = Results.from_dict(finished)
         else:
-            results = _train(inputs, corpus, task, workspace, precision, name)
+            results = _train(inputs, corpus, task, workspace, name)
         ranks.print(f"\n{summary(results, args.metric)}\n\nSaved to {workspace.folder}")
         for setback in setbacks(results, args.metric):
             ranks.warn(setback)
@@ -66,14 +65,13 @@ def run_training(args: TrainingArguments, settings: dict[str, Any]) -> Results:
     return results
 
 
-def _train(
-    inputs: Inputs, corpus: Corpus | None, task: Task, workspace: Workspace, precision: str, name: str
-) -> Results:
-    args, ranks, model = inputs.args, task.ranks, inputs.model.to(task.ranks.accelerator.device)
+def _train(inputs: Inputs, corpus: Corpus | None, task: Task, workspace: Workspace, name: str) -> Results:
+    args, ranks, model = inputs.args, task.ranks, inputs.model
+    model._run_on(ranks.accelerator.device, asked_precision(args))
     scored = {key: rows for key, rows in inputs.questions.items() if key != "train"}
     refresher = None
     if corpus is not None and (args.reads or scored):
-        refresher = Refresher(corpus, inputs.index_kind, workspace, ranks, precision)
+        refresher = Refresher(corpus, inputs.index_kind, workspace, ranks)
         usable = inputs.index and inputs.index._manifest.kind == refresher.kind
         if inputs.index and usable and not ranks.on_main(Checkpoints(workspace).find):
             refresher.adopt(inputs.index)
@@ -81,7 +79,7 @@ def _train(
     trainer = Trainer(task, plan, scored, refresher, workspace)
     ranks.on_main(lambda: announce(inputs, corpus, task, plan))
     logged = {
-        key: value for key, value in (vars(args) | _settings(model)).items() if isinstance(value, int | float | str)
+        key: value for key, value in (_settings(model) | vars(args)).items() if isinstance(value, int | float | str)
     }
     ranks.accelerator.init_trackers("emdr2", config=logged)
     results = trainer.train()

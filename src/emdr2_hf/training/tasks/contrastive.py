@@ -34,8 +34,7 @@ class Contrastive(Task):
         questions, groups = zip(*(self.example(self.examples[row], random) for row in rows), strict=True)
         share, vectors = ranks.share(len(rows)), []
         if own := list(groups[share]):
-            with ranks.accelerator.autocast():
-                output = retriever(**retriever.prepare(questions[share], own))
+            output = retriever(**retriever.prepare(questions[share], own))
             passages = torch.cat([row[: len(g)] for row, g in zip(output.passage_embeddings, own, strict=True)])
             vectors = [output.question_embeddings, passages]
         # Every process computes the whole loss, and sends back the gradient of its own vectors alone.

@@ -48,16 +48,14 @@ class QuestionAnswering(Task):
         hits = [Hits([], [], [])] * len(examples)
         if retrieval is not None:
             queries, excluded = zip(*((example.query, example.excluded) for example in examples), strict=True)
-            with accelerator.autocast():
-                hits = retrieval.find(list(queries), [model.config.top_k] * len(examples), excluded=excluded)
+            hits = retrieval.find(list(queries), [model.config.top_k] * len(examples), excluded=excluded)
             self._collapse.note([found.rows for found in hits], len(retrieval.index))
         share, size = self.ranks.share(len(examples)), micro_batch_size(self.args, model.config.top_k)
         losses = torch.zeros(2, device=accelerator.device)
         for start in range(share.start, share.stop, size):
             part = slice(start, min(start + size, share.stop))
-            with accelerator.autocast():
-                batch = self._batch(examples[part], hits[part], retrieval)
-                output = model(**batch, num_questions=len(examples), num_answer_tokens=tokens)
+            batch = self._batch(examples[part], hits[part], retrieval)
+            output = model(**batch, num_questions=len(examples), num_answer_tokens=tokens)
             accelerator.backward(output.loss)
             losses += torch.stack([output.reader_loss, output.retriever_loss]).detach()
         return dict(zip(("reader_loss", "retriever_loss"), losses.tolist(), strict=True))
