@@ -2,6 +2,9 @@ import functools
 import os
 from pathlib import Path
 
+# Commands choose bf16 on a CPU that has it, and most tests compare in fp32. torch reads this once, so it comes first.
+os.environ["ATEN_CPU_CAPABILITY"] = "avx2"
+
 import pytest
 import torch
 from hypothesis import settings
@@ -13,6 +16,15 @@ from emdr2_hf.cli.main import main
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # the models are too small to gain from more
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="let the tests see CUDA devices; meant for tests/gpu")
+
+
+def pytest_configure(config):
+    if not config.getoption("--gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,7 @@
-"""A Hub on 127.0.0.1, with the routes that pushing and downloading use. It has no LFS and no Xet."""
+"""A Hub on 127.0.0.1, with the routes that pushing and downloading use. It has no LFS and no Xet.
+
+The token "dummy" may do anything, and "reader" may read private repositories.
+"""
 
 import base64
 import hashlib
@@ -53,20 +56,29 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        token = self.headers.get("Authorization", "").removeprefix("Bearer ")
+        writes = token == "dummy"
         if path == "/api/validate-yaml":
             return self.reply({})
         if path == "/api/repos/create":
             asked = json.loads(body)
             name = f"{asked.get('organization') or 'me'}/{asked['name']}"
-            if (name, "main") not in hub.heads:
-                hub.commit(name, {})
+            if not writes:
+                return self.reply({"error": "No right to write"}, 403 if token else 401)
+            if (name, "main") in hub.heads:  # its visibility stays as it is
+                return self.reply({"error": "You already created this model repo", "url": f"{hub.url}/{name}"}, 409)
+            hub.commit(name, {})
             if asked.get("private") or asked.get("visibility") == "private":
                 hub.private.add(name)
             return self.reply({"url": f"{hub.url}/{name}"})
         route = re.fullmatch(r"(?:/api/models)?(?:/api)?(?:/datasets)?/([^/]+/[^/]+)/?([\w-]*)/?([^/]*)/?(.*)", path)
         name, action, revision, file = route.groups() if route else ("",) * 4
-        if (name, "main") not in hub.heads or (name in hub.private and self.headers["Authorization"] != "Bearer dummy"):
+        if (name, "main") not in hub.heads or (name in hub.private and token not in ("dummy", "reader")):
             return self.reply({}, 404, X_Error_Code="RepoNotFound")
+        if action in ("auth-check", "preupload", "commit", "branch") and not writes:
+            return self.reply({"error": "No right to write"}, 403 if token else 401)
+        if action == "auth-check":
+            return self.reply({})
         if action == "branch":
             hub.heads.setdefault((name, revision), hub.heads[name, "main"])
         sha = hub.heads.get((name, revision or "main"), revision)
@@ -103,7 +115,8 @@ class _Handler(BaseHTTPRequestHandler):
         if action in ("tree", "paths-info"):
             listed = [{"type": "file", "path": p, "size": len(data), "oid": _oid(data)} for p, data in files.items()]
             return self.reply([row for row in listed if row["path"].startswith(file)])
-        return self.reply({"id": name, "sha": sha, "siblings": [{"rfilename": path} for path in files]})
+        siblings = [{"rfilename": path} for path in files]
+        return self.reply({"id": name, "sha": sha, "private": name in hub.private, "siblings": siblings})
 
 
 def _oid(data):

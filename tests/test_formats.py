@@ -16,11 +16,9 @@ from tiny import ASKED, GOLD
 FORMATS = ROOT / "tests/formats"
 
 
-@pytest.fixture(params=sorted(FORMATS.iterdir()), ids=lambda path: path.name)
-def frozen(request, tmp_path):
-    return shutil.copytree(request.param, tmp_path / "frozen"), json.loads(
-        (request.param / "expected.json").read_text()
-    )
+@pytest.fixture
+def frozen(tmp_path):
+    return shutil.copytree(FORMATS / "1", tmp_path / "frozen"), json.loads((FORMATS / "1/expected.json").read_text())
 
 
 @pytest.mark.parametrize(
@@ -51,10 +49,10 @@ def test_a_model_gives_the_answer_that_it_gave(frozen, index):
     assert_same_answer(model, expected["answer"])
 
 
-@pytest.mark.parametrize("name", ["bm25", "lora", "towers"])
+@pytest.mark.parametrize("name", ["1/bm25", "1/lora", "1/towers", "2/model"])
 def test_each_kind_of_model_gives_its_answer_and_losses_also_after_a_save_in_place(name, tmp_path):
-    folder = shutil.copytree(FORMATS / "1" / name, tmp_path / name)
-    expected = json.loads((FORMATS / "1/variants.json").read_text())[name]
+    folder = shutil.copytree(FORMATS / name, tmp_path / name)
+    expected = json.loads((FORMATS / name).with_name("variants.json").read_text())[folder.name]
     for _ in range(2):
         model = EMDR2ForOpenQA.from_pretrained(folder)
         assert_same_answer(model, expected["answer"])

@@ -70,12 +70,12 @@ def _t5(model_class=transformers.T5ForConditionalGeneration, untied=False):
     return model, tokenizer
 
 
-def _bart():
+def _bart(model_class=transformers.BartForConditionalGeneration):
     tokenizer = _bytes()
     halves = {"layers": 2, "attention_heads": 2, "ffn_dim": 32}
     shape = {f"{half}_{name}": value for half in ("encoder", "decoder") for name, value in halves.items()}
-    config = transformers.BartConfig(vocab_size=len(tokenizer), d_model=24, init_std=0.3, **shape)
-    return transformers.BartForConditionalGeneration(config), tokenizer
+    config = model_class.config_class(vocab_size=len(tokenizer), d_model=24, init_std=0.3, **shape)
+    return model_class(config), tokenizer
 
 
 BUILDERS = {
@@ -90,6 +90,7 @@ BUILDERS = {
     "flan": lambda: _t5(untied=True),
     "mt5": lambda: _t5(transformers.MT5ForConditionalGeneration, untied=True),
     "bart": _bart,
+    "pegasus": lambda: _bart(transformers.PegasusForConditionalGeneration),
 }
 
 

@@ -3,10 +3,10 @@
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
@@ -14,7 +14,10 @@ from safetensors import SafetensorError
 from emdr2_hf.errors import InputError
 
 StrPath = str | os.PathLike[str]
-_PENDING = ".pending"
+T = TypeVar("T")
+PENDING = ".pending"
+_PATIENCE = 3600  # seconds to wait for another process's save
+_READINGS = 10
 
 
 def make_folder(folder: Path) -> None:
@@ -24,10 +27,10 @@ def make_folder(folder: Path) -> None:
 
 
 @contextmanager
-def locked(path: Path, busy: str) -> Iterator[None]:
-    """Hold a lock that ends with the process, or raise InputError(busy)."""
+def locked(path: Path, busy: str, seconds: float = 0) -> Iterator[None]:
+    """Hold a lock that ends with the process, or after so many seconds raise InputError(busy)."""
     try:
-        lock = FileLock(path).acquire(blocking=False)
+        lock = FileLock(path).acquire(seconds, poll_interval=0.002)
     except Timeout:
         raise InputError(busy) from None
     with lock:
@@ -39,27 +42,74 @@ def locked(path: Path, busy: str) -> Iterator[None]:
 
 
 @contextmanager
-def staged(folder: Path, replaces: Iterable[str] = ()) -> Iterator[Path]:
-    """Yield an empty folder whose entries replace those of `folder` once all are written.
+def staged(folder: Path, replaces: Sequence[str] = ()) -> Iterator[Path]:
+    """Yield an empty folder whose files replace their namesakes in `folder` once all are written.
 
     One rename commits them, as `folder/.pending`, where `current` finds them until all are in place. So after a
     failure or a kill at any point, the old save or the new one is whole. No file is changed in place, and a process
-    that has one memory-mapped keeps its view. Entries that match a pattern in `replaces` belong to the previous
-    save, and go even if nothing takes their place.
+    that has one memory-mapped keeps its view. Files that match a pattern in `replaces` belong to the previous save,
+    and go even if nothing takes their place. No other file is touched.
     """
     make_folder(folder)
     scratch = folder / ".staging"
-    with locked(folder / ".saving", f"Another process is saving to {folder}."):
+    with _saving(folder):
         try:
             _install_pending(folder, scratch, replaces)
             empty_folder(scratch)
             with writing(folder):
                 yield scratch
-            flush_to_disk(scratch)
-            scratch.rename(folder / _PENDING)
+            finish_writing(scratch)
+            scratch.rename(folder / PENDING)
             _install_pending(folder, scratch, replaces)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
+
+
+def read_whole(folder: Path, markers: Sequence[str], read: Callable[[Path], T]) -> T:
+    """`read` of the latest save in `folder`, and never of parts of two. Every save replaces one of the `markers`.
+
+    Reading needs no lock, so that it works in a read-only folder. One that a save has overlapped is done again.
+    """
+    files = [folder / name for name in markers]
+    pending = [path.with_name(PENDING) for path in files]
+
+    def stamps() -> list[tuple[int, int] | None]:
+        return [stamp(path) for path in (*pending, *files, *pending)]
+
+    for attempt in range(_READINGS):
+        with holding_off_saves(folder) if attempt else nullcontext():
+            before = stamps()
+            try:
+                result = read(current(folder))
+            except Exception:
+                if stamps() == before:
+                    raise
+            else:
+                if stamps() == before:
+                    return result
+    raise InputError(f"{folder} was saved to again during each of {_READINGS} tries to read it.")
+
+
+@contextmanager
+def holding_off_saves(folder: Path) -> Iterator[None]:
+    """Make saves wait. This does nothing in a folder that the process cannot write to."""
+    with ExitStack() as stack:
+        with suppress(OSError):
+            stack.enter_context(_saving(folder))
+        yield
+
+
+def _saving(folder: Path) -> AbstractContextManager[None]:
+    return locked(folder / ".saving", f"Another process is saving to {folder}.", _PATIENCE)
+
+
+def stamp(path: Path) -> tuple[int, int] | None:
+    """What changes when a file is replaced."""
+    try:
+        status = path.lstat()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return status.st_ino, status.st_mtime_ns
 
 
 @contextmanager
@@ -75,24 +125,32 @@ def writing(place: Path) -> Iterator[None]:
 
 def current(folder: Path, name: str = "") -> Path:
     """Where the latest complete save in `folder` is, or its entry `name`."""
-    if (folder / _PENDING).is_symlink():
-        raise InputError(f"{folder / _PENDING} is a link to a place outside the folder. Remove it.")
-    pending = folder / _PENDING / name
+    if (folder / PENDING).is_symlink():
+        raise InputError(f"{folder / PENDING} is a link to a place outside the folder. Remove it.")
+    pending = folder / PENDING / name
     return pending if pending.exists() else folder / name
 
 
 def _install_pending(folder: Path, scratch: Path, replaces: Iterable[str]) -> None:
-    pending = folder / _PENDING
+    pending = folder / PENDING
     if current(folder) != pending:
         return
     empty_folder(scratch)
     link(pending, scratch / "new")
-    names = {entry.name for entry in pending.iterdir()}
-    for name in sorted(names | {entry.name for pattern in replaces for entry in folder.glob(pattern)}):
-        if (folder / name).is_dir() or name not in names:
-            (folder / name).rename(scratch / f"old-{name}")
-        if name in names:
-            (scratch / "new" / name).replace(folder / name)
+    new = {path.relative_to(pending) for path in pending.rglob("*") if path.is_file()}
+    old = {path.relative_to(folder) for pattern in replaces for path in folder.glob(pattern)} - new
+    parents = {folder / name.parent for name in new | old} - {folder}
+    for parent in filter(Path.is_symlink, parents):
+        parent.unlink()  # what it leads to is not ours
+    for number, name in enumerate(sorted(old)):
+        with suppress(FileNotFoundError):
+            (folder / name).rename(scratch / f"old-{number}")
+    for name in sorted(new):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (scratch / "new" / name).replace(folder / name)
+    for parent in parents:
+        with suppress(OSError):
+            parent.rmdir()  # only if it is empty
     pending.rename(scratch / "installed")
 
 
@@ -114,7 +172,10 @@ def link(source: Path, target: Path) -> None:
         shutil.copyfile(source, target)
 
 
-def flush_to_disk(folder: Path) -> None:
+def finish_writing(folder: Path) -> None:
+    """Flush a new folder's files to disk. safetensors makes its own private, and they get the mode of the others."""
+    for path in folder.rglob("*.safetensors"):
+        path.chmod(folder.stat().st_mode & 0o666)
     for path in folder.rglob("*"):
         if path.is_file():
             with path.open("ab") as file:

@@ -2,13 +2,14 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 from huggingface_hub import ModelCard
 
 from loopback_hub import Hub
 from processes import run_python
-from tiny import ASKED, QUESTIONS
+from tiny import ASKED, PASSAGES, QUESTIONS
 
 PREAMBLE = """
 import json, sys, huggingface_hub, pytest, torch, transformers
@@ -109,3 +110,125 @@ found = load_questions("me/questions", split="train"), load_questions("me/questi
 print(json.dumps([rows.to_list() for rows in found]))
 """
     assert json.loads(hub.run(code)) == list(parts.values())
+
+
+def test_a_cache_with_the_shared_blobs_that_xet_leaves_loads(hub, model):
+    """The client's own code moves the files, as it does after a download through Xet."""
+    code = """
+import hashlib, pathlib
+from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
+cache = pathlib.Path(huggingface_hub.constants.HF_HUB_CACHE)
+snapshots = [pathlib.Path(huggingface_hub.snapshot_download(name)) for name in ("me/whole", "me/index")]
+for blob in list(cache.glob("models--*/blobs/*")):
+    digest, size = hashlib.sha256(blob.read_bytes()).hexdigest(), blob.stat().st_size
+    publish_blob_to_shared_store(blob_path=str(blob), xet_hash=digest, cache_dir=str(cache), expected_size=size)
+for path in (snapshots[0] / "model.safetensors", snapshots[1] / "embeddings.npy"):
+    assert path.resolve().is_relative_to(cache / "blobs")
+sources = [(name, index) for name in ("me/whole", snapshots[0]) for index in (None, "me/index")]
+models = [EMDR2ForOpenQA.from_pretrained(name, index=index) for name, index in sources]
+print(json.dumps([model.answer(sys.argv[1]).to_dict() for model in models]))
+(cache.parent / "notes").write_text("mine")
+(snapshots[0] / "README.md").unlink()
+(snapshots[0] / "README.md").symlink_to(cache.parent / "notes")
+with pytest.raises(InputError, match="link to a place outside"):
+    EMDR2ForOpenQA.from_pretrained(snapshots[0])
+"""
+    assert json.loads(hub.run(code, ASKED[0])) == [model.answer(ASKED[0]).to_dict()] * 4
+
+
+def test_private_is_never_pushed_to_a_public_repository(hub, saved, train_command, tmp_path):
+    before = hub.commit("me/open", {"README.md": b"Public."})
+    code = """
+import contextlib, io, os
+folder, *train = sys.argv[1:]
+model = EMDR2ForOpenQA.from_pretrained(folder)
+for push in (
+    lambda: model.push_to_hub("me/open", with_index=True, private=True),
+    lambda: model.save_pretrained(folder, push_to_hub=True, repo_id="me/open", with_index=True, private=True),
+    lambda: model.index.push_to_hub("me/open", private=True, revision="other"),
+    lambda: model.reader.push_to_hub("me/open", private=True),
+):
+    with pytest.raises(InputError, match="me/open exists and is public"):
+        push()
+model.push_to_hub("me/secret", private=True)
+for token, flags, message in (
+    ("dummy", "me/open --hub-private --with-index", "exists and is public"),
+    ("reader", "me/open", "may not write there"),
+    ("", "me/open", "no token"),
+    ("", "me/new", "no token"),
+):
+    os.environ["HF_TOKEN"] = token
+    with contextlib.redirect_stderr(io.StringIO()) as said:
+        assert main([*train, "--push-to-hub", "--hub-model-id", *flags.split()]) == 2
+    assert message in said.getvalue(), said.getvalue()
+"""
+    assert "Training on" not in hub.run(code, saved, *train_command(tmp_path / "run"), token="dummy")
+    assert {key: sha for key, sha in hub.heads.items() if key[0] == "me/open"} == {("me/open", "main"): before}
+
+
+def test_every_commit_of_a_push_loads_and_holds_only_our_files(hub, saved):
+    (saved / "my_tokenizer").mkdir()
+    for name in ("model_best.safetensors", "my_tokenizer/vocab.txt", "index/notes.txt"):
+        (saved / name).write_text("mine")
+    code = """
+def push(**options):
+    commits.append(model.push_to_hub("me/again", **options).rpartition("/")[2])
+model, commits = EMDR2ForOpenQA.from_pretrained(sys.argv[1]), []
+model.save_pretrained(sys.argv[1], push_to_hub=True, repo_id="me/again", with_index=True, max_shard_size="20KB")
+files = huggingface_hub.list_repo_files("me/again")
+assert not [name for name in files if "best" in name or "my_" in name or "notes" in name], files
+model.reader.seq2seq.lm_head.weight.data.mul_(2)
+push()
+next(model.retriever.parameters()).data.mul_(2)
+with pytest.warns(UserWarning, match="did not fit the new weights"):
+    push()
+assert [EMDR2ForOpenQA.from_pretrained("me/again", revision=sha).index is None for sha in commits] == [False, True]
+"""
+    known = len(hub.commits)
+    hub.run(code, saved, token="dummy")
+    assert len(hub.commits) == known + 4  # the empty repository, and one for each push
+    assert [name for name in hub.files("me/again") if "safetensors" in name] == ["model.safetensors"]
+
+
+def test_a_card_edited_on_the_hub_is_kept_and_our_own_is_replaced(hub, saved):
+    edited = hub.files("me/trained")["README.md"].replace(b"## Limits", b"Ask Kim.\n\n## Limits")
+    hub.commit("me/edited", {"README.md": edited})
+    hub.commit("me/forced", {"README.md": edited})
+    hub.commit("me/untouched", {"README.md": hub.files("me/trained")["README.md"]})
+    code = """
+model = EMDR2ForOpenQA.from_pretrained(sys.argv[1])
+with pytest.warns(UserWarning, match="edited on the Hub, and is kept"):
+    model.push_to_hub("me/edited")
+EMDR2ForOpenQA.from_pretrained("me/edited").push_to_hub("me/edited")
+model.push_to_hub("me/edited")
+model.push_to_hub("me/forced", replace_card=True)
+model.push_to_hub("me/untouched")
+"""
+    hub.run(code, saved, token="dummy")
+    assert hub.files("me/edited")["README.md"] == edited
+    for name in ("me/forced", "me/untouched"):
+        assert f'from_pretrained("{name}")'.encode() in hub.files(name)["README.md"]
+
+
+def test_no_card_holds_a_passage_and_no_file_a_local_path(hub, tmp_path_factory):
+    for name in ("me/trained", "me/whole", "me/saved", "me/reader"):
+        assert not [row for row in PASSAGES if row["text"][:15].encode() in hub.files(name)["README.md"]]
+        assert not [path for path, data in hub.files(name).items() if bytes(tmp_path_factory.getbasetemp()) in data]
+
+
+def test_backbones_load_from_a_revision_and_a_subfolder(hub, backbone, model):
+    for name, branch, top in (("minilm", "v2", "st/"), ("flan", "main", "t5/")):
+        folder = Path(backbone(name))
+        hub.commit(f"me/{name}", {})
+        files = {top + str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+        hub.commit(f"me/{name}", files, branch)
+    code = """
+import tiny
+from emdr2_hf.evaluation.baselines import untrained
+places = {"revision": {"retriever": "v2"}, "subfolder": {"retriever": "st", "reader": "t5"}}
+model = EMDR2ForOpenQA.from_backbones("me/minilm", "me/flan", top_k=3, max_answer_length=12, device_map="cpu", **places)
+assert EMDR2Retriever.from_backbones("me/minilm", revision="v2", subfolder="st").config.pooling == "mean"
+models = [model, untrained(model)]
+print(json.dumps([m.index_passages(tiny.PASSAGES) and m.answer(sys.argv[1]).to_dict() for m in models]))
+"""
+    assert json.loads(hub.run(code, ASKED[0])) == [model.answer(ASKED[0]).to_dict()] * 2

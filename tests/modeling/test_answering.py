@@ -90,7 +90,8 @@ def test_passage_mass_reads_the_fewest_passages_that_hold_it(model, mass, read):
 )
 def test_reader_inputs_are_the_tokenised_template(make_model, reader, template):
     part = make_model(reader=reader, passages=None, reader_template=template, reader_max_length=64).reader
-    passages = [*PASSAGES[:3], {"title": "", "text": " {so}  é\n" + "It is so. " * 40}]
+    passages = [*(row | {"text": row["text"][:9]} for row in PASSAGES[:3]), {"title": "", "text": " {so}  é\n"}]
+    passages += [{"title": "", "text": "It is so. " * 40}] * template.endswith("{text}")
     texts = [template.format(question=ASKED[0], **passage) for passage in passages]
     expected = part.tokenizer(texts, truncation=True, max_length=64, padding=True, return_tensors="pt")
     assert torch.equal(part.prepare(ASKED[0], passages)["input_ids"][0], expected.input_ids)

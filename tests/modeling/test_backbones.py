@@ -65,7 +65,7 @@ def test_prompts_are_read_from_the_models_files(backbone, tmp_path):
     [
         ({"topk": 3}, "Did you mean 'top_k'"),
         ({"objective": "emdr3"}, "emdr2_token"),
-        ({"pooling": "max"}, "Known: cls, mean"),
+        ({"pooling": "min"}, "Known: cls, lasttoken, max, mean"),
         ({"retriever_temperature": 0}, "above 0"),
         ({"retriever_max_length": 9000}, "reads 512 tokens"),
         ({"reader_template": "{question} {body}"}, "must hold"),
@@ -76,6 +76,53 @@ def test_prompts_are_read_from_the_models_files(backbone, tmp_path):
 def test_bad_settings_name_their_cause(make_model, settings, message):
     with pytest.raises(InputError, match=message):
         make_model(**settings)
+
+
+def test_an_unused_auto_map_does_not_stop_a_model_from_reloading(backbone, tmp_path):
+    folders = [shutil.copytree(backbone(name), tmp_path / name) for name in ("bert", "t5")]
+    maps = {"config.json": {"AutoModel": "own.Model"}, "tokenizer_config.json": {"AutoTokenizer": ["own.Words", None]}}
+    for path in (folder / name for folder in folders for name in maps):
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"auto_map": maps[path.name]}))
+    model = EMDR2ForOpenQA.from_backbones(*folders)
+    model.save_pretrained(tmp_path / "new")
+    model.retriever.config.question_encoder.auto_map = maps["config.json"]  # as format 1 saved it
+    model.save_pretrained(tmp_path / "old")
+    for name in ("new", "old"):
+        assert EMDR2ForOpenQA.from_pretrained(tmp_path / name).answer("Why?", 0) == model.answer("Why?", 0)
+
+
+@pytest.mark.parametrize(
+    ("pooling", "dense", "similarity"),
+    [
+        ("max", [], "dot"),
+        ("lasttoken", [], "cosine"),
+        ("mean", [(16, 12), (12, 6, False, None)], "cosine"),
+        ("cls", [(16, 8)], "dot"),
+    ],
+)
+def test_sentence_transformers_modules_load_save_and_export(backbone, emdr2, tmp_path, pooling, dense, similarity):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.modules import Dense, Pooling, Transformer
+
+    modules = [
+        Transformer(backbone("bert"), max_seq_length=20),
+        Pooling(16, pooling),
+        *(Dense(*shape) for shape in dense),
+    ]
+    theirs = SentenceTransformer(modules=modules, similarity_fn_name=similarity, device="cpu")
+    theirs.save(str(tmp_path / "theirs"), create_model_card=False)
+    texts = [row["text"] for row in PASSAGES]  # some are longer than 20 tokens
+    expected = theirs.encode(texts, convert_to_tensor=True, normalize_embeddings=similarity == "cosine")
+    ours = EMDR2ForOpenQA.from_backbones(tmp_path / "theirs", backbone("t5"), retriever_lora_rank=2 * bool(dense))
+    ours.index_passages(texts[:2])
+    ours.save_pretrained(tmp_path / "ours")
+    emdr2("export", tmp_path / "ours", "--part", "retriever", "--output-dir", tmp_path / "out")
+    for found in (
+        ours.retriever.embed_passages(texts),
+        EMDR2ForOpenQA.from_pretrained(tmp_path / "ours").retriever.embed_passages(texts),
+        SentenceTransformer(str(tmp_path / "out/retriever"), device="cpu").encode(texts, convert_to_tensor=True),
+    ):
+        torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
 
 
 def test_fp16_is_warned_of(make_model):
@@ -107,3 +154,9 @@ def test_fids_key_layout_loads_as_a_reader(backbone, tmp_path, file):
     (torch.save if file.endswith("bin") else save_file)(wrapped, tmp_path / file)
     found, expected = (EMDR2FiDReader.from_backbones(folder).state_dict() for folder in (tmp_path, backbone("t5")))
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("reader", ["flan", "bart"])
+def test_new_adapters_change_nothing(make_model, reader):
+    adapted = make_model(reader=reader, retriever_lora_rank=2, reader_lora_rank=2)
+    assert adapted.answer(ASKED[0]) == make_model(reader=reader).answer(ASKED[0])

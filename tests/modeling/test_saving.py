@@ -128,9 +128,10 @@ def test_a_stale_index_is_saved_with_a_warning_until_refreshed(model, tmp_path, 
     assert not [warning for warning in recwarn if "refresh_index" in str(warning.message)]
 
 
-def test_an_index_left_by_other_weights_is_refused(model, saved):
+def test_an_index_of_other_weights_in_the_folder_is_refused(model, saved):
     nudge(model.retriever)
-    model.save_pretrained(saved, with_index=False)
+    model.save_pretrained(saved.with_name("other"), with_index=False)
+    shutil.copy(saved.with_name("other") / "model.safetensors", saved)
     with pytest.raises(IndexMismatchError, match="weights"):
         EMDR2ForOpenQA.from_pretrained(saved)
 

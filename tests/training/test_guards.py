@@ -29,6 +29,7 @@ def test_the_start_states_steps_refreshes_and_memory(train):
         ("--learning-rate nan", "learning_rate must be"),
         ("--holdout 12", "leaves none"),
         ("--objective emdr", "Known: attention"),
+        ("--device cuda:99", "not available"),
         ("--metric bleu", "Unknown metric"),
         ("--log-with nothing", "Unknown tracker"),
         ("--passages /absent.tsv --reader /absent", "absent.tsv: no such file"),
@@ -105,3 +106,38 @@ def test_two_runs_cannot_share_a_folder(train, train_command, tmp_path):
     assert "Another run is using" in printed
     assert "status 2" in printed
     assert "Saved to" in train().out  # the lock ended with its process
+
+
+@pytest.mark.parametrize("steps", [1, 9])
+def test_a_trainable_weight_without_a_gradient_is_an_error(train, monkeypatch, steps):
+    backward = QuestionAnswering.backward
+
+    def forgetful(task, *arguments):
+        losses = backward(task, *arguments)
+        task.model.reader.seq2seq.lm_head.weight.grad = None
+        return losses
+
+    monkeypatch.setattr(QuestionAnswering, "backward", forgetful)
+    assert (
+        "1 trainable weight gets no gradient, such as reader.seq2seq.lm_head"
+        in train(f"--max-steps {steps}", status=2).err
+    )
+
+
+def test_a_readers_fixed_positions_are_not_trainable(train, backbone, tmp_path):
+    train(f"--reader {backbone('pegasus')}")
+    assert results(tmp_path / "run")["steps"] == 4
+
+
+@pytest.mark.parametrize(
+    ("launched", "flags", "expected"), [("bf16", "", "bf16"), ("bf16", "--precision fp32", "fp32"), ("no", "", "fp32")]
+)
+def test_the_launchers_precision_counts_unless_a_flag_is_given(train, monkeypatch, launched, flags, expected):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", launched)
+    assert f"on 1 x cpu in {expected}" in train(f"--max-steps 1 --device cpu {flags}").out
+
+
+@pytest.mark.parametrize("name", ["DeepSpeed", "FSDP"])
+def test_sharded_weights_are_refused(train, monkeypatch, name):
+    monkeypatch.setenv(f"ACCELERATE_USE_{name.upper()}", "true")
+    assert f"{name} is not supported" in train(status=2).err

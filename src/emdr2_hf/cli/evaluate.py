@@ -8,7 +8,7 @@ from datasets import Dataset
 
 from emdr2_hf.cli.loading import add_columns_flag, add_model_flags, load_model, placed
 from emdr2_hf.data.columns import column_pairs
-from emdr2_hf.data.questions import load_questions
+from emdr2_hf.data.questions import read_questions
 from emdr2_hf.errors import InputError, require_count
 from emdr2_hf.evaluation import baselines, files
 from emdr2_hf.evaluation.analysis import analyse
@@ -17,6 +17,7 @@ from emdr2_hf.evaluation.report import report_html
 from emdr2_hf.evaluation.scoring import RECALL_DEPTHS, Prediction, predict, read_ranked
 from emdr2_hf.hub.folders import require_folder_or_repository
 from emdr2_hf.modeling.configuration import require_top_k
+from emdr2_hf.modeling.lengths import require_readable
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
 
 Runs = dict[str, list[Prediction]]
@@ -41,7 +42,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> None:
     _check(flags)
     columns, sweep = column_pairs(flags.question_columns), dict[int, list[Prediction]]()
-    questions = load_questions(flags.predictions or flags.questions, columns=columns)
+    questions = read_questions(flags.predictions or flags.questions, columns)
     answer_files = [name for name in filter(None, (flags.predictions, *flags.compare)) if Path(name).is_file()]
     runs = {name: files.read_predictions(name, questions, columns) for name in answer_files}
     if flags.model:
@@ -87,6 +88,7 @@ def _searches(flags: argparse.Namespace, questions: Dataset) -> bool:
 
 
 def _predict(model: EMDR2ForOpenQA, flags: argparse.Namespace, questions: Dataset) -> list[Prediction]:
+    require_readable(model.reader, [questions], answers=False)
     retrieval = model._retrieval() if model.config.top_k and _searches(flags, questions) else None
     return predict(placed(model, flags), retrieval, questions, max([*flags.recall_at, *flags.sweep_k]))
 

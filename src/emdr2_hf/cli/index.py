@@ -1,14 +1,17 @@
 """Index passages, and save a model that answers from them."""
 
 import argparse
+import shutil
 from pathlib import Path
 
+from emdr2_hf._files import make_folder
 from emdr2_hf.cli.loading import add_columns_flag, add_device_flags, placed
 from emdr2_hf.cli.options import add_flags, given, setting_fields
 from emdr2_hf.data.columns import column_pairs
 from emdr2_hf.data.passages import load_passages
 from emdr2_hf.errors import InputError
-from emdr2_hf.index.passage_index import INDEX_FOLDER
+from emdr2_hf.hub.layout import INDEX_FOLDER
+from emdr2_hf.index.passage_index import require_index_folder
 from emdr2_hf.modeling.lengths import SPLITS
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
 
@@ -45,9 +48,13 @@ def run(flags: argparse.Namespace) -> None:
     else:
         model = EMDR2ForOpenQA.from_backbones(flags.retriever, flags.reader, **settings)
     kind = {name: getattr(flags, name) for name in ("split", "dtype", "factory", "search_parameters", "backend")}
-    index = placed(model, flags).index_passages(
-        passages, path=folder if flags.index_only else folder / INDEX_FOLDER, **kind
-    )
-    if not flags.index_only:
-        model.save_pretrained(folder, with_index=False)  # the index is already in place
+    if flags.index_only:
+        index = placed(model, flags).index_passages(passages, path=folder, **kind)
+    else:
+        # The folder's model stays whole until one save replaces it, which links the new index's files.
+        require_index_folder(folder / INDEX_FOLDER)
+        make_folder(folder)
+        index = placed(model, flags).index_passages(passages, path=folder / ".building", **kind)
+        model.save_pretrained(folder)
+        shutil.rmtree(folder / ".building")
     print(f"Saved {index} to {folder}")

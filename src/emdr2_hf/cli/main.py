@@ -10,12 +10,12 @@ from typing import Any
 import transformers
 from tqdm.auto import tqdm
 
-from emdr2_hf.cli import ask, check, demo, evaluate, export, index, pretrain, serve, train
+from emdr2_hf.cli import ask, check, demo, doctor, evaluate, export, index, pretrain, serve, train
 from emdr2_hf.errors import InputError
 
 _COMMANDS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (demo, check, index, train, pretrain, evaluate, ask, export, serve)
+    for module in (demo, check, index, train, pretrain, evaluate, ask, export, serve, doctor)
 }
 
 

@@ -29,7 +29,12 @@ def load_questions(source: Source, *, columns: Mapping[str, str] | None = None, 
 
     `id`, `target` and `ctxs` are kept where the source has them. The arguments are those of `load_passages`.
     """
-    source, skipped, asked = with_split(source, split), 0, dict[str, tuple[str, str]]()
+    return read_questions(with_split(source, split), columns).remove_columns("place")
+
+
+def read_questions(source: Source, columns: Mapping[str, str] | None) -> Dataset:
+    """`load_questions`, with each row's file and line in the column `place`."""
+    skipped, asked = 0, dict[str, tuple[str, str]]()
 
     def rows() -> Iterator[dict[str, Any]]:
         nonlocal skipped
@@ -42,14 +47,14 @@ def load_questions(source: Source, *, columns: Mapping[str, str] | None = None, 
                 first, text = asked.setdefault(question["id"], (place, question["question"]))
                 if text != question["question"]:  # TriviaQA repeats a question, with its id, for each kind of evidence
                     raise InputError(f"{place}: the id {question['id']!r} was already used at {first}.")
-            yield question
+            yield question | {"place": place}
 
     try:
         return build_dataset(describe(source), rows())
     finally:
         if skipped:
             warnings.warn(
-                f"{describe(source)}: skipped {counted(skipped, 'question')} marked as unanswerable.", stacklevel=2
+                f"{describe(source)}: skipped {counted(skipped, 'question')} marked as unanswerable.", stacklevel=3
             )
 
 

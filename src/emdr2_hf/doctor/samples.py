@@ -26,7 +26,13 @@ class Shape:
 
 
 TINY = Shape(
-    {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48},
+    {
+        "hidden_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "intermediate_size": 48,
+        "initializer_range": 0.2,
+    },
     {"d_model": 32, "d_kv": 16, "num_heads": 2, "d_ff": 48, "num_layers": 2, "feed_forward_proj": "gated-gelu"},
     words=200,
 )

@@ -31,7 +31,14 @@ def untrained(model: EMDR2ForOpenQA) -> EMDR2ForOpenQA:
             "`emdr2 index`, and give that to --compare."
         )
     settings = {name: getattr(model.config, name) for name in model.config.settings}
-    return EMDR2ForOpenQA.from_backbones(retriever, reader[0], **settings)
+    towers, (own,) = (
+        model.config.retriever.base_places or [{}] * len(retriever),
+        model.config.reader.base_places or [{}],
+    )
+    places = {
+        key: {"retriever": [t.get(key) for t in towers], "reader": own.get(key)} for key in ("revision", "subfolder")
+    }
+    return EMDR2ForOpenQA.from_backbones(retriever, reader[0], **places, **settings)
 
 
 def index_alike(model: EMDR2ForOpenQA, other: EMDR2ForOpenQA) -> None:

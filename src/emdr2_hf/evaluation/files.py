@@ -74,7 +74,10 @@ def read_predictions(path: str, questions: Dataset, columns: Mapping[str, str] |
 
 
 def _rows(questions: Dataset) -> Iterator[dict[str, Any]]:
-    return ({name: value for name, value in row.items() if name != "ctxs" and value is not None} for row in questions)
+    return (
+        {name: value for name, value in row.items() if name not in ("ctxs", "place") and value is not None}
+        for row in questions
+    )
 
 
 def write_whole(path: Path, parts: Iterable[str]) -> None:

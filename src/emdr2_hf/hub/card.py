@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable
 
+import xxhash
 from huggingface_hub import EvalResult, ModelCardData
 
 _PASSAGE = "Refunds are approved by the duty manager."
@@ -56,6 +57,16 @@ those passages and that kind of question only. The licences and biases of the ba
 def renamed(card: str, name: str) -> str:
     """A card whose snippet loads the model from another place."""
     return re.sub(r'(?m)^(model = EMDR2\w+\.from_pretrained\()".*"\)$', lambda m: f"{m[1]}{json.dumps(name)})", card)
+
+
+def signed(card: bytes) -> bytes:
+    """A card with a digest of its text in a comment, by which a later push sees whether someone has edited it."""
+    text = unsigned(card)
+    return text + f"\n<!-- emdr2_hf {xxhash.xxh3_64_hexdigest(text)} -->\n".encode()
+
+
+def unsigned(card: bytes) -> bytes:
+    return re.sub(rb"\n<!-- emdr2_hf [0-9a-f]{16} -->\n", b"", card)
 
 
 def as_code(text: str) -> str:

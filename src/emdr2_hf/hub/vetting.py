@@ -30,7 +30,7 @@ def require_self_contained(folder: Path, patterns: Iterable[str]) -> None:
     for path in (path for pattern in patterns for path in folder.glob(pattern)):
         if not _is_inside(path, root):
             raise InputError(f"{path} is a link to a place outside the folder. Replace it with the file itself.")
-        if path.name.endswith(("config.json", "_map.json", ".index.json")):
+        if path.name.endswith(("config.json", "_map.json")) or ".index." in path.name:
             with reading(path):
                 problem = next(_problems(json.loads(path.read_bytes())), None)
             if problem:
@@ -39,9 +39,17 @@ def require_self_contained(folder: Path, patterns: Iterable[str]) -> None:
 
 def _is_inside(path: Path, root: Path) -> bool:
     target = path.resolve()
-    # The Hub's cache keeps a snapshot's files as links to the blobs of the same repository.
-    caches = [parent.parent / "blobs" for parent in root.parents if parent.name == "snapshots"]
-    return any(target.is_relative_to(place) for place in (root, *caches))
+    # The Hub's cache keeps a snapshot's files as links to its repository's blobs. Those that Xet stores are links
+    # again, to the blobs that all the repositories of the cache share.
+    repositories = [parent.parent for parent in root.parents if parent.name == "snapshots"]
+    caches = [repository.parent for repository in repositories if repository.name.startswith("models--")]
+    return any(target.is_relative_to(place) for place in (root, *(owner / "blobs" for owner in repositories + caches)))
+
+
+def drop_code_references(settings: dict[str, Any]) -> None:
+    """Remove from a backbone's settings the names of code that was not used to load it."""
+    for key in ("auto_map", "custom_pipelines"):
+        settings.pop(key, None)
 
 
 def _problems(value: Any, key: str = "") -> Iterator[str]:
@@ -59,4 +67,5 @@ def _problems(value: Any, key: str = "") -> Iterator[str]:
         yield from ([key] if value else [])
     elif isinstance(value, dict):
         for name, item in value.items():
-            yield from _problems(item, name)
+            if not (key and name == "auto_map"):  # a backbone's is never used: it is built from transformers' classes
+                yield from _problems(item, name)

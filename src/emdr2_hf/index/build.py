@@ -15,12 +15,13 @@ from tqdm.auto import tqdm
 
 from emdr2_hf._files import locked, make_folder
 from emdr2_hf.errors import InputError, require_known
+from emdr2_hf.hub.layout import MANIFEST_FILE, PASSAGES_FILE, VECTORS_FILE
 from emdr2_hf.index import faiss_search
 from emdr2_hf.index.corpus import Corpus
-from emdr2_hf.index.manifest import MANIFEST_FILE, PASSAGES_FILE, VECTORS_FILE, Manifest
+from emdr2_hf.index.manifest import Manifest
 from emdr2_hf.index.passage_index import PassageIndex, require_index_folder
 from emdr2_hf.index.resources import check_resources
-from emdr2_hf.index.search import ApproximateSearch, ExactSearch, search_backends
+from emdr2_hf.index.search import ExactSearch, FaissSearch, search_backends
 from emdr2_hf.index.vectors import Vectors, append_vectors, rows_written
 
 BLOCK_ROWS = 512
@@ -154,9 +155,7 @@ def _measure_recall(index: Any, vectors: Vectors, factory: str) -> float:
     sample = np.random.default_rng(1).choice(count, min(count, _RECALL_QUERIES), replace=False)
     queries = torch.from_numpy(vectors.array[sample]).float()
     depth = min(count, _RECALL_DEPTH + 1)
-    exact, found = (
-        search(queries, depth)[1].tolist() for search in (ExactSearch(vectors.array), ApproximateSearch(index))
-    )
+    exact, found = (search(queries, depth)[1].tolist() for search in (ExactSearch(vectors.array), FaissSearch(index)))
     hits = [row in got for own, rows, got in zip(sample, exact, found, strict=True) for row in rows if row != own]
     recall = sum(hits) / len(hits) if hits else 1.0
     if recall < _MINIMUM_RECALL:

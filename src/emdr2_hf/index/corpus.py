@@ -31,6 +31,9 @@ class Corpus:
     def __len__(self) -> int:
         return len(self.table)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.table,)
+
     @functools.cached_property
     def digest(self) -> str:
         return corpus_digest(self.table)

@@ -1,8 +1,11 @@
 """Everything that touches faiss, which is imported on first use."""
 
+import functools
 import importlib.util
 import math
+import os
 import re
+import sys
 import threading
 from pathlib import Path
 from typing import Any
@@ -26,9 +29,38 @@ def available() -> bool:
 def _faiss() -> Any:
     if not available():
         raise InputError("This needs faiss. Install the package's 'cpu' extra (faiss-cpu) or 'gpu' extra (faiss-gpu).")
+    return _imported()
+
+
+@functools.cache
+def _imported() -> Any:
+    if shares_badly():
+        os.environ.setdefault("KMP_DUPLICATE_LIB_OK", "TRUE")
     import faiss
 
+    if shares_badly():
+        faiss.omp_set_num_threads(1)
+    if hasattr(os, "register_at_fork"):  # a forked DataLoader worker would wait for threads that it does not have
+        os.register_at_fork(after_in_child=lambda: faiss.omp_set_num_threads(1))
     return faiss
+
+
+def shares_badly() -> bool:
+    """On macOS, faiss and torch each bring an OpenMP runtime, and crash together. faiss gets one thread there."""
+    return sys.platform == "darwin"
+
+
+def gpu_count() -> int:
+    """0 with faiss-cpu."""
+    return int(_faiss().get_num_gpus()) if available() else 0
+
+
+def on_gpus(index: Any, gpus: list[int]) -> Any:
+    """A copy spread over these GPUs. faiss raises RuntimeError for a kind that it cannot move, or that does not fit."""
+    faiss = _faiss()
+    options = faiss.GpuMultipleClonerOptions()
+    options.shard = True
+    return faiss.index_cpu_to_gpus_list(index, options, gpus)
 
 
 def flat_view(vectors: Vectors) -> Any:
@@ -66,7 +98,7 @@ def new_index(factory: str, width: int, search_parameters: str | None) -> Any:
     try:
         index = faiss.index_factory(width, factory, faiss.METRIC_INNER_PRODUCT)
     except RuntimeError as error:
-        raise InputError(f"faiss cannot make a {factory!r} index of width {width}: {_cause(error)}") from None
+        raise InputError(f"faiss cannot make a {factory!r} index of width {width}: {cause(error)}") from None
     # faiss's own defaults, one list or 16 candidates, lose most of the neighbours.
     if (inverted := faiss.try_extract_index_ivf(index)) is not None:
         inverted.nprobe = min(inverted.nlist, max(16, inverted.nlist // 8))
@@ -81,7 +113,7 @@ def set_parameters(index: Any, parameters: str) -> None:
     try:
         _faiss().ParameterSpace().set_index_parameters(index, parameters)
     except RuntimeError as error:
-        raise InputError(f"faiss refused the search parameters {parameters!r}: {_cause(error)}") from None
+        raise InputError(f"faiss refused the search parameters {parameters!r}: {cause(error)}") from None
 
 
 def bytes_per_vector(index: Any, factory: str) -> int:
@@ -111,7 +143,7 @@ def fill(index: Any, vectors: Vectors) -> None:
         for block in vectors.blocks():
             index.add(block.astype(np.float32, copy=False))
     except RuntimeError as error:
-        raise InputError(f"faiss cannot build this index from {counted(count, 'passage')}: {_cause(error)}") from None
+        raise InputError(f"faiss cannot build this index from {counted(count, 'passage')}: {cause(error)}") from None
 
 
 def reconstruct(index: Any, rows: np.ndarray) -> np.ndarray:
@@ -123,7 +155,7 @@ def reconstruct(index: Any, rows: np.ndarray) -> np.ndarray:
         return np.asarray(index.reconstruct_batch(rows))
     except RuntimeError as error:
         raise InputError(
-            f"Filters, edits and hybrid search need vectors that this index lacks: {_cause(error)}"
+            f"Filters, edits and hybrid search need vectors that this index lacks: {cause(error)}"
         ) from None
 
 
@@ -150,5 +182,5 @@ def load(path: Path) -> Any:
         return faiss.read_index(faiss.PyCallbackIOReader(file.read), faiss.IO_FLAG_ONDISK_SAME_DIR)
 
 
-def _cause(error: RuntimeError) -> str:
+def cause(error: Exception) -> str:
     return re.sub(r"^Error in .*? at \S+:\d+: ", "", str(error), flags=re.DOTALL)

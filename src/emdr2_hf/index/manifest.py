@@ -10,12 +10,9 @@ import pyarrow.compute as pc
 import xxhash
 
 from emdr2_hf._files import read_json, reading, require_format, write_json
+from emdr2_hf.hub.layout import MANIFEST_FILE
 
 FORMAT_VERSION = 1
-MANIFEST_FILE = "index.json"
-PASSAGES_FILE = "passages.arrow"
-VECTORS_FILE = "embeddings.npy"
-FAISS_FILE = "embeddings.faiss"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,7 @@
 """Passages with their vectors."""
 
 import functools
+import os
 import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,23 +13,31 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from emdr2_hf._files import StrPath, current, link, reading, staged
+from emdr2_hf._files import StrPath, current, link, read_whole, reading, staged, stamp
 from emdr2_hf._words import counted
 from emdr2_hf.data.tables import as_dataset, no_progress_bars, read_table, write_tables
 from emdr2_hf.errors import IndexMismatchError, InputError, require_count
 from emdr2_hf.hub.folders import local_folder
-from emdr2_hf.hub.upload import upload
+from emdr2_hf.hub.layout import (
+    FAISS_FILE,
+    INDEX_FILES,
+    INDEX_FOLDER,
+    MANIFEST_FILE,
+    MODEL_INDEX_FILES,
+    MODEL_MANIFEST,
+    PASSAGES_FILE,
+    VECTORS_FILE,
+)
+from emdr2_hf.hub.upload import Repository
 from emdr2_hf.hub.vetting import require_self_contained
 from emdr2_hf.index import faiss_search
 from emdr2_hf.index.corpus import Corpus
-from emdr2_hf.index.manifest import FAISS_FILE, MANIFEST_FILE, PASSAGES_FILE, VECTORS_FILE, Manifest
-from emdr2_hf.index.search import ApproximateSearch, ExactSearch, Search, merge_hits, search_backends
+from emdr2_hf.index.manifest import Manifest
+from emdr2_hf.index.search import ExactSearch, FaissSearch, Search, merge_hits, search_backends
 from emdr2_hf.index.vectors import Vectors
 from emdr2_hf.outputs import Passage
 
-INDEX_FOLDER = "index"
 SCANNED_AT_ONCE = 16_384
-_FILES = [MANIFEST_FILE, PASSAGES_FILE, VECTORS_FILE, FAISS_FILE]
 
 
 class PassageIndex:
@@ -40,6 +49,7 @@ class PassageIndex:
         self._manifest = manifest
         self._vectors = store if isinstance(store, Vectors) else None
         self._store = store
+        self._mapped: dict[Path, tuple[int, int] | None] = {}  # the files that it was opened from, with their stamps
 
     def __len__(self) -> int:
         return self._manifest.count
@@ -51,6 +61,9 @@ class PassageIndex:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PassageIndex":
         return self  # an index never changes, so copies of a model share it
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._corpus, self._manifest, self._store)
 
     @property
     def recall(self) -> float:
@@ -85,22 +98,26 @@ class PassageIndex:
     @classmethod
     def from_pretrained(cls, source: StrPath, *, subfolder: str = "", **hub_options: Any) -> "PassageIndex":
         """Open a saved index, or the index of a saved model. Passages and exact vectors are memory-mapped."""
-        folder = local_folder(source, [*_FILES, f"{INDEX_FOLDER}/*"], subfolder, **hub_options)
-        if not current(folder, MANIFEST_FILE).exists() and current(folder, INDEX_FOLDER).is_dir():
-            folder = current(folder, INDEX_FOLDER)
-        return cls._open(folder)
+
+        def read(folder: Path) -> "PassageIndex":
+            of_model = not (folder / MANIFEST_FILE).exists() and (folder / INDEX_FOLDER).is_dir()
+            return cls._open(folder / INDEX_FOLDER if of_model else folder)
+
+        root = local_folder(source, [*INDEX_FILES, *MODEL_INDEX_FILES], subfolder, **hub_options)
+        return read_whole(root, [MANIFEST_FILE, MODEL_MANIFEST], read)
 
     def push_to_hub(self, repo_id: str, **options: Any) -> str:
         """Upload the passages and their vectors, and return the commit's URL. Options are those of a model's push."""
+        repository = Repository(repo_id, **options)
         with tempfile.TemporaryDirectory() as folder:
             self._save(Path(folder))
-            return upload(Path(folder), repo_id, _FILES, **options)
+            return repository.upload(Path(folder), INDEX_FILES)
 
     @classmethod
     def _open(cls, folder: Path, corpus: Corpus | None = None) -> "PassageIndex":
         """`corpus` saves reading the folder's passages again."""
         folder = current(folder)
-        require_self_contained(folder, _FILES)
+        require_self_contained(folder, INDEX_FILES)
         manifest = Manifest.load(folder)
         with reading(folder / PASSAGES_FILE):
             corpus = corpus or Corpus(read_table(folder / PASSAGES_FILE))
@@ -111,7 +128,9 @@ class PassageIndex:
                 "Restore the file, or rebuild the index with index_passages(...) or `emdr2 index`."
             )
         if manifest.factory is None:
-            return cls(corpus, manifest, Vectors.open(folder / VECTORS_FILE, manifest.shape, manifest.dtype))
+            exact = cls(corpus, manifest, Vectors.open(folder / VECTORS_FILE, manifest.shape, manifest.dtype))
+            exact._mapped = {folder.resolve() / name: stamp(folder / name) for name in (PASSAGES_FILE, VECTORS_FILE)}
+            return exact
         index = faiss_search.load(folder / FAISS_FILE)
         if (index.ntotal, index.d) != manifest.shape:
             raise IndexMismatchError(
@@ -130,10 +149,11 @@ class PassageIndex:
     @functools.cached_property
     def _search(self) -> Search:
         if self._vectors is None:
-            return ApproximateSearch(self._store)
+            return FaissSearch(self._store)
         if self._manifest.backend:
             return search_backends.get(self._manifest.backend)(self._vectors.array)
-        return ExactSearch(self._vectors.array, self._faiss_index)
+        flat = None if faiss_search.shares_badly() else self._faiss_index
+        return ExactSearch(self._vectors.array, flat)
 
     def _vectors_of(self, rows: Any) -> np.ndarray:
         rows = np.asarray(rows, np.int64)
@@ -163,11 +183,22 @@ class PassageIndex:
         scores, rows = search(matrix, min(int(top_k), len(self)))
         return [(r[r >= 0].tolist(), s[r >= 0].tolist()) for r, s in zip(rows, scores, strict=True)]
 
+    def _files_in(self, folder: Path) -> dict[str, Path]:
+        """Those of its files that are still somewhere in `folder`. A save there need not copy them."""
+        return {
+            path.name: path
+            for path, then in self._mapped.items()
+            if path.is_relative_to(folder.resolve())
+            and stamp(path) == then
+            and not path.is_symlink()
+            and os.access(path, os.W_OK)
+        }
+
     def _save(self, folder: Path, files: Mapping[str, Path] | None = None, **manifest_changes: Any) -> None:
         """`files` names those of the index's files that exist already, and need only a link."""
         files = files or {}
         require_index_folder(folder)
-        with staged(folder, replaces=_FILES) as staging:
+        with staged(folder, replaces=INDEX_FILES) as staging:
             if PASSAGES_FILE in files:
                 link(files[PASSAGES_FILE], staging / PASSAGES_FILE)
             else:
@@ -188,5 +219,5 @@ def require_index_folder(folder: Path) -> None:
             Manifest.load(current(folder))
         except InputError as error:
             raise InputError(f"Will not overwrite {folder}. {error}") from None
-    elif clashes := [name for name in _FILES if (folder / name).exists()]:
+    elif clashes := [name for name in INDEX_FILES if (folder / name).exists()]:
         raise InputError(f"{folder} is not an index but holds {clashes[0]}, which would be overwritten.")

@@ -1,5 +1,6 @@
 """Search back ends. Each returns scores and rows, [queries, k], best first; a missing hit has row -1."""
 
+import threading
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from emdr2_hf.index import faiss_search
+from emdr2_hf.index.resources import free_gpu_memory
 from emdr2_hf.registry import Registry
 
 Search = Callable[[Tensor, int], tuple[Tensor, Tensor]]
@@ -16,6 +19,7 @@ search_backends: Registry[Callable[[np.ndarray], Search]] = Registry("search bac
 
 _QUERIES_AT_ONCE = 512
 _SPARE_HITS = 8
+_GPU_DEPTH = 2048  # the most hits that faiss finds on a GPU
 
 
 def merge_hits(parts: Sequence[tuple[Tensor, Tensor]], k: int) -> tuple[Tensor, Tensor]:
@@ -35,22 +39,25 @@ class ExactSearch:
 
     def __init__(self, vectors: np.ndarray, faiss_index: Any = None) -> None:
         self._matrices = {torch.device("cpu"): torch.from_numpy(vectors)}
-        self._faiss_index = faiss_index
+        # faiss searches fp16 vectors one query at a time, without a matrix product.
+        self._faiss = (
+            FaissSearch(faiss_index, alone=False) if faiss_index is not None and vectors.dtype == np.float32 else None
+        )
 
     def __call__(self, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
         matrix = self._matrix(queries.device)
         with torch.autocast(matrix.device.type, enabled=False):
-            parts = [self._search(matrix, part, k) for part in queries.to(matrix.device).split(_QUERIES_AT_ONCE)]
+            parts = [self._search(matrix, part, k) for part in queries.split(_QUERIES_AT_ONCE)]
         return torch.cat([scores for scores, _ in parts]).cpu(), torch.cat([rows for _, rows in parts]).cpu()
 
     def _matrix(self, device: torch.device) -> Tensor:
-        """The vectors on the queries' GPU if they fit there, else on the CPU."""
+        """The vectors on the queries' GPU if they fit there, else on the CPU, from where faiss may spread them."""
         on_cpu = self._matrices[torch.device("cpu")]
         if device.type != "cuda":
             return on_cpu
         if device not in self._matrices:
-            fits = on_cpu.nbytes < 0.8 * torch.cuda.mem_get_info(device)[0]
-            if not fits:
+            fits = on_cpu.nbytes < 0.8 * free_gpu_memory(device)
+            if not fits and not (self._faiss and self._faiss.placements(device)):
                 warnings.warn(f"The index does not fit on {device}, so it is searched on the CPU.", stacklevel=2)
             self._matrices[device] = on_cpu.to(device) if fits else on_cpu
         return self._matrices[device]
@@ -59,19 +66,19 @@ class ExactSearch:
         depth = min(k + spare, len(matrix))
         rows = self._candidates(matrix, queries, depth).sort().values
         at_once = max(1, 2**21 // (depth * matrix.shape[1]))
-        pairs = zip(queries.split(at_once), rows.split(at_once), strict=True)
+        pairs = zip(queries.to(matrix.device).split(at_once), rows.split(at_once), strict=True)
         scores = torch.cat([(matrix[hits].double() * part.double()[:, None]).sum(-1).float() for part, hits in pairs])
         scores, order = scores.sort(descending=True, stable=True)
         tied = scores[:, k - 1] == scores[:, -1]  # the tie may go on among rows that were not proposed
         scores, rows = scores[:, :k], rows.gather(1, order[:, :k])
         if depth < len(matrix) and tied.any():
-            scores[tied], rows[tied] = self._search(matrix, queries[tied], k, 8 * spare)
+            scores[tied], rows[tied] = self._search(matrix, queries[tied.to(queries.device)], k, 8 * spare)
         return scores, rows
 
     def _candidates(self, matrix: Tensor, queries: Tensor, depth: int) -> Tensor:
-        # faiss searches fp16 vectors one query at a time, without a matrix product.
-        if matrix.is_cpu and matrix.dtype == torch.float32 and self._faiss_index is not None:
-            return torch.from_numpy(self._faiss_index.search(queries.numpy(), depth)[1])
+        if matrix.is_cpu and self._faiss:
+            return self._faiss(queries, depth)[1]
+        queries = queries.to(matrix.device)
         block_rows = max(depth, 4096 if matrix.is_cpu else 2**17)
         scores = queries.new_empty(len(queries), 0)
         rows = scores.long()
@@ -83,12 +90,54 @@ class ExactSearch:
         return rows
 
 
-class ApproximateSearch:
-    """Search in any faiss index, on the CPU."""
+class FaissSearch:
+    """Search in any faiss index. For queries on a GPU, faiss-gpu searches a copy there, where it can.
 
-    def __init__(self, faiss_index: Any) -> None:
-        self._faiss_index = faiss_index
+    `alone` says that the queries' own GPU is worth a try by itself, before all the GPUs together.
+    """
+
+    def __init__(self, faiss_index: Any, alone: bool = True) -> None:
+        self._index, self._alone = faiss_index, alone
+        self._copies: dict[torch.device, Any] = {}
+        self._lock = threading.Lock()  # an index on a GPU serves one thread at a time
 
     def __call__(self, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        scores, rows = self._faiss_index.search(queries.cpu().numpy(), k)
+        matrix, found = queries.cpu().numpy(), None
+        if queries.device.type == "cuda":
+            with self._lock:
+                found = self._on_gpus(queries.device, matrix, k)
+        scores, rows = found or self._index.search(matrix, k)
         return torch.from_numpy(scores), torch.from_numpy(rows)
+
+    def placements(self, device: torch.device) -> list[list[int]]:
+        """The sets of GPUs to try. A process that is one of several keeps to its own."""
+        count, shared = (
+            faiss_search.gpu_count(),
+            torch.distributed.is_available() and torch.distributed.is_initialized(),
+        )
+        return [[device.index or 0]] * (self._alone and count > 0) + [list(range(count))] * (count > 1 and not shared)
+
+    def _on_gpus(self, device: torch.device, matrix: np.ndarray, k: int) -> Any:
+        if device not in self._copies:
+            self._copies[device] = self._copy(device, matrix[:1])
+        if (copy := self._copies[device]) is None:
+            return None
+        if k > _GPU_DEPTH:
+            warnings.warn(
+                f"faiss finds at most {_GPU_DEPTH:,} hits on a GPU, so this search runs on the CPU.", stacklevel=2
+            )
+            return None
+        return copy.search(matrix, k)
+
+    def _copy(self, device: torch.device, probe: np.ndarray) -> Any:
+        cause = "faiss-cpu is installed, not faiss-gpu" if self._alone else None
+        for gpus in self.placements(device):
+            try:
+                copy = faiss_search.on_gpus(self._index, gpus)
+                copy.search(probe, 1)  # some limits, such as that on nprobe, show only here
+                return copy
+            except (RuntimeError, MemoryError) as error:
+                cause = f"{faiss_search.cause(error)}. A GPU takes IVF indexes with Flat, SQ or plain PQ codes"
+        if cause:
+            warnings.warn(f"This index is searched on the CPU: {cause}.", stacklevel=2)
+        return None

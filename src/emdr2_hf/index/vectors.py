@@ -4,6 +4,7 @@ import io
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +22,9 @@ class Vectors:
     def __init__(self, buffer: np.ndarray, shape: tuple[int, int], dtype: str) -> None:
         self.buffer = buffer
         self.array = buffer[HEADROOM:].view(dtype).reshape(shape)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self).collect, (self.blocks(), self.array.shape, self.array.dtype.name)
 
     @classmethod
     def collect(cls, blocks: Iterable[np.ndarray], shape: tuple[int, int], dtype: str) -> "Vectors":

@@ -9,7 +9,8 @@ from emdr2_hf.components.decoders import Decoded
 from emdr2_hf.modeling.reader_inputs import NO_PASSAGE
 from emdr2_hf.outputs import Answer, Passage
 
-_LETTER = r"[\w--[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]]"  # of a script that has spaces between words
+# A word of a script that has spaces between words, or any other character.
+_UNIT = regex.compile(r"(?V1)[\w--[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]]+|\S")
 
 
 def make_answers(decoded: Decoded, groups: list[list[Passage]], tokenizer: Any, floor: float | None) -> list[Answer]:
@@ -29,8 +30,14 @@ def make_answers(decoded: Decoded, groups: list[list[Passage]], tokenizer: Any, 
 
 def find_offsets(answer: str, text: str) -> tuple[tuple[int, int], ...]:
     """Where the text holds the answer as whole words, whatever their case and spacing."""
-    if not (pieces := regex.findall(r"\w+|\S", answer)):
+    wanted = [unit.casefold() for unit in _UNIT.findall(answer)]
+    if not wanted:
         return ()
-    body = r"\s*".join(map(regex.escape, pieces))
-    boundary = rf"(?:(?<!{_LETTER})|(?!{_LETTER}))"
-    return tuple(match.span() for match in regex.finditer(f"(?iV1){boundary}{body}{boundary}", text))
+    # With one character for each word, str.find does the search, in linear time even on repeated words.
+    codes, units = {unit: chr(n) for n, unit in enumerate(dict.fromkeys(wanted), 1)}, list(_UNIT.finditer(text))
+    needle, haystack = "".join(codes[unit] for unit in wanted), "".join(codes.get(u[0].casefold(), "\0") for u in units)
+    offsets, end = [], 0
+    while (start := haystack.find(needle, end)) >= 0:
+        end = start + len(needle)
+        offsets.append((units[start].start(), units[end - 1].end()))
+    return tuple(offsets)

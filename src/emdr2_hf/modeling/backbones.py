@@ -1,25 +1,33 @@
 """Loading encoders and seq2seq models from the Hub or from disk, with the settings that they were trained with."""
 
 import inspect
-import json
-import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import transformers
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from transformers import AutoConfig, AutoModel, AutoModelForSeq2SeqLM, AutoModelForTextEncoding, AutoTokenizer
 
 from emdr2_hf._words import counted
-from emdr2_hf.errors import InputError
-from emdr2_hf.hub.folders import require_folder_or_repository
+from emdr2_hf.errors import InputError, require_known
+from emdr2_hf.hub.folders import hub_options, require_folder_or_repository
+from emdr2_hf.hub.vetting import drop_code_references
 from emdr2_hf.modeling.generation import token_settings
 
-LOADING_OPTIONS = ("token", "cache_dir", "local_files_only", "force_download", "dtype")
+LOADING_OPTIONS = (
+    "token",
+    "cache_dir",
+    "local_files_only",
+    "force_download",
+    "dtype",
+    "revision",
+    "subfolder",
+    "device_map",
+)
+_PLACES = ("revision", "subfolder")
+_PARTS = ("retriever", "reader")
 # FiD wraps T5's encoder, and each of the encoder's blocks, in a module of its own.
 _FID_KEYS = {r"^encoder\.encoder\.": "encoder.", r"\.module\.layer\.": ".layer."}
-_POOLING_FLAGS = {"pooling_mode_cls_token": "cls", "pooling_mode_mean_tokens": "mean"}
 
 
 def encoder_class(config: Any) -> tuple[Any, dict[str, Any]]:
@@ -60,62 +68,57 @@ def load_seq2seq(name: str, **options: Any) -> tuple[Any, Any]:
     return model, _load_tokenizer(name, options)
 
 
-def sentence_transformers_settings(name: str, **options: Any) -> dict[str, Any]:
-    """The retriever settings that a sentence-transformers model's own files state; empty for any other model."""
-    options = {key: value for key, value in options.items() if key != "dtype"}
-    modules = _read_json(name, "modules.json", options)
-    if modules is None:
-        return {}
-    kinds = {module["type"].rpartition(".")[2]: module["path"] for module in modules}
-    if unsupported := set(kinds) - {"Transformer", "Pooling", "Normalize"}:
-        warnings.warn(
-            f"{name} has {' and '.join(sorted(unsupported))} modules, which are left out: "
-            "its vectors will differ from those of sentence-transformers.",
-            stacklevel=3,
-        )
-    pooling = _read_json(name, f"{kinds.get('Pooling')}/config.json", options)
-    if pooling is None:
-        raise InputError(f"{name} lists sentence-transformers modules, but its pooling settings cannot be read.")
-    flags = [_POOLING_FLAGS.get(key, key) for key, on in pooling.items() if key.startswith("pooling_mode_") and on]
-    text = _read_json(name, "sentence_bert_config.json", options) or {}
-    extras = _read_json(name, "config_sentence_transformers.json", options) or {}
-    prompts = extras.get("prompts") or {}
-    default = prompts.get(extras.get("default_prompt_name"), "")
-    if any(prompts.values()) and not pooling.get("include_prompt", True):
-        warnings.warn(f"{name} leaves its prompts out of the pooling; here they are included.", stacklevel=3)
-    settings = {
-        "shared_towers": True,
-        "pooling": pooling.get("pooling_mode") or "+".join(flags),
-        "normalize": "Normalize" in kinds,
-        "lowercase": bool(text.get("do_lower_case")),
-        "question_prefix": prompts.get("query") or default,
-        "passage_prefix": next(filter(None, map(prompts.get, ("document", "passage", "corpus"))), default),
-        "passage_format": "{title}. {text}",
-    }
-    return settings | ({"retriever_max_length": text["max_seq_length"]} if text.get("max_seq_length") else {})
-
-
 def is_saved_model(name: str, **options: Any) -> bool:
     """Whether this package saved the model."""
     return str(_load_config(name, options).model_type).startswith("emdr2")
 
 
-def public_name(name: str) -> list[str]:
-    """A backbone's name for the model card. A local path means nothing to others, and is not recorded."""
-    return [] if Path(name).exists() else [name]
+def origins(backbones: list[tuple[str, dict[str, Any]]]) -> dict[str, Any]:
+    """What a config records of its backbones' names and options. A local path is nobody else's business."""
+    public = [(name, options) for name, options in backbones if not Path(name).exists()]
+    return {
+        "base_models": [name for name, _ in public],
+        "base_places": [{key: options[key] for key in _PLACES if key in options} for _, options in public],
+    }
+
+
+def part_options(options: dict[str, Any], part: str) -> dict[str, Any]:
+    """The options for "retriever" or "reader". One that is a dict has a value for each."""
+    chosen = dict(options)
+    for key, value in options.items():
+        if isinstance(value, Mapping) and set(value) != {""}:  # {"": device} is transformers' own form
+            for name in value:
+                require_known(f"part in {key}", name, _PARTS)
+            chosen[key] = value.get(part)
+    return chosen
+
+
+def encoder_options(options: dict[str, Any], count: int) -> list[dict[str, Any]]:
+    """The options for each of the retriever's encoders. One that is a list has a value for each."""
+    columns = {key: value if isinstance(value, list | tuple) else [value] * count for key, value in options.items()}
+    for key, values in columns.items():
+        if len(values) != count:
+            raise InputError(f"{key} has {counted(len(values), 'value')}, for {counted(count, 'encoder')}.")
+    return [{key: values[n] for key, values in columns.items() if values[n] is not None} for n in range(count)]
+
+
+def _file_options(options: dict[str, Any]) -> dict[str, Any]:
+    return hub_options(options) | {"subfolder": options.get("subfolder", ""), "trust_remote_code": False}
 
 
 def _load_config(name: str, options: dict[str, Any]) -> Any:
     require_folder_or_repository(name)
     try:
-        return AutoConfig.from_pretrained(name, trust_remote_code=False, **options)
+        config = AutoConfig.from_pretrained(name, **_file_options(options))
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot load the model {name}: {error}") from error
+    drop_code_references(vars(config))
+    return config
 
 
 def _load_tokenizer(name: str, options: dict[str, Any]) -> Any:
-    options = {key: value for key, value in options.items() if key not in ("dtype", "key_mapping")}
-    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, truncation_side="right", **options)
+    tokenizer = AutoTokenizer.from_pretrained(name, truncation_side="right", **_file_options(options))
+    drop_code_references(tokenizer.init_kwargs)
     # Without its files a tokenizer still loads, and maps every word to the unknown token.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise InputError(
@@ -140,22 +143,3 @@ def _load_weights(auto: Any, name: str, **options: Any) -> Any:
     model._weight_conversions = []  # or save_pretrained would undo the renaming of keys
     model.config.name_or_path = ""  # it would be saved, and a local path is nobody else's business
     return model
-
-
-def _read_json(name: str, file: str, options: dict[str, Any]) -> Any:
-    path = Path(name) / file
-    if not Path(name).is_dir():
-        try:
-            path = Path(hf_hub_download(name, file, **options))
-        except LocalEntryNotFoundError as error:
-            status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
-            if status != 404 and file == "modules.json":
-                warnings.warn(
-                    f"Cannot check whether {name} is a sentence-transformers model: the Hub is out of reach. "
-                    "If it is one, set pooling and normalize yourself.",
-                    stacklevel=4,
-                )
-            return None
-        except EntryNotFoundError:
-            return None
-    return json.loads(path.read_text(encoding="utf-8")) if path.is_file() else None

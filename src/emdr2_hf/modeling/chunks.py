@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from emdr2_hf.errors import InputError
+from emdr2_hf.modeling.devices import without_cudnn_attention
 
 # Tokens x width of one chunk, and the least share of a chunk's length that each of its texts fills.
 # A CPU is fastest when a chunk stays in its cache; a GPU needs large chunks more than it minds padding.
@@ -71,7 +72,8 @@ def recomputed(function: Callable[..., Tensor], enabled: bool, *tensors: Tensor)
         def lean(*tensors: Tensor) -> Tensor:
             if _TRIM and tensors[0].is_cpu:
                 _TRIM(0)
-            return function(*tensors)
+            with without_cudnn_attention:  # backward must choose the kernels that forward chose
+                return function(*tensors)
 
         result: Tensor = checkpoint(lean, *tensors, use_reentrant=False)
         return result

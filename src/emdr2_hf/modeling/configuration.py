@@ -1,8 +1,12 @@
 """The three configs. Each setting lives in the part that uses it, and `EMDR2Config` forwards to the parts."""
 
 import copy
+import difflib
 import math
+import warnings
+from collections.abc import Callable
 from dataclasses import fields
+from functools import partial
 from typing import Any, ClassVar
 
 from transformers import AutoConfig, PreTrainedConfig
@@ -15,7 +19,7 @@ from emdr2_hf.errors import InputError, require_count, require_known
 from emdr2_hf.index.lexical import require_language
 from emdr2_hf.modeling.processing import PAIR, check_template
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_TOP_K = 10_000
 
 
@@ -23,10 +27,18 @@ class _Config(PreTrainedConfig):
     settings: ClassVar[tuple[str, ...]] = ()  # the keywords that from_backbones takes
     _default_backbones: ClassVar[dict[str, str]] = {}  # model types; a backbone without one may be None
 
+    _overrides: ClassVar[dict[str, Any]] = {}  # the settings that the caller of from_pretrained gave
+
     format_version: int = FORMAT_VERSION
+    content_digest: str | None = None  # of the weights, the index and the generation settings that it was saved with
+    weights_variant: str | None = None
 
     def __post_init__(self, **kwargs: Any) -> None:
         require_format("This model", self.format_version, FORMAT_VERSION)
+        self.format_version = FORMAT_VERSION  # what version 1 lacks has its default
+        for key in set(kwargs) - set(self.settings):
+            if close := difflib.get_close_matches(key, self.settings, n=1, cutoff=0.85):
+                warnings.warn(f"{key!r} is no setting, and has no effect. Did you mean {close[0]!r}?", stacklevel=4)
         # A parent resets the attention implementation of its sub-configs, which makes a model that already uses
         # one of them ignore its padding mask. So the parent is shown copies.
         live = {key: sub for key in self.sub_configs if isinstance(sub := getattr(self, key), PreTrainedConfig)}
@@ -39,6 +51,22 @@ class _Config(PreTrainedConfig):
         for key, value in forwarded.items():
             setattr(self, key, value)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.settings:
+            _RULES[name](name, value)
+        super().__setattr__(name, value)
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        overrides = {key: kwargs[key] for key in cls.settings if key in kwargs}
+        result = super().from_dict(config_dict, **kwargs)
+        if overrides and isinstance(result, tuple):  # the form that AutoModel asks for
+            result[0]._overrides = overrides
+        return result
+
+    def to_dict(self) -> dict[str, Any]:
+        return {key: value for key, value in super().to_dict().items() if key != "_overrides"}
+
     def _sub_config(self, key: str) -> PreTrainedConfig | None:
         """A part's config from its saved values, or its default."""
         kind, values = self.sub_configs[key], copy.deepcopy(getattr(self, key) or {})
@@ -48,14 +76,7 @@ class _Config(PreTrainedConfig):
         return model_type and AutoConfig.for_model(model_type, **values)
 
     def _check(self) -> None:
-        """Raise InputError for a setting that cannot work."""
-        for field in fields(self):
-            if field.name in self.settings and field.type in (bool, str):
-                value = getattr(self, field.name)
-                if not isinstance(value, field.type):
-                    raise InputError(
-                        f"{field.name} must be {'text' if field.type is str else 'a bool'}, not {value!r}."
-                    )
+        """Raise InputError for settings that do not fit together, or that name a plug-in which is not there."""
 
 
 class EMDR2RetrieverConfig(_Config):
@@ -98,22 +119,18 @@ class EMDR2RetrieverConfig(_Config):
     retriever_lora_rank: int = 0
     low_memory: bool = False
     precision: str | None = None
+    projections: list[dict[str, Any]] | None = None  # Dense layers after the pooling: width, bias and activation
     base_models: list[str] | None = None
+    base_places: list[dict[str, str]] | None = None  # the revision and the subfolder of each
     passage_tower_digest: str | None = None  # of the weights as saved, for a model that is cast while loading
 
     def _check(self) -> None:
-        super()._check()
         if self.shared_towers != (self.passage_encoder is None):
             raise InputError("shared_towers is chosen in from_backbones. Later, call retriever.separate_towers().")
         poolers.get(self.pooling)
-        if self.passage_format != PAIR:
-            check_template("passage_format", self.passage_format, required={"text"})
         for encoder in filter(None, (self.question_encoder, self.passage_encoder)):
             _require_length("retriever_max_length", self.retriever_max_length, encoder)
-        _require_number("retriever_temperature", self.retriever_temperature, positive=True)
-        require_count("retriever_lora_rank", self.retriever_lora_rank, 0)
         if self.lexical is not None:
-            require_known("lexical", self.lexical, ["bm25"])
             require_language(self.lexical_language)
 
 
@@ -149,17 +166,12 @@ class EMDR2FiDReaderConfig(_Config):
     low_memory: bool = False
     precision: str | None = None
     base_models: list[str] | None = None
+    base_places: list[dict[str, str]] | None = None
     untied_head: bool = False  # T5's own config always claims a tied head, even for Flan-T5 and mT5
 
     def _check(self) -> None:
-        super()._check()
-        check_template("reader_template", self.reader_template, required={"question", "text"})
-        check_template("closed_book_template", self.closed_book_template, required={"question"})
         decoders.get(self.decoding)
-        require_count("reader_lora_rank", self.reader_lora_rank, 0)
         _require_length("reader_max_length", self.reader_max_length, self.seq2seq)
-        require_count("max_answer_length", self.max_answer_length, 2)
-        _require_number("prior_weight", self.prior_weight, positive=False)
 
 
 class EMDR2Config(_Config):
@@ -180,12 +192,8 @@ class EMDR2Config(_Config):
     neighbors_in_likelihoods: bool = False
 
     def _check(self, *, objective: bool = True) -> None:
-        super()._check()
         self.retriever._check()
         self.reader._check()
-        require_top_k(self.top_k)
-        require_min_score(self.min_score)
-        require_mass(self.passage_mass)
         if objective:
             objectives.get(self.objective)
 
@@ -232,7 +240,6 @@ def position_limit(backbone: PreTrainedConfig) -> int:
 
 
 def _require_length(name: str, value: int, backbone: PreTrainedConfig) -> None:
-    require_count(name, value, 8)
     if value > position_limit(backbone):
         raise InputError(f"{name} is {value}, but this {backbone.model_type} reads {position_limit(backbone)} tokens.")
 
@@ -241,3 +248,44 @@ def _require_number(name: str, value: Any, *, positive: bool) -> None:
     number = isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
     if not number or value < 0 or (positive and value == 0):
         raise InputError(f"{name} must be a number {'above' if positive else 'of at least'} 0, not {value!r}.")
+
+
+def _require_type(kind: type, name: str, value: Any) -> None:
+    if not isinstance(value, kind):
+        raise InputError(f"{name} must be {'text' if kind is str else 'a bool'}, not {value!r}.")
+
+
+def _require_template(required: set[str], name: str, value: Any) -> None:
+    _require_type(str, name, value)
+    if (name, value) != ("passage_format", PAIR):
+        check_template(name, value, required)
+
+
+def _require_choice(choices: list[str], name: str, value: Any) -> None:
+    if value is not None:
+        require_known(name, value, choices)
+
+
+# What each setting must be by itself. It is checked whenever it is set.
+_RULES: dict[str, Callable[[str, Any], None]] = {
+    field.name: partial(_require_type, field.type)
+    for config in (EMDR2RetrieverConfig, EMDR2FiDReaderConfig, EMDR2Config)
+    for field in fields(config)
+    if field.type is bool or field.type is str
+} | {
+    "passage_format": partial(_require_template, {"text"}),
+    "reader_template": partial(_require_template, {"question", "text"}),
+    "closed_book_template": partial(_require_template, {"question"}),
+    "retriever_max_length": partial(require_count, minimum=8),
+    "reader_max_length": partial(require_count, minimum=8),
+    "max_answer_length": partial(require_count, minimum=2),
+    "retriever_lora_rank": partial(require_count, minimum=0),
+    "reader_lora_rank": partial(require_count, minimum=0),
+    "retriever_temperature": partial(_require_number, positive=True),
+    "prior_weight": partial(_require_number, positive=False),
+    "lexical": partial(_require_choice, ["bm25"]),
+    "precision": partial(_require_choice, ["auto", "fp32", "bf16"]),
+    "top_k": lambda _, value: require_top_k(value),
+    "passage_mass": lambda _, value: require_mass(value),
+    "min_score": lambda _, value: require_min_score(value),
+}

@@ -1,5 +1,6 @@
 """Choosing a device and a precision."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -62,3 +63,29 @@ def without_gradients() -> Iterator[None]:
     finally:
         if recording:
             torch.clear_autocast_cache()
+
+
+class _WithoutCudnnAttention:
+    """cuDNN's attention makes a plan for each new shape, and passages without padding have ever new ones.
+
+    torch's switch is one for all threads, so the first to enter turns it off and the last to leave restores it.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._inside, self._before = threading.Lock(), 0, True
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._inside:
+                self._before = torch.backends.cuda.cudnn_sdp_enabled()
+                torch.backends.cuda.enable_cudnn_sdp(False)
+            self._inside += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            if not self._inside:
+                torch.backends.cuda.enable_cudnn_sdp(self._before)
+
+
+without_cudnn_attention = _WithoutCudnnAttention()

@@ -1,34 +1,38 @@
 """A model's index: building it, keeping it in step with the passage tower, saving and loading it."""
 
+import json
 import sys
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from emdr2_hf._files import StrPath, current
+from emdr2_hf._files import PENDING, StrPath, current
 from emdr2_hf.data.passages import load_passages, read_passages
 from emdr2_hf.data.records import Source
 from emdr2_hf.errors import IndexMismatchError, InputError
-from emdr2_hf.hub.folders import hub_options, local_folder
+from emdr2_hf.hub.folders import hub_options
+from emdr2_hf.hub.layout import INDEX_FOLDER, MODEL_INDEX_FILES, MODEL_MANIFEST
+from emdr2_hf.hub.upload import Repository
 from emdr2_hf.hub.vetting import require_self_contained
 from emdr2_hf.index import editing
 from emdr2_hf.index.build import build_index
 from emdr2_hf.index.corpus import Corpus
 from emdr2_hf.index.manifest import corpus_digest
-from emdr2_hf.index.passage_index import INDEX_FOLDER, PassageIndex, require_index_folder
-from emdr2_hf.modeling.base import EMDR2PreTrainedModel
+from emdr2_hf.index.passage_index import PassageIndex, require_index_folder
 from emdr2_hf.modeling.lengths import Gauge, fitted
 from emdr2_hf.modeling.retriever import EMDR2Retriever
+from emdr2_hf.modeling.saving import SavedModel
 
 _STALE = "The passage encoder has changed since the index was built, so retrieval is off. Call model.refresh_index()."
 
 
-class IndexedModel(EMDR2PreTrainedModel):
+class IndexedModel(SavedModel):
     """A model with a `retriever` and, once passages are indexed or attached, an `index`."""
 
     retriever: EMDR2Retriever
     _index: PassageIndex | None = None
+    _left_in: Path | None = None  # the folder that the model was loaded from without its index
 
     @property
     def index(self) -> PassageIndex | None:
@@ -38,7 +42,7 @@ class IndexedModel(EMDR2PreTrainedModel):
     @index.setter
     def index(self, index: Any) -> None:
         if index is None:
-            self._index = None
+            self._index = self._left_in = None
         else:
             self.attach_index(index)
 
@@ -63,22 +67,13 @@ class IndexedModel(EMDR2PreTrainedModel):
             search_parameters: faiss's settings for such an index, such as "nprobe=64" or "efSearch=256".
             backend: the name of a plug-in that searches the stored vectors.
         """
-        self._index = build_index(
-            self._corpus(load_passages(source), split),
-            self.retriever._passage_encoder(),
-            path=None if path is None else Path(path),
-            dtype=dtype,
-            factory=factory,
-            search_parameters=search_parameters,
-            backend=backend,
-        )
-        return self._index
+        kind = {"dtype": dtype, "factory": factory, "search_parameters": search_parameters, "backend": backend}
+        return self._build(self._corpus(load_passages(source), split), path, kind)
 
     def refresh_index(self, *, path: StrPath | None = None) -> PassageIndex:
         """Embed the indexed passages again with the present passage tower, in memory or into the folder `path`."""
-        old, folder = self._require_index(), None if path is None else Path(path)
-        self._index = build_index(old._corpus, self.retriever._passage_encoder(), path=folder, **old._manifest.kind)
-        return self._index
+        old = self._require_index()
+        return self._build(old._corpus, path, old._manifest.kind)
 
     def add_passages(self, source: Source, *, split: str | bool = "auto") -> list[str]:
         """Embed and index further passages, and return their ids. Those without an id get unused numbers."""
@@ -101,7 +96,7 @@ class IndexedModel(EMDR2PreTrainedModel):
         Raises IndexMismatchError if another passage encoder made it, or if it does not hold `passages`.
         """
         index = _as_index(index)
-        built, width = index._manifest, self.retriever.passage_tower.config.hidden_size
+        built, width = index._manifest, self.retriever._width
         rebuild = "Rebuild it with model.index_passages(...) or `emdr2 index`"
         accept = (
             "or use it as it is with attach_index(..., accept_mismatch=True), "
@@ -112,9 +107,7 @@ class IndexedModel(EMDR2PreTrainedModel):
                 f"The index has vectors of width {built.width}, and this retriever {width}. {rebuild}."
             )
         if not accept_mismatch:
-            if changed := [
-                key for key, value in self.retriever._fingerprint().items() if built.encoder.get(key) != value
-            ]:
+            if changed := self.retriever._differences(built.encoder):
                 raise IndexMismatchError(
                     f"The index was made by another passage encoder (it differs in {', '.join(changed)}). "
                     f"{rebuild}, {accept}"
@@ -137,24 +130,9 @@ class IndexedModel(EMDR2PreTrainedModel):
         `index` attaches another one (see `attach_index`), and `index=False` none. Further keywords are those of
         transformers, and any setting of the config.
         """
-        source, options = pretrained_model_name_or_path, hub_options(kwargs)
-        loaded = super().from_pretrained(source, *args, **kwargs)
-        model = loaded[0] if isinstance(loaded, tuple) else loaded
-        if index is None:
-            root = local_folder(source, [f"{INDEX_FOLDER}/*"], kwargs.get("subfolder", ""), **options)
-            if (folder := current(root, INDEX_FOLDER)).is_dir():
-                require_self_contained(root, [INDEX_FOLDER])
-                own = PassageIndex._open(folder)
-                stale = (
-                    own._manifest.stale_for is not None and own._manifest.stale_for == model.retriever._fingerprint()
-                )
-                model.attach_index(own, accept_mismatch=accept_index_mismatch or stale)
-                if stale:
-                    warnings.warn(_STALE, stacklevel=2)
-        elif index is not False:
-            options.pop("revision", None)  # it names a commit of the model's repository
-            model.attach_index(_as_index(index, **options), accept_mismatch=accept_index_mismatch)
-        return loaded
+        options = {key: value for key, value in hub_options(kwargs).items() if key != "revision"}  # the model's own
+        given = index if index is None or index is False else _as_index(index, **options)
+        return cls._load(pretrained_model_name_or_path, args, kwargs, {"index": given, "accept": accept_index_mismatch})
 
     def save_pretrained(
         self,
@@ -167,7 +145,9 @@ class IndexedModel(EMDR2PreTrainedModel):
     ) -> None:
         """Write one movable folder: weights, tokenizers, card, and the passages with their index.
 
-        `with_index=False` leaves the passages out. With `push_to_hub`, they are uploaded only if it is True.
+        `with_index=False` leaves the passages out, and removes those of an earlier save. With `push_to_hub`, they are
+        uploaded only if it is True. If the folder has changed since this model was loaded from it or saved to it,
+        give `overwrite=True`.
         """
         self._save(Path(save_directory), is_main_process, push_to_hub, kwargs, {"with_index": with_index})
 
@@ -184,7 +164,7 @@ class IndexedModel(EMDR2PreTrainedModel):
         return self._index
 
     def _index_is_stale(self) -> bool:
-        return self._require_index()._manifest.encoder != self.retriever._fingerprint()
+        return bool(self.retriever._differences(self._require_index()._manifest.encoder))
 
     def _gauges(self) -> list[Gauge]:
         raise NotImplementedError
@@ -197,31 +177,73 @@ class IndexedModel(EMDR2PreTrainedModel):
         digest = index._manifest.corpus
         return corpus_digest(passages.data.table) == digest or self._corpus(passages, "auto").digest == digest
 
-    def _replaced_entries(self, folder: Path) -> tuple[str, ...]:
-        target = folder / INDEX_FOLDER
-        if (
-            target.exists()
-            and not current(target, "index.json").exists()
-            and (target.is_file() or any(target.iterdir()))
-        ):
-            raise InputError(f"{target} is not an index, and saving the model there would replace it.")
-        require_index_folder(target)
-        return super()._replaced_entries(folder)
+    def _build(self, corpus: Corpus, path: StrPath | None, kind: dict[str, Any]) -> PassageIndex:
+        folder = None if path is None else Path(path)
+        self._index = build_index(corpus, self.retriever._passage_encoder(), path=folder, **kind)
+        if folder and folder.name == INDEX_FOLDER and (root := folder.resolve().parent) in self._seen:
+            self._seen[root][MODEL_MANIFEST] = (root / MODEL_MANIFEST).read_bytes()  # that change is this model's own
+        return self._index
 
-    def _uploaded_patterns(self, with_index: bool | None = None, **extras: Any) -> tuple[str, ...]:
-        if self._index is not None and not with_index:
+    @classmethod
+    def _downloaded(cls, index: Any = None, **extras: Any) -> tuple[str, ...]:
+        return MODEL_INDEX_FILES if index is None else ()
+
+    def _finish_loading(self, root: Path, folder: Path, index: Any = None, accept: bool = False, **extras: Any) -> None:
+        if index is False:
+            self._left_in = root.resolve()
+        elif index is not None:
+            self.attach_index(index, accept_mismatch=accept)
+        elif (own := _own_index(folder)) is not None:
+            stale = own._manifest.stale_for is not None and not self.retriever._differences(own._manifest.stale_for)
+            self.attach_index(own, accept_mismatch=accept or stale)
+            if stale:
+                warnings.warn(_STALE, stacklevel=6)
+
+    def _replaced_files(self, folder: Path, variant: str | None) -> list[str]:
+        if (folder / INDEX_FOLDER).is_file():
+            raise InputError(f"{folder / INDEX_FOLDER} is not an index, and saving the model there would replace it.")
+        require_index_folder(current(folder) / INDEX_FOLDER)
+        return [*super()._replaced_files(folder, variant), *MODEL_INDEX_FILES, f"{INDEX_FOLDER}/{PENDING}"]
+
+    def _save_index(self, folder: Path, staging: Path, with_index: bool | None = None, **extras: Any) -> None:
+        index = self._require_index() if with_index else self._index
+        if index is None and with_index is None and self._left_in == folder.resolve():
+            index = _own_index(folder)  # nobody asked to drop it
+        if index is None or with_index is False:
+            if (folder / MODEL_MANIFEST).exists():
+                warnings.warn(f"This model is saved without an index, so the one in {folder} goes.", stacklevel=4)
+            return
+        saved, stale = (
+            self.retriever._fingerprint(as_loaded=False),
+            self.retriever._differences(index._manifest.encoder),
+        )
+        changes = {"stale_for": saved} if stale else {"encoder": saved, "stale_for": None}
+        index._save(staging / INDEX_FOLDER, index._files_in(folder), **changes)
+        if stale:
+            warnings.warn(f"{_STALE} The saved index is marked as stale.", stacklevel=4)
+
+    def _upload(self, repository: Repository, folder: Path, with_index: bool | None = None, **extras: Any) -> str:
+        if with_index:
+            return repository.upload(folder, [*self._uploaded(), *MODEL_INDEX_FILES])
+        if self._index is not None:
             print("The passages and their index were not uploaded; with_index=True uploads them.", file=sys.stderr)
-        return (*super()._uploaded_patterns(), *([f"{INDEX_FOLDER}/*"] if with_index else []))
+        earlier, saved = repository.read(MODEL_MANIFEST), self.retriever._fingerprint(as_loaded=False)
+        if earlier is None or saved in map(json.loads(earlier).get, ("encoder", "stale_for")):
+            return repository.upload(folder, self._uploaded())
+        url = repository.upload(folder, self._uploaded(), removed=MODEL_INDEX_FILES)
+        warnings.warn(
+            f"The index in {repository.name} did not fit the new weights, so the same commit removed it. It stays in "
+            "the repository's history.",
+            stacklevel=4,
+        )
+        return url
 
-    def _save_extras(self, folder: Path, with_index: bool | None = None, **extras: Any) -> None:
-        if with_index is False or (self._index is None and not with_index):
-            return
-        index, saved = self._require_index(), self.retriever._fingerprint(as_loaded=False)
-        if not self._index_is_stale():
-            index._save(folder / INDEX_FOLDER, encoder=saved, stale_for=None)
-            return
-        index._save(folder / INDEX_FOLDER, stale_for=saved)
-        warnings.warn(f"{_STALE} The saved index is marked as stale.", stacklevel=5)
+
+def _own_index(folder: Path) -> PassageIndex | None:
+    require_self_contained(folder, [INDEX_FOLDER])
+    if not any((folder / name).exists() for name in (*MODEL_INDEX_FILES, f"{INDEX_FOLDER}/{PENDING}")):
+        return None
+    return PassageIndex._open(folder / INDEX_FOLDER)
 
 
 def _as_index(source: Any, **options: Any) -> PassageIndex:

@@ -1,24 +1,27 @@
 """How well texts fit the encoders: the measure that splitting uses, and a count of what is cut off."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
+from datasets import Dataset
 
 from emdr2_hf._words import counted
+from emdr2_hf.data.limits import QUESTION_CHARACTERS
 from emdr2_hf.data.splitting import split_documents
-from emdr2_hf.errors import require_known
+from emdr2_hf.errors import InputError, require_known
 from emdr2_hf.modeling.base import require_tokenizer
 from emdr2_hf.modeling.processing import retriever_passage_tokens
-from emdr2_hf.modeling.reader_inputs import reader_tokens
+from emdr2_hf.modeling.reader_inputs import no_room, question_lengths, reader_tokens
 from emdr2_hf.outputs import Passage
 
 SPLITS = ("auto", "never")
 _QUESTION_TOKENS = 32  # left free in the reader's input
 _SAMPLE = 50_000
+_FAULTS_SHOWN = 20
 
 
 @dataclass(frozen=True)
@@ -43,9 +46,9 @@ def gauges(retriever: Any, reader: Any = None) -> list[Gauge]:
         return [len(r["input_ids"]) for r in retriever_passage_tokens(encoder, retriever.config, titles, texts, False)]
 
     def for_reader(titles: list[str], texts: list[str]) -> list[int]:
-        pairs = zip(titles, texts, strict=True)
-        filled = [reader.config.reader_template.format(question="", title=title, text=text) for title, text in pairs]
-        return [len(row["input_ids"]) for row in require_tokenizer(reader._text)(filled)]
+        encoder, template = require_tokenizer(reader._text), reader.config.reader_template
+        filled = [encoder.fill(template, question="", title=a, text=b) for a, b in zip(titles, texts, strict=True)]
+        return [len(row["input_ids"]) for row in encoder(filled)]
 
     found = [Gauge("retriever", retriever.config.retriever_max_length, for_retriever)]
     if reader is not None:
@@ -105,10 +108,27 @@ def report_cut(reader: Any, questions: list[str], groups: list[list[Passage]]) -
 
 
 def report_long_answers(reader: Any, answers: list[str]) -> None:
-    limit, rows = (
-        reader.config.max_answer_length,
-        require_tokenizer(reader._text)(text_target=answers) if answers else [],
-    )
+    limit, rows = reader.config.max_answer_length, require_tokenizer(reader._text).answers(answers)
     if cut := sum(len(row["input_ids"]) > limit for row in rows):
         share = counted(cut, "answer exceeds", "answers exceed")
         warnings.warn(f"{share} max_answer_length, {limit} tokens, and the rest is cut off.", stacklevel=3)
+
+
+def require_readable(reader: Any, question_sets: Iterable[Dataset], answers: bool) -> None:
+    """Refuse now, by their `place`, the rows that would stop a run when it came to them."""
+    faults = []
+    for rows in question_sets:
+        columns = [name for name in ("place", "question", "answers", "target") if name in rows.column_names]
+        for batch in rows.select_columns(columns).iter(1000):
+            lengths = question_lengths(require_tokenizer(reader._text), reader.config, batch["question"])
+            targets = batch.get("target") or [None] * len(lengths)
+            for place, length, gold, target in zip(batch["place"], lengths, batch["answers"], targets, strict=True):
+                if fault := no_room(reader.config, length):
+                    faults.append(f"{place}: the question {fault}.")
+                if answers and (size := max(map(len, [*gold, target or ""]))) > QUESTION_CHARACTERS:
+                    faults.append(
+                        f"{place}: an answer has {size:,} characters, above the limit of {QUESTION_CHARACTERS:,}."
+                    )
+    if faults:
+        more = [f"And {len(faults) - _FAULTS_SHOWN:,} more."] * (len(faults) > _FAULTS_SHOWN)
+        raise InputError("\n".join([*faults[:_FAULTS_SHOWN], *more]))

@@ -14,8 +14,10 @@ from transformers import GenerationConfig
 from emdr2_hf._files import StrPath
 from emdr2_hf._words import counted
 from emdr2_hf.components.objectives import ObjectiveInput, objectives
+from emdr2_hf.data.questions import load_questions
 from emdr2_hf.errors import InputError, require_count
 from emdr2_hf.modeling.answers import make_answers
+from emdr2_hf.modeling.backbones import part_options
 from emdr2_hf.modeling.configuration import EMDR2Config, require_mass, require_min_score, require_top_k
 from emdr2_hf.modeling.devices import without_gradients
 from emdr2_hf.modeling.evidence import token_log_probs
@@ -47,18 +49,26 @@ class EMDR2ForOpenQA(IndexedModel):
             EMDR2FiDReader._from_config(config.reader),
         )
         self.post_init()
+        # transformers looks for these anywhere in a weight's name: T5's "wo" would keep BERT's word_embeddings in fp32.
+        self._keep_in_fp32_modules = {
+            f"{name}.*{pattern}" for name, part in self.named_children() for pattern in part._keep_in_fp32_modules or ()
+        }
 
     @classmethod
     def from_backbones(cls, retriever: StrPath | Sequence[StrPath], reader: StrPath, **keywords: Any) -> Self:
         """Start from an encoder, or a (question, passage) pair of encoders, and a seq2seq model.
 
-        Further keywords set the config, and an unknown one is an error.
+        Further keywords set the config, and an unknown one is an error. The loading options of transformers, such as
+        `revision`, `subfolder` and `device_map`, apply to every backbone. To tell the parts apart, give a dict such
+        as `{"retriever": "v2", "reader": "main"}`.
         """
         settings, options = cls._split_keywords(keywords)
         objectives.get(settings.get("objective", "emdr2"))
 
         def own(part: Any) -> dict[str, Any]:
-            return options | {key: value for key, value in settings.items() if key in part.config_class.settings}
+            return part_options(options, part.base_model_prefix) | {
+                key: value for key, value in settings.items() if key in part.config_class.settings
+            }
 
         parts = (
             EMDR2Retriever.from_backbones(retriever, **own(EMDR2Retriever)),
@@ -132,7 +142,7 @@ class EMDR2ForOpenQA(IndexedModel):
         answers = []
         for start in range(0, len(texts), size):
             part = groups[start : start + size]
-            batch = self._on_device(self.reader._inputs(texts[start : start + size], part))
+            batch = self.reader._on_device(self.reader._inputs(texts[start : start + size], part))
             log_prior = self._log_prior(given_scores(part), batch["attention_mask"])
             decoded = self.reader._decode(batch["input_ids"], batch["attention_mask"], log_prior, **options)
             answers += make_answers(decoded, part, self.reader.tokenizer, floor)
@@ -140,14 +150,23 @@ class EMDR2ForOpenQA(IndexedModel):
 
     def prepare(
         self,
-        questions: str | Iterable[str],
+        questions: str | Iterable[str] | list[Mapping[str, Any]],
         answers: str | Iterable[str] | None = None,
         top_k: TopK = None,
         *,
         passages: Sequence[Any] | None = None,
         where: Where = None,
     ) -> dict[str, Tensor]:
-        """Retrieve and tokenise: the inputs of `generate` or, with one answer per question, of `forward`."""
+        """Retrieve and tokenise: the inputs of `generate` or, with one answer per question, of `forward`.
+
+        As a data loader's collator it takes a list of rows, as `load_questions` does, and gives tensors on the CPU.
+        A row's answer is its `target`, or else its first one.
+        """
+        if answers is None and isinstance(questions, list) and questions and isinstance(questions[0], Mapping):
+            rows = load_questions(questions).to_list()
+            gold = [row.get("target") or row["answers"][0] for row in rows]
+            batch = self.prepare([row["question"] for row in rows], gold, top_k, passages=passages, where=where)
+            return {name: tensor.cpu() for name, tensor in batch.items()}
         texts = text_list("question", questions)
         if not texts:
             raise InputError("prepare() needs at least one question.")
@@ -270,7 +289,7 @@ class EMDR2ForOpenQA(IndexedModel):
         if not {"fused_loss", "passage_likelihoods"} <= set(objectives.get(self.config.objective).needs):
             return batch
         bare = self.reader._inputs(questions, groups, neighbors=False)
-        return batch | self._on_device({f"single_{name}": tensor for name, tensor in bare.items()})
+        return batch | self.reader._on_device({f"single_{name}": tensor for name, tensor in bare.items()})
 
     def _lexical_inputs(self, hits: list[Hits]) -> dict[str, Tensor]:
         if not (self.config.lexical and hits):
@@ -318,11 +337,10 @@ class EMDR2ForOpenQA(IndexedModel):
         self.retriever._load_extras(folder)
         self.reader._load_extras(folder)
 
-    def _save_extras(self, folder: Path, with_index: bool | None = None, **extras: Any) -> None:
+    def _save_extras(self, folder: Path) -> None:
         self.config._check(objective=False)
         self.retriever._save_extras(folder)
         self.reader._save_extras(folder)
-        super()._save_extras(folder, with_index)
 
 
 def given_scores(groups: list[list[Passage]]) -> Tensor:

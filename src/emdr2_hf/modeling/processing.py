@@ -1,5 +1,6 @@
 """Text to token ids. A passage is tokenised once and remembered, not again for every question that retrieves it."""
 
+import re
 import string
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -28,6 +29,10 @@ _CACHED_PASSAGES = 50_000
 _LOCK = threading.RLock()
 
 
+class Marked(str):
+    """Text of our own making, whose special tokens are meant as such."""
+
+
 def check_template(name: str, template: str, required: set[str]) -> None:
     allowed = required | ({"title"} if "text" in required else set())
     try:
@@ -41,7 +46,7 @@ def check_template(name: str, template: str, required: set[str]) -> None:
         raise InputError(f"{name} must hold {needed}, and no field but {', '.join(sorted(allowed))}: {template!r}.")
 
 
-def text_list(name: str, texts: str | Iterable[str]) -> list[str]:
+def text_list(name: str, texts: Any) -> list[str]:
     """One text or several as a list, none of them empty."""
     listed = list(texts) if isinstance(texts, Iterable) and not isinstance(texts, str | Mapping) else [texts]
     for number, text in enumerate(listed, 1):
@@ -49,7 +54,7 @@ def text_list(name: str, texts: str | Iterable[str]) -> list[str]:
             raise InputError(f"The {name} must be a non-empty string; {name} {number} is {text!r:.60}.")
         as_text(f"{name.capitalize()} {number}", "the text", text)
         require_question_length(f"{name.capitalize()} {number}", text)
-    return [str(text).strip() for text in listed]
+    return [text if isinstance(text, Marked) else str(text).strip() for text in listed]
 
 
 def as_passages(passages: Iterable[PassageLike]) -> list[Passage]:
@@ -99,6 +104,30 @@ class TextEncoder:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         self._cache: dict[Hashable, Any] = {}
+        added = (str(token) for token in tokenizer.added_tokens_decoder.values() if token.special)
+        special = sorted({*tokenizer.all_special_tokens, *added}, key=len, reverse=True)
+        self._special = re.compile(f"({'|'.join(map(re.escape, special)) or '(?!)'})")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.tokenizer,)
+
+    def literal(self, text: str) -> str:
+        """A user's text, with a space put into whatever would be read as a special token, such as `</s>`.
+
+        A tokenizer's `split_special_tokens` would break the template's tokens too, and T5's ignores it.
+        """
+        return text if isinstance(text, Marked) else self._special.sub(lambda m: f"{m[0][0]} {m[0][1:]}", text)
+
+    def fill(self, template: str, **fields: str) -> str:
+        return template.format(**{name: self.literal(text) for name, text in fields.items()})
+
+    def lower(self, text: str) -> str:
+        """In lower case, but for its special tokens."""
+        parts = self._special.split(text)
+        return "".join(part if n % 2 else self.literal(part.lower()) for n, part in enumerate(parts))
+
+    def answers(self, answers: list[str], **options: Any) -> list[Tokens]:
+        return self(text_target=list(map(self.literal, answers)), **options) if answers else []
 
     def __call__(self, *texts: list[str], **options: Any) -> list[Tokens]:
         with _LOCK:
@@ -134,10 +163,13 @@ def retriever_passage_tokens(
     encoder: TextEncoder, config: Any, titles: list[str], texts: list[str], cut: bool = True
 ) -> list[Tokens]:
     if config.passage_format == PAIR:
-        columns = [[config.passage_prefix + title for title in titles], texts]
+        columns = [
+            [config.passage_prefix + encoder.literal(title) for title in titles],
+            list(map(encoder.literal, texts)),
+        ]
     else:
         joined = (
-            config.passage_format.format(title=title, text=text) if title.strip() else text
+            encoder.fill(config.passage_format if title.strip() else "{text}", title=title, text=text)
             for title, text in zip(titles, texts, strict=True)
         )
         columns = [[config.passage_prefix + text for text in joined]]
@@ -145,5 +177,5 @@ def retriever_passage_tokens(
 
 
 def retriever_tokens(encoder: TextEncoder, config: Any, *columns: list[str], cut: bool = True) -> list[Tokens]:
-    cased = [[text.lower() for text in column] for column in columns] if config.lowercase else columns
+    cased = [list(map(encoder.lower, column)) for column in columns] if config.lowercase else columns
     return encoder(*cased, truncation=cut, max_length=config.retriever_max_length if cut else None)

@@ -16,18 +16,19 @@ from emdr2_hf._words import counted
 from emdr2_hf.components.decoders import Decoded, decoders
 from emdr2_hf.errors import InputError
 from emdr2_hf.modeling import backbones, generation, processing
-from emdr2_hf.modeling.base import EMDR2PreTrainedModel, load_text_encoder, require_tokenizer
+from emdr2_hf.modeling.base import require_tokenizer
 from emdr2_hf.modeling.configuration import EMDR2FiDReaderConfig, position_limit
 from emdr2_hf.modeling.evidence import Evidence, token_log_probs
 from emdr2_hf.modeling.lora import add_lora
 from emdr2_hf.modeling.processing import IGNORED_LABEL, TextEncoder
 from emdr2_hf.modeling.reader_inputs import answer_labels, reader_tokens
+from emdr2_hf.modeling.saving import SavedModel, load_text_encoder
 from emdr2_hf.modeling.stock_engine import StockEngine
 from emdr2_hf.modeling.t5_engine import T5Engine
 from emdr2_hf.outputs import Passage, ReaderOutput
 
 
-class EMDR2FiDReader(EMDR2PreTrainedModel):
+class EMDR2FiDReader(SavedModel):
     """Writes an answer from several passages. `seq2seq` is a plain model of transformers."""
 
     config_class = EMDR2FiDReaderConfig
@@ -37,7 +38,9 @@ class EMDR2FiDReader(EMDR2PreTrainedModel):
     def __init__(self, config: EMDR2FiDReaderConfig, *, _seq2seq: Any = None) -> None:
         config._check()
         super().__init__(config)
-        self.seq2seq = AutoModelForSeq2SeqLM.from_config(config.seq2seq) if _seq2seq is None else _seq2seq
+        self.seq2seq = (
+            AutoModelForSeq2SeqLM.from_config(config.seq2seq, trust_remote_code=False) if _seq2seq is None else _seq2seq
+        )
         if config.untied_head:
             _untie_head(self.seq2seq)
         self._text: TextEncoder | None = None
@@ -54,7 +57,7 @@ class EMDR2FiDReader(EMDR2PreTrainedModel):
         config = EMDR2FiDReaderConfig(
             seq2seq=seq2seq.config,
             untied_head=seq2seq.get_output_embeddings().weight is not seq2seq.get_input_embeddings().weight,
-            base_models=backbones.public_name(os.fspath(reader)),
+            **backbones.origins([(os.fspath(reader), options)]),
             **({"reader_max_length": min(512, position_limit(seq2seq.config))} | settings),
         )
         model = cls(config, _seq2seq=seq2seq)
@@ -176,8 +179,9 @@ class EMDR2FiDReader(EMDR2PreTrainedModel):
         with reading(folder / "generation_config.json"):
             self.generation_config = GenerationConfig.from_pretrained(folder)
 
-    def _save_extras(self, folder: Path, **extras: Any) -> None:
+    def _save_extras(self, folder: Path) -> None:
         self.config._check()
+        self.config.dtype = self.dtype
         self.tokenizer.save_pretrained(folder / "reader_tokenizer")
         self.generation_config.save_pretrained(folder)
 

@@ -21,7 +21,9 @@ def reader_tokens(
 
     def finish(question: str, passage: Passage, tokens: Tokens) -> Tokens:
         if passage is NO_PASSAGE:
-            return _whole(encoder, config, [config.closed_book_template.format(question=question)])[0]
+            (tokens,) = _whole(encoder, [encoder.fill(config.closed_book_template, question=question)])
+            _require_room(config, len(tokens["input_ids"]))
+            return tokens
         if neighbors and any(passage._neighbors):
             return {"input_ids": _with_neighbors(encoder, config, question, passage, tokens["input_ids"])}
         return tokens
@@ -30,8 +32,48 @@ def reader_tokens(
     return [[finish(question, *pair) for pair in zip(group, row, strict=True)] for question, group, row in rows]
 
 
-def _whole(encoder: TextEncoder, config: Any, texts: list[str]) -> list[Tokens]:
-    return encoder(texts, truncation=True, max_length=config.reader_max_length, return_token_type_ids=False)
+def question_lengths(encoder: TextEncoder, config: Any, questions: list[str]) -> list[int]:
+    """The tokens that each question takes with its template. They must be fewer than `reader_max_length`."""
+    columns = (
+        _whole(encoder, [encoder.fill(template, question=question, title="", text="") for question in questions])
+        for template in (config.reader_template, config.closed_book_template)
+    )
+    return [max(len(tokens["input_ids"]) for tokens in row) for row in zip(*columns, strict=True)]
+
+
+def no_room(config: Any, length: int) -> str | None:
+    """What is wrong with a question of that length, if anything."""
+    if length < config.reader_max_length:
+        return None
+    limit = f"reader_max_length is {config.reader_max_length}"
+    return f"takes {length:,} tokens with its template, which leaves no room for a passage ({limit})"
+
+
+def _require_room(config: Any, length: int) -> None:
+    if fault := no_room(config, length):
+        raise InputError(f"A question {fault}.")
+
+
+def _whole(encoder: TextEncoder, texts: list[str]) -> list[Tokens]:
+    return encoder(texts, return_token_type_ids=False)
+
+
+def _shortened(encoder: TextEncoder, config: Any, question: str, passage: Passage) -> Tokens:
+    """An input that is too long, cut in the passage's text and if need be its title, never elsewhere."""
+    template, limit, title, text = config.reader_template, config.reader_max_length, passage.title, passage.text
+
+    def ids(title: str, text: str) -> np.ndarray:
+        return _whole(encoder, [encoder.fill(template, question=question, title=title, text=text)])[0]["input_ids"]
+
+    while len(frame := ids(title, "")) >= limit and title:
+        title = title[: len(title) // 2]
+    _require_room(config, len(frame))
+    while len(full := ids(title, text)) > limit and template.count("{text}") > 1:
+        text = text[: len(text) * 9 // 10]
+    if len(full) <= limit:
+        return {"input_ids": full}
+    ending = int(np.cumprod(full[::-1][: len(frame)] == frame[::-1]).sum())  # the tokens that follow the text
+    return {"input_ids": np.concatenate([full[: limit - ending], full[len(full) - ending :]])}
 
 
 def _with_neighbors(encoder: TextEncoder, config: Any, question: str, passage: Passage, ids: np.ndarray) -> np.ndarray:
@@ -40,12 +82,14 @@ def _with_neighbors(encoder: TextEncoder, config: Any, question: str, passage: P
     if not room:
         return ids
     fields = {"question": question, "title": passage.title}
-    head, _, tail = (part.format(**fields) for part in config.reader_template.replace("{text}", "\0").partition("\0"))
+    head, _, tail = (
+        encoder.fill(part, **fields) for part in config.reader_template.replace("{text}", "\0").partition("\0")
+    )
     special = encoder(["a"], return_special_tokens_mask=True)[0]["special_tokens_mask"]
     head_ids, tail_ids = _bare(encoder, [head.rstrip(), tail])
     start, end = special.argmin() + len(head_ids), len(ids) - special[::-1].argmin() - len(tail_ids)
     before, after = encoder.remembered(
-        [text and f" {text}" for text in passage._neighbors], lambda t: _bare(encoder, t)
+        [text and f" {encoder.literal(text)}" for text in passage._neighbors], lambda t: _bare(encoder, t)
     )
     before = before[-room:]
     return np.concatenate([ids[:start], before, ids[start:end], after[: room - len(before)], ids[end:]])
@@ -56,25 +100,29 @@ def _filled(encoder: TextEncoder, config: Any, questions: list[str], groups: lis
     template, limit = config.reader_template, config.reader_max_length
     plan = encoder.remembered([("plan", template)], lambda _: [_split_template(encoder, template)])[0]
     if plan is None:
-        filled = (
-            [template.format(question=question, title=p.title, text=p.text) for p in group]
+        rows = [
+            _whole(encoder, [encoder.fill(template, question=question, title=p.title, text=p.text) for p in group])
             for question, group in zip(questions, groups, strict=True)
-        )
-        return [_whole(encoder, config, texts) for texts in filled]
-    head, tail, before, after = plan
-    room = limit - len(before) - len(after)
-    result = []
-    for question, group in zip(_bare(encoder, [head.format(question=q) for q in questions]), groups, strict=True):
-        if len(question) >= room:
-            raise InputError(
-                f"A question of {len(question)} tokens leaves no room for a passage (reader_max_length is {limit})."
+        ]
+    else:
+        head, tail, before, after = plan
+        heads, rows = _bare(encoder, [encoder.fill(head, question=question) for question in questions]), []
+        # Where the text comes last, cutting the end cuts the text.
+        room = limit - len(before) - len(after) if template.endswith("{text}") else None
+        for ids, group in zip(heads, groups, strict=True):
+            texts = [encoder.fill(tail, title=p.title, text=p.text) for p in (NO_PASSAGE, *group)]
+            empty, *bodies = encoder.remembered(texts, lambda new: _bare(encoder, new))
+            _require_room(config, sum(map(len, (before, ids, empty, after))))
+            rows.append(
+                [{"input_ids": np.concatenate([before, np.concatenate([ids, body])[:room], after])} for body in bodies]
             )
-        texts = [tail.format(title=p.title, text=p.text) for p in group]
-        bodies = (
-            np.concatenate([question, ids])[:room] for ids in encoder.remembered(texts, lambda new: _bare(encoder, new))
-        )
-        result.append([{"input_ids": np.concatenate([before, body, after])} for body in bodies])
-    return result
+    return [
+        [
+            tokens if len(tokens["input_ids"]) <= limit else _shortened(encoder, config, question, passage)
+            for passage, tokens in zip(group, row, strict=True)
+        ]
+        for question, group, row in zip(questions, groups, rows, strict=True)
+    ]
 
 
 def _bare(encoder: TextEncoder, texts: list[str]) -> list[np.ndarray]:
@@ -98,5 +146,5 @@ def _split_template(encoder: TextEncoder, template: str) -> tuple[str, str, np.n
 
 
 def answer_labels(encoder: TextEncoder, answers: list[str], limit: int) -> Tensor:
-    padded = encoder.pad([encoder(text_target=answers, truncation=True, max_length=limit)])
+    padded = encoder.pad([encoder.answers(answers, truncation=True, max_length=limit)])
     return padded["input_ids"][0].masked_fill(padded["attention_mask"][0] == 0, IGNORED_LABEL)

@@ -5,7 +5,7 @@ import functools
 import math
 import os
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,20 +20,23 @@ from emdr2_hf.components.poolers import poolers
 from emdr2_hf.errors import InputError
 from emdr2_hf.index.build import PassageEncoder
 from emdr2_hf.modeling import backbones, processing
-from emdr2_hf.modeling.base import EMDR2PreTrainedModel, load_text_encoder, require_tokenizer
+from emdr2_hf.modeling.base import require_tokenizer
 from emdr2_hf.modeling.chunks import encode_in_chunks, mask_lengths
 from emdr2_hf.modeling.configuration import EMDR2RetrieverConfig, position_limit
 from emdr2_hf.modeling.dropout import cheap_dropout
 from emdr2_hf.modeling.fingerprint import text_fingerprint, weights_digest
 from emdr2_hf.modeling.lora import add_lora
 from emdr2_hf.modeling.processing import PassageLike, TextEncoder, Tokens
+from emdr2_hf.modeling.projection import add_projection, load_projection, projection
+from emdr2_hf.modeling.saving import SavedModel, load_text_encoder
+from emdr2_hf.modeling.sentence_models import SentenceModel, read_sentence_model
 from emdr2_hf.outputs import Passage, RetrieverOutput
 
 _TEXTS_AT_ONCE = 512
 _DENSE_WEIGHT = 0.25  # over the temperature: for unit vectors, hybrid retrieval starts at BM25 + 5 x cosine
 
 
-class EMDR2Retriever(EMDR2PreTrainedModel):
+class EMDR2Retriever(SavedModel):
     """Scores a passage for a question by the inner product of their vectors."""
 
     config_class = EMDR2RetrieverConfig
@@ -44,13 +47,15 @@ class EMDR2Retriever(EMDR2PreTrainedModel):
     def __init__(self, config: EMDR2RetrieverConfig, *, _towers: Sequence[Any] = ()) -> None:
         config._check()
         super().__init__(config)
-        towers = _towers or [_new_tower(sub) for sub in (config.question_encoder, config.passage_encoder) if sub]
+        towers = _towers or [
+            _new_tower(sub, config.projections) for sub in (config.question_encoder, config.passage_encoder) if sub
+        ]
         self.question_encoder = towers[0]
         if not config.shared_towers:  # a shared tower is one module: an alias could not be saved
             self.passage_encoder = towers[1]
         if config.lexical:
             # The logarithms of the factors by which training has changed the dense and the lexical weight.
-            self.mixture = torch.nn.Parameter(torch.zeros(2, dtype=torch.float32))
+            self.mixture = torch.nn.Parameter(torch.zeros(2, dtype=torch.float32, device=towers[0].device))
         self._question_text: TextEncoder | None = None
         self._passage_text: TextEncoder | None = None
         self._digest_before_cast: dict[str, str] = {}
@@ -65,28 +70,41 @@ class EMDR2Retriever(EMDR2PreTrainedModel):
         names = [os.fspath(name) for name in ([retriever] if isinstance(retriever, str | os.PathLike) else retriever)]
         if len(names) not in (1, 2) or (len(names) == 2 and settings.get("shared_towers")):
             raise InputError("Name one encoder, or a question encoder and a passage encoder that are not shared.")
-        if len(names) == 1 and backbones.is_saved_model(names[0], **options):
-            return cls._from_saved(names[0], settings, options)
-        towers, tokenizers = map(list, zip(*(backbones.load_encoder(name, **options) for name in names), strict=True))
-        if towers[0].config.hidden_size != towers[-1].config.hidden_size:
-            raise InputError(f"{names[0]} and {names[-1]} give vectors of different widths.")
-        own = {"shared_towers": False, "retriever_max_length": 256}
-        own |= backbones.sentence_transformers_settings(names[-1], **options)
+        each = backbones.encoder_options(options, len(names))
+        if len(names) == 1 and backbones.is_saved_model(names[0], **each[0]):
+            return cls._from_saved(names[0], settings, each[0])
+        # The weights are cast after loading, so that an index of the same encoder in fp32 is known to fit.
+        dtype = None if options.get("dtype") == "auto" else options.get("dtype")
+        loaded = [_load_tower(n, o | {"dtype": "float32"} if dtype else o) for n, o in zip(names, each, strict=True)]
+        towers, tokenizers, extras = map(list, zip(*loaded, strict=True))
+        if (
+            towers[0].config.hidden_size != towers[-1].config.hidden_size
+            or extras[0].projections != extras[-1].projections
+        ):
+            raise InputError(
+                f"{names[0]} and {names[-1]} give vectors of different widths, or differ in their Dense modules."
+            )
+        own = {"shared_towers": False, "retriever_max_length": 256} | extras[-1].settings
         own["retriever_max_length"] = min(own["retriever_max_length"], *(position_limit(t.config) for t in towers))
         own["shared_towers"] &= len(names) == 1
         settings = own | settings
-        width = towers[0].config.hidden_size
+        width = extras[0].projections[-1]["width"] if extras[0].projections else towers[0].config.hidden_size
         settings.setdefault("retriever_temperature", 0.05 if settings.get("normalize") else math.sqrt(width))
         if not settings["shared_towers"] and len(towers) == 1:
             towers.append(copy.deepcopy(towers[0]))
         config = EMDR2RetrieverConfig(
             question_encoder=towers[0].config,
             passage_encoder=towers[1].config if len(towers) == 2 else None,
-            base_models=[public for name in names for public in backbones.public_name(name)],
+            projections=extras[0].projections or None,
+            **backbones.origins(list(zip(names, each, strict=True))),
             **settings,
         )
         model = cls(config, _towers=towers)
+        for tower, extra in zip(towers, (extras[0], extras[-1]), strict=False):
+            load_projection(tower, extra.weights)  # only now, since post_init draws new ones
         model._question_text, model._passage_text = TextEncoder(tokenizers[0]), TextEncoder(tokenizers[-1])
+        if dtype:
+            model.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype)
         return model.eval()._warn_on_fp16()
 
     @property
@@ -113,6 +131,12 @@ class EMDR2Retriever(EMDR2PreTrainedModel):
             raise InputError('This retriever is dense only. Give lexical="bm25" to from_backbones or from_pretrained.')
         factors = self.mixture.float().exp()
         return torch.stack([factors[0] * _DENSE_WEIGHT / self.config.retriever_temperature, factors[1]])
+
+    @property
+    def _width(self) -> int:
+        """Of the vectors."""
+        layers = self.config.projections
+        return int(layers[-1]["width"] if layers else self.passage_tower.config.hidden_size)
 
     @property
     def _temperature(self) -> float:
@@ -189,11 +213,11 @@ class EMDR2Retriever(EMDR2PreTrainedModel):
         """Vectors [..., width] for token tensors [..., length]; zeros for absent texts."""
         shape = given["input_ids"].shape[:-1]  # type: ignore[union-attr]
         inputs = {name: tensor.flatten(0, -2) for name, tensor in given.items() if tensor is not None}
-        lengths, width = mask_lengths(inputs["attention_mask"]), tower.config.hidden_size
+        lengths = mask_lengths(inputs["attention_mask"])
         encode = functools.partial(self._embed_chunk, tower)
         with self._computing():
-            vectors = encode_in_chunks(encode, inputs, lengths, width, self.config.low_memory)
-        absent = torch.zeros(width, device=inputs["input_ids"].device)
+            vectors = encode_in_chunks(encode, inputs, lengths, tower.config.hidden_size, self.config.low_memory)
+        absent = torch.zeros(self._width, device=inputs["input_ids"].device)
         return torch.stack([vectors.get(row, absent) for row in range(len(lengths))]).view(*shape, -1)
 
     def _embed_chunk(self, tower: Any, inputs: dict[str, Tensor]) -> Tensor:
@@ -201,10 +225,12 @@ class EMDR2Retriever(EMDR2PreTrainedModel):
             states = tower(**inputs).last_hidden_state
         # A copy, since a view of the first token would keep every token's state alive.
         vectors = poolers.get(self.config.pooling)(states.float(), inputs["attention_mask"]).clone()
+        if layers := projection(tower):
+            vectors = layers(vectors.to(tower.dtype)).float()
         return functional.normalize(vectors, dim=-1) if self.config.normalize else vectors
 
     def _embed_tokens(self, tower: Any, encoder: TextEncoder, tokens: list[Tokens]) -> Tensor:
-        parts = [torch.empty(0, tower.config.hidden_size, device=self.device)]
+        parts = [torch.empty(0, self._width, device=self.device)]
         with self._inference():
             for start in range(0, len(tokens), _TEXTS_AT_ONCE):
                 batch = self._on_device(encoder.pad([tokens[start : start + _TEXTS_AT_ONCE]]))
@@ -217,8 +243,9 @@ class EMDR2Retriever(EMDR2PreTrainedModel):
         return self._embed_tokens(self.passage_tower, encoder, tokens)
 
     def _question_tokens(self, questions: list[str]) -> list[Tokens]:
-        texts = [self.config.question_prefix + question for question in questions]
-        rows = processing.retriever_tokens(require_tokenizer(self._question_text), self.config, texts) if texts else []
+        encoder = require_tokenizer(self._question_text)
+        texts = [self.config.question_prefix + encoder.literal(question) for question in questions]
+        rows = processing.retriever_tokens(encoder, self.config, texts) if texts else []
         return [{"input_ids": row["input_ids"]} for row in rows]
 
     def _question_inputs(self, questions: list[str]) -> dict[str, Tensor]:
@@ -236,15 +263,33 @@ class EMDR2Retriever(EMDR2PreTrainedModel):
         return encoder.pad(rows, "passage_")
 
     def _fingerprint(self, *, as_loaded: bool = True) -> dict[str, Any]:
-        """What the passage vectors depend on. `as_loaded` looks through a cast made by from_pretrained."""
+        """What the passage vectors depend on. `as_loaded` looks through a cast of the weights."""
         digest = weights_digest(self.passage_tower)
         weights = self._digest_before_cast.get(digest, digest) if as_loaded else digest
         return {"weights": weights} | text_fingerprint(require_tokenizer(self._passage_text), self.config)
 
+    def _differences(self, fingerprint: dict[str, Any]) -> list[str]:
+        """In what the encoder with that fingerprint differs from this one. A cast of the weights is no difference."""
+        own = self._fingerprint(as_loaded=False)
+        if fingerprint.get("weights") == self._digest_before_cast.get(own["weights"], ""):
+            del own["weights"]
+        return [key for key, value in own.items() if fingerprint.get(key) != value]
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`to`, `half` and their like all come here. After a cast, the indexes of the weights before it still fit."""
+        weight = next(self.passage_tower.parameters())
+        probe = fn(weight.new_empty(0))
+        casts = probe.dtype != weight.dtype and not (weight.is_meta or probe.is_meta)
+        before = weights_digest(self.passage_tower) if casts else None
+        super()._apply(fn, recurse)
+        if before:
+            self._digest_before_cast[weights_digest(self.passage_tower)] = self._digest_before_cast.get(before, before)
+        return self
+
     def _passage_encoder(self) -> PassageEncoder:
         return PassageEncoder(
             embed=lambda titles, texts: self._embed_texts(titles, texts).cpu().numpy(),
-            width=self.passage_tower.config.hidden_size,
+            width=self._width,
             fingerprint=self._fingerprint(),
         )
 
@@ -263,14 +308,24 @@ class EMDR2Retriever(EMDR2PreTrainedModel):
         if saved and f"torch.{saved.partition(':')[0]}" != str(self.passage_tower.dtype):
             self._digest_before_cast = {weights_digest(self.passage_tower): saved}
 
-    def _save_extras(self, folder: Path, **extras: Any) -> None:
+    def _save_extras(self, folder: Path) -> None:
         self.config._check()
+        self.config.dtype = self.dtype
         self.config.passage_tower_digest = weights_digest(self.passage_tower)
         self.question_tokenizer.save_pretrained(folder / "question_tokenizer")
         if not self.config.shared_towers:
             self.passage_tokenizer.save_pretrained(folder / "passage_tokenizer")
 
 
-def _new_tower(config: Any) -> Any:
+def _new_tower(config: Any, projections: list[dict[str, Any]] | None) -> Any:
     auto, arguments = backbones.encoder_class(config)
-    return auto.from_config(config, **arguments)
+    tower = auto.from_config(config, trust_remote_code=False, **arguments)
+    add_projection(tower, projections)
+    return tower
+
+
+def _load_tower(name: str, options: dict[str, Any]) -> tuple[Any, Any, SentenceModel]:
+    tower, tokenizer = backbones.load_encoder(name, **options)
+    sentence_model = read_sentence_model(name, tokenizer, options)
+    add_projection(tower, sentence_model.projections)
+    return tower, tokenizer, sentence_model

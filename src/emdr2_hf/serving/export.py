@@ -4,12 +4,14 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from safetensors.torch import save_file
+
 from emdr2_hf._files import staged, write_json
 from emdr2_hf.errors import InputError
 from emdr2_hf.modeling.lora import merged
 from emdr2_hf.modeling.processing import PAIR
-
-_POOLING_FLAGS = {"cls": "pooling_mode_cls_token", "mean": "pooling_mode_mean_tokens"}
+from emdr2_hf.modeling.projection import PROJECTION, projection
+from emdr2_hf.modeling.sentence_models import POOLING_FLAGS
 
 
 def require_empty(folder: Path) -> None:
@@ -38,7 +40,7 @@ def export(retriever: Any, reader: Any, folder: Path) -> list[str]:
 
 
 def _towers(retriever: Any) -> dict[str, tuple[Any, Any]]:
-    if retriever.config.pooling not in _POOLING_FLAGS:
+    if retriever.config.pooling not in POOLING_FLAGS:
         raise InputError(f"sentence-transformers has no pooling {retriever.config.pooling!r}. Use --part reader.")
     if retriever.config.lexical:
         warnings.warn("Only the dense half of this hybrid retriever is exported, without BM25.", stacklevel=2)
@@ -49,14 +51,23 @@ def _towers(retriever: Any) -> dict[str, tuple[Any, Any]]:
 
 
 def _write_encoder(tower: Any, tokenizer: Any, config: Any, folder: Path) -> None:
-    tower.save_pretrained(folder)
+    tower.save_pretrained(
+        folder, state_dict={k: v for k, v in tower.state_dict().items() if not k.startswith(PROJECTION)}
+    )
     tokenizer.save_pretrained(folder)
-    paths = {"Transformer": "", "Pooling": "1_Pooling"} | ({"Normalize": "2_Normalize"} if config.normalize else {})
+    kinds = ["Transformer", "Pooling", *["Dense"] * len(projection(tower)), *["Normalize"] * config.normalize]
     modules = [
-        {"idx": number, "name": str(number), "path": path, "type": f"sentence_transformers.models.{kind}"}
-        for number, (kind, path) in enumerate(paths.items())
+        {
+            "idx": number,
+            "name": str(number),
+            "path": f"{number}_{kind}" if number else "",
+            "type": f"sentence_transformers.models.{kind}",
+        }
+        for number, kind in enumerate(kinds)
     ]
-    pooling = {flag: name == config.pooling for name, flag in _POOLING_FLAGS.items()}
+    for number, layer in enumerate(projection(tower), 2):
+        _write_dense(layer, folder / f"{number}_Dense")
+    pooling = {flag: name == config.pooling for name, flag in POOLING_FLAGS.items()}
     prompts = {"query": config.question_prefix, "document": config.passage_prefix}
     (folder / "1_Pooling").mkdir()
     files = {
@@ -67,3 +78,11 @@ def _write_encoder(tower: Any, tokenizer: Any, config: Any, folder: Path) -> Non
     }
     for name, content in files.items():
         write_json(folder / name, content)
+
+
+def _write_dense(layer: Any, folder: Path) -> None:
+    linear, activation = layer.linear, type(layer.activation)
+    shape = {"in_features": linear.in_features, "out_features": linear.out_features, "bias": linear.bias is not None}
+    folder.mkdir()
+    write_json(folder / "config.json", shape | {"activation_function": f"torch.nn.{activation.__name__}"})
+    save_file(layer.state_dict(), folder / "model.safetensors")

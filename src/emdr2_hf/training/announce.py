@@ -50,7 +50,7 @@ def memory_needs(inputs: Inputs, corpus: Corpus | None, processes: int) -> dict[
     args, model = inputs.args, inputs.model
     needs = memory_estimate(model, args, _passage_tokens(inputs, corpus), processes)
     if corpus is not None and (args.reads or set(inputs.questions) - {"train"}):
-        width = getattr(model, "retriever", model).passage_tower.config.hidden_size
+        width = getattr(model, "retriever", model)._width
         needs["index"] = len(corpus) * width * np.dtype(inputs.index_kind["dtype"]).itemsize / processes
     return needs
 

@@ -7,10 +7,10 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from emdr2_hf._files import empty_folder, flush_to_disk, link, read_json, reading, require_format, staged, write_json
-from emdr2_hf.index.manifest import MANIFEST_FILE, Manifest
-from emdr2_hf.index.passage_index import INDEX_FOLDER
-from emdr2_hf.modeling.base import EMDR2PreTrainedModel
+from emdr2_hf._files import empty_folder, finish_writing, link, read_json, reading, require_format, staged, write_json
+from emdr2_hf.hub.layout import INDEX_FOLDER, MANIFEST_FILE
+from emdr2_hf.index.manifest import Manifest
+from emdr2_hf.modeling.saving import SavedModel
 from emdr2_hf.training.workspace import Workspace
 
 FORMAT_VERSION = 1
@@ -58,13 +58,13 @@ class Checkpoints:
         if state.snapshot_step is not None:
             link(self._workspace.snapshot(state.snapshot_step), folder / TRAINING_FOLDER / "snapshot")
         write_json(folder / TRAINING_FOLDER / _STATE_FILE, asdict(state))
-        flush_to_disk(folder)
+        finish_writing(folder)
         earlier = self.find(state.step)  # the same weights, from before this step's refresh or evaluation
         self._workspace.checkpoints.mkdir(exist_ok=True)
         name = f"step-{state.step}" + (f".{_order(earlier)[1] + 1}" if earlier else "")
         return folder.rename(self._workspace.checkpoints / name)
 
-    def write_model(self, model: EMDR2PreTrainedModel) -> Path:
+    def write_model(self, model: SavedModel) -> Path:
         """The model in a scratch folder, with links to the run's index if it is a model that has one."""
         folder = self._unfinished
         empty_folder(folder)

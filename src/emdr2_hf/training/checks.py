@@ -26,7 +26,7 @@ def problems(questions: Mapping[str, Dataset], corpus: Corpus | None, model: Any
 
 
 def _question_problems(questions: Mapping[str, Dataset], corpus: Corpus | None, model: Any) -> list[str]:
-    columns = {name: rows.select_columns(["question", "answers"])[:] for name, rows in questions.items()}
+    columns = {name: rows.select_columns(["question", "answers", "place"])[:] for name, rows in questions.items()}
     keys = {name: [" ".join(normal_words(text)) for text in rows["question"]] for name, rows in columns.items()}
     found = _answers_in(corpus, [a for rows in columns.values() for gold in rows["answers"] for a in gold])
     lines = []
@@ -53,8 +53,10 @@ def _question_problems(questions: Mapping[str, Dataset], corpus: Corpus | None, 
         }
         for fault, flags in faults.items():
             if count := sum(flags):
-                first = rows["question"][flags.index(True)]
-                lines.append(f"{count:,} of the {len(flags):,} {name} questions {fault}, such as {first!r:.100}.")
+                first, place = (rows[column][flags.index(True)] for column in ("question", "place"))
+                lines.append(
+                    f"{count:,} of the {len(flags):,} {name} questions {fault}, such as {first!r:.100} ({place})."
+                )
     return lines
 
 
@@ -72,14 +74,17 @@ def _answers_in(corpus: Corpus | None, answers: list[str]) -> set[str] | None:
     """The answers that occur, as `spaced_tokens` has them; None if they are not looked for."""
     if corpus is None:
         return None
-    search = ahocorasick_rs.AhoCorasick(sorted({spaced_tokens(answer) for answer in answers}))
-    return {a for text in _texts(corpus) for a in search.find_matches_as_strings(spaced_tokens(text), overlapping=True)}
+    wanted = sorted({spaced_tokens(answer) for answer in answers})
+    # The default automaton takes quadratic time to build for repeated words, and so does a copy of each match.
+    search = ahocorasick_rs.AhoCorasick(wanted, implementation=ahocorasick_rs.Implementation.NoncontiguousNFA)
+    matches = (search.find_matches_as_indexes(spaced_tokens(text), overlapping=True) for text in _texts(corpus))
+    return {wanted[number] for found in matches for number, _, _ in found}
 
 
 def _spelling(reader: Any, answers: set[str]) -> tuple[dict[str, int], set[str]]:
     """Each answer's number of tokens, and the answers that need the unknown token."""
     listed = list(answers)
-    ids = dict(zip(listed, (r["input_ids"] for r in require_tokenizer(reader._text)(text_target=listed)), strict=True))
+    ids = dict(zip(listed, (r["input_ids"] for r in require_tokenizer(reader._text).answers(listed)), strict=True))
     unknown = reader.tokenizer.unk_token_id
     return {a: len(row) for a, row in ids.items()}, {
         a for a, row in ids.items() if unknown is not None and unknown in row

@@ -9,11 +9,11 @@ from datasets import Dataset
 from emdr2_hf.components.objectives import objectives
 from emdr2_hf.data.columns import column_pairs
 from emdr2_hf.data.passages import load_passages
-from emdr2_hf.data.questions import load_questions
+from emdr2_hf.data.questions import read_questions
 from emdr2_hf.errors import InputError
 from emdr2_hf.index.corpus import Corpus
 from emdr2_hf.index.passage_index import PassageIndex
-from emdr2_hf.modeling.lengths import Gauge, fitted, gauges
+from emdr2_hf.modeling.lengths import Gauge, fitted, gauges, require_readable
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
 from emdr2_hf.modeling.retriever import EMDR2Retriever
 from emdr2_hf.training.arguments import TrainingArguments
@@ -71,6 +71,7 @@ def load_inputs(args: TrainingArguments, settings: dict[str, Any], ranks: Ranks,
         return Inputs(args, retriever, questions, passages, None, given)
 
     model = _load_model(args, settings, own_index=not (given or with_contexts))
+    require_readable(model.reader, questions.values(), answers=True)
     if args.index:
         model.attach_index(args.index, passages=passages, accept_mismatch=args.accept_index_mismatch)
     index, model.index = model.index, None
@@ -92,9 +93,7 @@ def _load_questions(args: TrainingArguments, ranks: Ranks) -> dict[str, Dataset]
     sources = {"train": args.train_questions, "eval": args.eval_questions, "test": args.test_questions}
     columns = column_pairs(args.question_columns)
     questions = {
-        name: load_labelled(path, ranks)
-        if (args.task, name) == ("dpr", "train")
-        else load_questions(path, columns=columns)
+        name: load_labelled(path, ranks) if (args.task, name) == ("dpr", "train") else read_questions(path, columns)
         for name, path in sources.items()
         if path
     }

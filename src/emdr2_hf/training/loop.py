@@ -16,7 +16,7 @@ from tqdm.auto import tqdm
 from emdr2_hf._files import link
 from emdr2_hf.errors import InputError
 from emdr2_hf.evaluation.scoring import predict, score
-from emdr2_hf.index.passage_index import INDEX_FOLDER
+from emdr2_hf.hub.layout import INDEX_FOLDER
 from emdr2_hf.modeling.devices import pick_device
 from emdr2_hf.modeling.retrieval import Retrieval
 from emdr2_hf.training.checkpoints import TRAINING_FOLDER, Checkpoints, State
@@ -92,7 +92,8 @@ class Trainer:
             self._refresher.check()
         shares = ranks.gather(own)
         losses = {name: sum(share[name] for share in shares) for name in own}
-        logged = {"loss": sum(losses.values())} | losses | self._optimizer.step(self._plan.rate_factor(step))
+        updated = self._optimizer.step(self._plan.rate_factor(step), last=step == self._plan.steps)
+        logged = {"loss": sum(losses.values())} | losses | updated
         if self._retriever.config.lexical:
             logged |= zip(("dense_weight", "lexical_weight"), self._retriever.score_weights.tolist(), strict=True)
         aged = args.reads and args.trains("passage_tower")

@@ -1,6 +1,7 @@
 """What trains, and its AdamW."""
 
 import math
+from collections import deque
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +9,14 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from emdr2_hf._files import reading, writing
+from emdr2_hf._words import counted
+from emdr2_hf.errors import InputError
 from emdr2_hf.modeling.lora import trainable_parameters
 from emdr2_hf.training.arguments import TrainingArguments
 from emdr2_hf.training.ranks import Ranks
 
 _FILE = "optimizer.safetensors"
+_UNREACHED_STEPS = 3  # LayerDrop and a mixture of experts leave some weights out of a single step
 
 
 def set_trainable(model: Any, args: TrainingArguments) -> dict[str, list[torch.nn.Parameter]]:
@@ -50,13 +54,21 @@ class Optimizer:
         self._parameters = [parameter for group in groups for parameter in group["params"]]
         names = {parameter: name for name, parameter in model.named_parameters()}
         self._names = [names[parameter] for parameter in self._parameters]
+        self._unreached: deque[set[int]] = deque(maxlen=_UNREACHED_STEPS)
         # The fused update makes no temporary copies of the weights.
         fused = self._accelerator.device.type in ("cpu", "cuda")
         self._adamw = self._accelerator.prepare(torch.optim.AdamW(groups, fused=fused))
 
-    def step(self, rate_factor: float) -> dict[str, float]:
+    def step(self, rate_factor: float, last: bool) -> dict[str, float]:
         """Update from all processes' gradients, unless they are not finite. Returns the values to log."""
-        self._ranks.sum_gradients(self._parameters)
+        missing = self._ranks.sum_gradients(self._parameters)
+        self._unreached.append(missing)
+        if (last or len(self._unreached) == _UNREACHED_STEPS) and (never := set.intersection(*self._unreached)):
+            raise InputError(
+                f"{counted(len(never), 'trainable weight gets', 'trainable weights get')} no gradient, such as "
+                f"{self._names[min(never)]}. Freeze that part, or use an objective that trains it. If it should "
+                "have one, try --precision fp32, and report the output of `emdr2 doctor`."
+            )
         norm = float(self._accelerator.clip_grad_norm_(self._parameters, self._args.max_grad_norm or math.inf))
         rates = {}
         for group in self._adamw.param_groups:

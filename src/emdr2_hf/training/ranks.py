@@ -10,7 +10,7 @@ import os
 import signal
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -112,9 +112,12 @@ class Ranks:
         rank = self.rank if rank is None else rank
         return slice(count * rank // self.count, count * (rank + 1) // self.count)
 
-    def sum_gradients(self, parameters: Iterable[torch.nn.Parameter]) -> None:
-        """Add up the processes' gradients, once a step. Unlike DDP, this lets their shares be unequal."""
-        pending = []
+    def sum_gradients(self, parameters: Sequence[torch.nn.Parameter]) -> set[int]:
+        """Add up the processes' gradients, once a step. Unlike DDP, this lets their shares be unequal.
+
+        Returns the positions of the parameters that had a gradient in no process.
+        """
+        missing, pending = self.gather({n for n, parameter in enumerate(parameters) if parameter.grad is None}), []
         for parameter in parameters:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
@@ -122,6 +125,7 @@ class Ranks:
                 pending.append(distributed.all_reduce(parameter.grad, async_op=True))
         for work in pending:
             work.wait()
+        return set.intersection(*missing)
 
     def print(self, message: str) -> None:
         if self.is_main:

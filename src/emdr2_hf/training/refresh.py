@@ -16,9 +16,9 @@ import xxhash
 
 from emdr2_hf._files import empty_folder, link
 from emdr2_hf.errors import InputError
+from emdr2_hf.hub.layout import PASSAGES_FILE
 from emdr2_hf.index.build import BLOCK_ROWS, PassageEncoder, build_index, embed_rows
 from emdr2_hf.index.corpus import Corpus
-from emdr2_hf.index.manifest import PASSAGES_FILE
 from emdr2_hf.index.passage_index import SCANNED_AT_ONCE, PassageIndex
 from emdr2_hf.index.vectors import append_vectors
 from emdr2_hf.modeling.retriever import EMDR2Retriever
@@ -60,7 +60,7 @@ class Refresher:
 
     def is_stale(self, retriever: EMDR2Retriever) -> bool:
         index = self.index
-        return index is None or self._ranks.on_main(lambda: index._manifest.encoder != retriever._fingerprint())
+        return index is None or self._ranks.on_main(lambda: bool(retriever._differences(index._manifest.encoder)))
 
     def start(self, retriever: EMDR2Retriever, progress: bool) -> None:
         """Begin to embed. Until `finish`, the retriever must not change. A killed job's rows are not embedded again."""

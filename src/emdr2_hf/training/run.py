@@ -8,10 +8,9 @@ import xxhash
 from datasets import Dataset
 
 from emdr2_hf.data.tables import as_dataset
-from emdr2_hf.hub.upload import create_repository, upload
+from emdr2_hf.hub.layout import MODEL_MANIFEST
+from emdr2_hf.hub.upload import Repository
 from emdr2_hf.index.corpus import Corpus
-from emdr2_hf.index.passage_index import INDEX_FOLDER
-from emdr2_hf.modeling.base import MODEL_FILES
 from emdr2_hf.modeling.devices import pick_device
 from emdr2_hf.modeling.fingerprint import weights_digest
 from emdr2_hf.training.announce import announce
@@ -48,8 +47,8 @@ def run_training(args: TrainingArguments, settings: dict[str, Any]) -> Results:
         task = _task(inputs, corpus, ranks)
         ranks.on_main(lambda: workspace.identify(_identity(inputs, corpus, task)))
         name = args.hub_model_id or workspace.folder.resolve().name
-        if args.push_to_hub:  # a missing token shows now, not after the training
-            name = ranks.on_main(lambda: create_repository(name, private=args.hub_private or None))
+        if args.push_to_hub:  # what would stop the upload shows now, not after the training
+            name = ranks.on_main(lambda: Repository.writable(name, args.hub_private or None).name)
         if finished := ranks.on_main(workspace.results):
             ranks.print("This run has finished already.")
             results = Results.from_dict(finished)
@@ -59,7 +58,7 @@ def run_training(args: TrainingArguments, settings: dict[str, Any]) -> Results:
         for setback in setbacks(results, args.metric):
             ranks.warn(setback)
         if args.push_to_hub:
-            ranks.on_main(lambda: _push(workspace.folder, name, args.with_index))
+            ranks.on_main(lambda: _push(type(inputs.model), workspace.folder, name, args))
     for tracker in ranks.accelerator.trackers:
         tracker.finish()
     return results
@@ -112,6 +111,7 @@ def _settings(model: Any) -> dict[str, Any]:
 
 def _identity(inputs: Inputs, corpus: Corpus | None, task: Task) -> dict[str, Any]:
     settings = {name: value for name, value in _settings(inputs.model).items() if name not in _SAME_MATHEMATICS}
+    adapted = any(value for name, value in settings.items() if name.endswith("lora_rank"))
     content = {f"{name} questions": _digest(rows) for name, rows in inputs.questions.items()}
     return {
         **inputs.args.binding(),
@@ -120,7 +120,8 @@ def _identity(inputs: Inputs, corpus: Corpus | None, task: Task) -> dict[str, An
         **content,
         "number of examples": len(task.examples),
         "passages": corpus.digest if corpus else None,
-        "starting weights": weights_digest(inputs.model),
+        # Runs in model format 1 recorded a digest of adapters that began with noise, which no model matches now.
+        "starting weights" + " and adapters" * adapted: weights_digest(inputs.model),
     }
 
 
@@ -132,7 +133,10 @@ def _digest(rows: Dataset) -> str:
     return digest.hexdigest()
 
 
-def _push(folder: Path, repository: str, with_index: bool) -> None:
-    print(f"Uploaded to {upload(folder, repository, [*MODEL_FILES, *([f'{INDEX_FOLDER}/*'] if with_index else [])])}")
-    if not with_index and (folder / INDEX_FOLDER).exists():
+def _push(kind: Any, folder: Path, name: str, args: TrainingArguments) -> None:
+    model = kind.from_pretrained(folder, **({"index": False} if args.reads else {}))
+    has_index = (folder / MODEL_MANIFEST).exists()
+    repository = Repository(name, private=args.hub_private or None)
+    print(f"Uploaded to {model._upload(repository, folder, with_index=args.with_index and has_index)}")
+    if has_index and not args.with_index:
         print("The passages and their index were not uploaded; --with-index uploads them.")

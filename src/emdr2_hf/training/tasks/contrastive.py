@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from emdr2_hf._words import counted
 from emdr2_hf.data.cells import required_text
+from emdr2_hf.data.limits import QUESTION_CHARACTERS, require_question_length
 from emdr2_hf.data.questions import clean_contexts
 from emdr2_hf.data.records import read_records
 from emdr2_hf.data.splitting import sentence_spans
@@ -69,7 +70,7 @@ class InverseCloze(Contrastive):
         start, end = spans[random.integers(len(spans))]
         keep = random.random() < self.args.keep_sentence or len(spans) == 1
         context = text if keep else f"{text[:start].rstrip()} {text[end:].lstrip()}".strip()
-        return text[start:end], [Passage(id=record["id"], title=record["title"], text=context)]
+        return text[start:end][:QUESTION_CHARACTERS], [Passage(id=record["id"], title=record["title"], text=context)]
 
 
 class LabelledPassages(Contrastive):
@@ -95,7 +96,9 @@ def load_labelled(path: str, ranks: Ranks) -> Dataset:
             )
             skipped += not positives
             if positives:
-                yield {"question": required_text(place, record, "question"), "passages": [positives[0], *negatives]}
+                question = required_text(place, record, "question")
+                require_question_length(f"{place}: the question", question)
+                yield {"question": question, "passages": [positives[0], *negatives]}
 
     dataset = build_dataset(path, rows())
     if skipped:

@@ -4,6 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from emdr2_hf.data.limits import QUESTION_CHARACTERS
+from emdr2_hf.modeling.processing import Marked, TextEncoder
+from emdr2_hf.modeling.reader_inputs import no_room, question_lengths
 from emdr2_hf.training.tasks.reading import Example, QuestionAnswering
 
 
@@ -20,17 +23,36 @@ class MaskedSpans(QuestionAnswering):
     def example(self, record: dict[str, Any], random: np.random.Generator) -> Example:
         sentence = record["sentence"]
         spans = choose_spans(sentence, record["spans"], self.args.mask_share, random)[: len(self._sentinels) or None]
-        hidden = [sentence[start:end] for start, end in spans]
+        margin = len(sentence)
+        while not self._fits(example := self._masked(sentence, spans, record["row"])) and margin:
+            margin //= 2  # keep less of the sentence on each side of its first span
+            first, last = max(0, spans[0][0] - margin), spans[0][1] + margin
+            sentence, spans = (
+                sentence[first:last],
+                [[start - first, end - first] for start, end in spans if end <= last],
+            )
+        return example
+
+    def _masked(self, sentence: str, spans: list[list[int]], row: int) -> Example:
+        reader, retriever = self.model.reader._text, self.model.retriever._question_text
+        hidden = [reader.literal(sentence[start:end]) for start, end in spans]
         if self._sentinels:
             marks = self._sentinels[: len(spans)]
             answer = " ".join(f"{mark} {text}" for mark, text in zip(marks, hidden, strict=True))
         else:
             marks, answer = [self._reader_mask] * len(spans), "; ".join(hidden)
         return Example(
-            question=_masked(sentence, spans, marks),
-            query=_masked(sentence, spans, [self._retriever_mask] * len(spans)),
-            answer=answer,
-            excluded=record["row"],
+            question=_with_marks(reader, sentence, spans, marks),
+            query=_with_marks(retriever, sentence, spans, [self._retriever_mask] * len(spans)),
+            answer=Marked(answer[:QUESTION_CHARACTERS].strip()),
+            excluded=row,
+        )
+
+    def _fits(self, example: Example) -> bool:
+        reader = self.model.reader
+        (length,) = question_lengths(reader._text, reader.config, [example.question])
+        return max(len(example.question), len(example.query)) <= QUESTION_CHARACTERS and not no_room(
+            reader.config, length
         )
 
 
@@ -41,7 +63,7 @@ def choose_spans(sentence: str, spans: list[list[int]], share: float, random: np
     return sorted(shuffled[: 1 + int((words < share * words[-1]).sum())])
 
 
-def _masked(sentence: str, spans: list[list[int]], marks: list[str]) -> str:
-    for (start, end), mark in reversed(list(zip(spans, marks, strict=True))):
-        sentence = sentence[:start] + mark + sentence[end:]
-    return sentence
+def _with_marks(encoder: TextEncoder, sentence: str, spans: list[list[int]], marks: list[str]) -> Marked:
+    edges = [0, *(edge for span in spans for edge in span), len(sentence)]
+    kept = (encoder.literal(sentence[start:end]) for start, end in zip(edges[::2], edges[1::2], strict=True))
+    return Marked("".join(text + mark for text, mark in zip(kept, [*marks, ""], strict=True)).strip())

@@ -1,0 +1,174 @@
+"""A folder is always one whole model, and only its own files are touched."""
+
+import copy
+import os
+import signal
+
+import pytest
+import torch
+import transformers
+
+import tiny
+from emdr2_hf import EMDR2ForOpenQA, InputError, PassageIndex
+from emdr2_hf.modeling import reader
+from processes import COMMAND, Child
+from tiny import PASSAGES
+
+
+def changed(model):
+    """Another model in every file: its settings, its weights and its passages."""
+    other = copy.deepcopy(model)
+    other.config.top_k = 2
+    for weight in other.parameters():
+        weight.data.mul_(2)
+    other.index_passages(PASSAGES[:7])
+    return other
+
+
+def traits(model):
+    return model.config.top_k, float(model.reader.seq2seq.lm_head.weight.detach().sum()), len(model.index)
+
+
+def names(folder):
+    return {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
+
+
+def test_other_files_stay_and_those_of_the_last_save_go(make_model, tmp_path):
+    theirs = {"model_best.safetensors", "model.best.safetensors", "my_tokenizer/vocab.txt", "index/notes.txt"}
+    for name in theirs:
+        (tmp_path / "qa" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "qa" / name).write_text("mine")
+    first, last = make_model("bert", passages=None), make_model()
+    first.index_passages(PASSAGES, factory="hnsw")
+    first.save_pretrained(tmp_path / "qa", max_shard_size="20KB")
+    first.save_pretrained(tmp_path / "qa", max_shard_size="20KB", variant="half")
+    assert EMDR2ForOpenQA.from_pretrained(tmp_path / "qa", variant="half").answer("Why?") == first.answer("Why?")
+    for name in ("qa", "fresh"):
+        last.save_pretrained(tmp_path / name)
+    assert names(tmp_path / "qa") == names(tmp_path / "fresh") | theirs
+    assert not (tmp_path / "qa/passage_tokenizer").exists()
+
+
+def test_a_save_does_not_reach_through_a_link(model, saved, tmp_path):
+    (saved / "index").symlink_to((saved / "index").rename(tmp_path / "shared"))
+    changed(model).save_pretrained(saved)
+    assert (len(PassageIndex.from_pretrained(tmp_path / "shared")), len(PassageIndex.from_pretrained(saved))) == (12, 7)
+
+
+@pytest.mark.parametrize("detach", [False, True])
+def test_passages_that_were_dropped_do_not_come_back(model, saved, detach):
+    if detach:
+        model.index = None
+    with pytest.warns(UserWarning, match="saved without an index"):
+        model.save_pretrained(saved, with_index=None if detach else False)
+    assert EMDR2ForOpenQA.from_pretrained(saved).index is None
+    assert not (saved / "index").exists()
+
+
+def test_an_index_that_was_only_not_loaded_stays_and_is_not_copied(saved):
+    before = (saved / "index/embeddings.npy").stat().st_ino
+    EMDR2ForOpenQA.from_pretrained(saved, index=False, top_k=5).save_pretrained(saved)
+    assert len(EMDR2ForOpenQA.from_pretrained(saved).retrieve("Why?")) == 5
+    assert (saved / "index/embeddings.npy").stat().st_ino == before
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m: m.add_passages(["The new one."]),
+        lambda m: m.reader.seq2seq.lm_head.weight.data.mul_(2),
+        lambda m: setattr(m.generation_config, "num_beams", 2),
+    ],
+)
+def test_a_save_over_another_copys_changes_is_refused(saved, change):
+    first, second = (EMDR2ForOpenQA.from_pretrained(saved) for _ in range(2))
+    second.save_pretrained(saved)  # this changes nothing
+    change(first)
+    first.save_pretrained(saved)
+    first.save_pretrained(saved)
+    with pytest.raises(InputError, match=r"has changed .* overwrite=True"):
+        second.save_pretrained(saved)
+    assert traits(EMDR2ForOpenQA.from_pretrained(saved)) == traits(first)
+    second.save_pretrained(saved, overwrite=True)
+    assert traits(EMDR2ForOpenQA.from_pretrained(saved)) == traits(second)
+
+
+def test_a_models_own_build_in_its_folder_is_no_conflict(saved):
+    model = EMDR2ForOpenQA.from_pretrained(saved)
+    model.index_passages(PASSAGES[:4], path=saved / "index")
+    model.remove_passages("fox-home")
+    model.save_pretrained(saved)
+    assert len(EMDR2ForOpenQA.from_pretrained(saved).index) == 3
+
+
+@pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o644), (0o027, 0o640)])
+def test_every_file_has_the_mode_that_the_umask_gives(model, train, tmp_path, umask, mode):
+    before = os.umask(umask)
+    try:
+        model.save_pretrained(tmp_path / "saved")
+        train("--max-steps 1")
+    finally:
+        os.umask(before)
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.rglob("*") if path.is_file()} == {mode}
+
+
+@pytest.mark.parametrize("loader", [EMDR2ForOpenQA, transformers.AutoModel])
+def test_a_save_in_the_middle_of_a_load_gives_no_mixture(model, saved, monkeypatch, loader):
+    other, load, saves = changed(model), reader.load_text_encoder, []
+
+    def interrupted(folder):
+        if not saves:
+            saves.append(other.save_pretrained(saved))
+        return load(folder)
+
+    monkeypatch.setattr(reader, "load_text_encoder", interrupted)
+    loaded = loader.from_pretrained(saved, prior_weight=0.5)
+    assert (traits(loaded), loaded.config.prior_weight) == (traits(other), 0.5)
+
+
+def test_loads_beside_another_processes_saves_are_whole(model, saved, tmp_path):
+    other = changed(model)
+    for name, version in (("a", model), ("b", other)):
+        version.save_pretrained(tmp_path / name)
+    code = """
+import itertools, pathlib, sys
+from emdr2_hf import EMDR2ForOpenQA
+root = pathlib.Path(sys.argv[1])
+models = [EMDR2ForOpenQA.from_pretrained(root / name) for name in "ab"]
+for number in range(5000):
+    models[number % 2].save_pretrained(root / "saved", overwrite=True)
+    if (root / "stop").exists():
+        break
+"""
+    child, found = Child(code, tmp_path), []
+    try:
+        while len(found) < 200 and (len(set(found)) < 2 or len(found) - found.index(traits(other)) < 13):
+            found.append(traits(EMDR2ForOpenQA.from_pretrained(saved)))
+    finally:
+        (tmp_path / "stop").touch()
+        child.wait()
+    assert set(found) == {traits(model), traits(other)}
+
+
+@pytest.mark.parametrize("fault", ["kill", "full disk"])
+def test_indexing_in_place_leaves_the_old_model_until_the_new_one_is_whole(model, saved, emdr2, tmp_path, fault):
+    action = {
+        "kill": "os.kill(os.getpid(), signal.SIGKILL)",
+        "full disk": "resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000)) or save(*arguments, **options)",
+    }
+    code = f"""
+import os, resource, signal
+from emdr2_hf import EMDR2ForOpenQA
+signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+save = EMDR2ForOpenQA.save_pretrained
+EMDR2ForOpenQA.save_pretrained = lambda *arguments, **options: {action[fault]}
+{COMMAND}"""
+    fewer = tiny.write_rows(tmp_path / "fewer.jsonl", PASSAGES[:5])
+    command = ["index", "--model", saved, "--passages", fewer, "--output-dir", saved, "--pooling", "cls"]
+    Child(code, *command).wait(-signal.SIGKILL if fault == "kill" else 1)
+    assert EMDR2ForOpenQA.from_pretrained(saved).answer("Why?") == model.answer("Why?")
+    emdr2(*command)
+    new = EMDR2ForOpenQA.from_pretrained(saved)
+    vectors = new.index.dataset.with_format("torch")["embeddings"][:]
+    torch.testing.assert_close(vectors, new.retriever.embed_passages(PASSAGES[:5]))
+    assert not list(saved.glob(".*"))
