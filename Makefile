@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+FLOORS ?= .venv-floors
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-floors lint
 
 install: .venv/.installed
 
@@ -14,7 +15,14 @@ demo: install
 	$(BIN)/emdr2 demo
 
 test: install
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+# The suite with the lowest version of each dependency that setup.cfg admits.
+test-floors:
+	$(PYTHON) -m venv $(FLOORS)
+	sed -n 's/^ *\([A-Za-z_-]*\)>=\([0-9.]*\).*/\1==\2/p' setup.cfg > $(FLOORS)/floors.txt
+	$(FLOORS)/bin/python -m pip install --quiet -c $(FLOORS)/floors.txt -e ".[cpu,dev]"
+	$(FLOORS)/bin/python -m pytest -n 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

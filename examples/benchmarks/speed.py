@@ -4,8 +4,8 @@ Each turn is a new batch of questions, with the same retrieved passages and the 
 forward and backward with dropout, then AdamW at a rate of 0, which keeps the weights equal.
 
 Before each turn, freed memory goes back to the system, so that the turn's needs show. Getting it again takes time that
-a running loop does not spend. With --loop, each contender takes its questions in a row after an untimed one, and only
-time is reported.
+a running loop does not spend. With --loop, each contender takes its questions in a row after an untimed one, and on a
+CPU only time is reported.
 """
 
 import argparse
@@ -141,7 +141,8 @@ def main(argv: list[str] | None = None) -> None:
     flags = parser.parse_args(argv)
     costs = run(flags)
     print(f"\n{hardware(flags.device)}, {flags.precision}; per cell, {flags.turns} x {flags.batch_size} questions\n")
-    panels = [panel for panel in PANELS if panel[1] in flags.tasks and not (flags.loop and panel[2] is gigabytes)]
+    timed_only = flags.loop and flags.device.type == "cpu"
+    panels = [panel for panel in PANELS if panel[1] in flags.tasks and not (timed_only and panel[2] is gigabytes)]
     report(costs, sorted(flags.top_k), panels)
     if flags.plot:
         plot(costs, flags.plot, panels)
