@@ -1,4 +1,4 @@
-"""Two plug-ins. After `pip install examples/plugin`, train with `--objective best_passage --pooling max`."""
+"""Two plug-ins. After `pip install examples/plugin`, train with `--objective best_passage --pooling mean_and_max`."""
 
 import math
 
@@ -13,6 +13,9 @@ def best_passage(batch: ObjectiveInput) -> Tensor:
     return -batch.question_mean(joint.amax(1))
 
 
-def largest(states: Tensor, mask: Tensor) -> Tensor:
-    """Each feature's largest value over a text's tokens."""
-    return states.masked_fill(mask[..., None] == 0, -math.inf).amax(1)
+def mean_and_max(states: Tensor, mask: Tensor) -> Tensor:
+    """Each feature's mean over a text's tokens, plus its largest value."""
+    absent = mask[..., None] == 0
+    return states.masked_fill(absent, 0).sum(1) / mask.sum(1, keepdim=True) + states.masked_fill(
+        absent, -math.inf
+    ).amax(1)

@@ -16,4 +16,5 @@ warmup_ratio: 0.01
 weight_decay: 0.1
 max_grad_norm: 1.0
 seed: 1234
+precision: auto
 low_memory: true

@@ -19,6 +19,7 @@ warmup_ratio: 0.01
 weight_decay: 0.1
 max_grad_norm: 1.0
 seed: 1234
+precision: auto
 micro_batch_size: 1
 low_memory: true
 

@@ -21,6 +21,8 @@ class Registry(Generic[T]):
         self._group = f"emdr2_hf.{group}"
         self._build = build
         self._entries: dict[str, T] = {}
+        self._defaults: dict[str, T] = {}
+        self._unclaimed: set[str] = set()  # defaults known to have no entry point: looking is slow
 
     def register(self, name: str, **options: Any) -> Callable[[F], F]:
         """Return a decorator that registers a function under `name`."""
@@ -37,14 +39,29 @@ class Registry(Generic[T]):
 
         return decorate
 
+    def _default(self, name: str) -> Callable[[F], F]:
+        """`register` for a built-in whose name users may have taken before it came. Theirs wins."""
+
+        def decorate(function: F) -> F:
+            self._defaults[name] = self._build(function)
+            return function
+
+        return decorate
+
     def names(self) -> list[str]:
-        return sorted({*self._entries, *entry_points(group=self._group).names})
+        return sorted({*self._entries, *self._defaults, *entry_points(group=self._group).names})
 
     def get(self, name: str) -> T:
         """The plug-in of that name. An entry point is imported only when it is asked for."""
         if name not in self._entries:
+            if name in self._unclaimed:
+                return self._defaults[name]
             require_known(self._kind, name, self.names())
-            point = entry_points(group=self._group)[name]
+            points = entry_points(group=self._group)
+            if name not in points.names:
+                self._unclaimed.add(name)
+                return self._defaults[name]
+            point = points[name]
             try:
                 function = point.load()
             except (ImportError, AttributeError) as error:

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from emdr2_hf import EMDR2ForOpenQA, InputError, decoders, objectives, poolers, search_backends, span_taggers
-from processes import COMMAND, ROOT, run_python
+from processes import COMMAND, ROOT, Child, run_python
 from tiny import ASKED, GOLD, PASSAGES, token_classifier
 
 REGISTRIES = [objectives, poolers, decoders, search_backends, span_taggers]
@@ -86,8 +86,17 @@ def test_the_example_plug_in_installs_trains_and_reloads(train_command, tmp_path
     subprocess.run([sys.executable, *install.split(), site, source], check=True)
     reload = "assert main(['ask', sys.argv[sys.argv.index('--output-dir') + 1], 'Where?']) == 0"
     code = COMMAND.replace("sys.exit(main(sys.argv[1:]))", f"assert main(sys.argv[1:]) == 0; {reload}")
-    command = train_command(tmp_path / "run", "--objective best_passage --pooling max")
+    command = train_command(tmp_path / "run", "--objective best_passage --pooling mean_and_max")
     assert "Q: Where?" in run_python(code, *command, PYTHONPATH=site)
-    if "max" not in poolers.names():
-        with pytest.raises(InputError, match="Unknown pooling 'max'"):
+    if "mean_and_max" not in poolers.names():
+        with pytest.raises(InputError, match="Unknown pooling 'mean_and_max'"):
             EMDR2ForOpenQA.from_pretrained(tmp_path / "run")
+
+
+def test_a_users_pooler_wins_over_a_newer_built_in_of_its_name():
+    code = """
+from emdr2_hf import poolers
+assert poolers.get("max").__name__ == "largest_of_tokens"
+assert poolers.register("max")(min) is poolers.get("max")
+"""
+    Child(code).wait()

@@ -21,11 +21,11 @@ def mean_of_tokens(states: Tensor, mask: Tensor) -> Tensor:
     return (states * weights).sum(1) / weights.sum(1)
 
 
-@poolers.register("max")
+@poolers._default("max")
 def largest_of_tokens(states: Tensor, mask: Tensor) -> Tensor:
     return states.masked_fill(mask.unsqueeze(-1) == 0, -math.inf).amax(1)
 
 
-@poolers.register("lasttoken")
+@poolers._default("lasttoken")
 def last_token(states: Tensor, mask: Tensor) -> Tensor:
     return states.take_along_dim(mask.sum(1)[:, None, None] - 1, 1)[:, 0]

@@ -20,8 +20,9 @@ def add_lora(model: Any, rank: int) -> None:
         if type(module) is nn.Linear and module is not head and not name.endswith(("DecAttention.k", "DecAttention.v"))
     ]
     peft.inject_adapter_in_model(peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=targets), model)
-    for module in model.modules():
-        module._is_hf_initialized = True  # or a parent's post_init would fill the adapters' zeros with noise
+    for name, module in model.named_modules():
+        if ".lora_" in name:
+            module._is_hf_initialized = True  # or a parent's post_init would fill the adapters' zeros with noise
 
 
 def trainable_parameters(module: nn.Module) -> list[nn.Parameter]:

@@ -31,5 +31,5 @@ def projection(tower: Any) -> nn.Sequential:
 def load_projection(tower: Any, weights: list[dict[str, Tensor]]) -> None:
     """From each Dense module's state, as sentence-transformers saves it."""
     for layer, state in zip(projection(tower), weights, strict=True):
-        linear = getattr(layer.linear, "base_layer", layer.linear)  # inside its adapter, if it has one
+        linear: Any = getattr(layer.linear, "base_layer", layer.linear)  # inside its adapter, if it has one
         linear.load_state_dict({name.removeprefix("linear."): value for name, value in state.items()})
