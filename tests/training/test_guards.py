@@ -1,5 +1,6 @@
 import math
 import signal
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -126,7 +127,9 @@ def test_a_trainable_weight_without_a_gradient_is_an_error(train, monkeypatch, s
 
 def test_a_readers_fixed_positions_are_not_trainable(train, backbone, tmp_path):
     train(f"--reader {backbone('pegasus')}")
-    assert results(tmp_path / "run")["steps"] == 4
+    before, after = weights(Path(backbone("pegasus"))), weights(tmp_path / "run")
+    same = [name for name in before if torch.equal(before[name], after[f"reader.seq2seq.{name}"])]
+    assert same == ["final_logits_bias", *(f"model.{half}.embed_positions.weight" for half in ("decoder", "encoder"))]
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ class _Config(PreTrainedConfig):
     settings: ClassVar[tuple[str, ...]] = ()  # the keywords that from_backbones takes
     _default_backbones: ClassVar[dict[str, str]] = {}  # model types; a backbone without one may be None
 
-    _overrides: ClassVar[dict[str, Any]] = {}  # the settings that the caller of from_pretrained gave
+    _overrides = None  # in a config that AutoConfig has just read, the settings that its caller gave
 
     format_version: int = FORMAT_VERSION
     content_digest: str | None = None  # of the weights, the index and the generation settings that it was saved with
@@ -60,8 +60,8 @@ class _Config(PreTrainedConfig):
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
         overrides = {key: kwargs[key] for key in cls.settings if key in kwargs}
         result = super().from_dict(config_dict, **kwargs)
-        if overrides and isinstance(result, tuple):  # the form that AutoModel asks for
-            result[0]._overrides = overrides
+        if "name_or_path" in kwargs:  # which AutoConfig adds
+            (result[0] if isinstance(result, tuple) else result)._overrides = overrides
         return result
 
     def to_dict(self) -> dict[str, Any]:

@@ -92,8 +92,9 @@ class SavedModel(EMDR2PreTrainedModel):
     @classmethod
     def _read(cls, source: StrPath, folder: Path, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         saved = cls._check_folder(folder, kwargs.get("variant"))
-        config = kwargs.get("config") if kwargs.get("_from_auto") else None
-        if config and config.name_or_path == str(source) and config.content_digest != saved.get("content_digest"):
+        config: Any = kwargs.get("config")
+        from_auto = getattr(config, "_overrides", None) is not None and config.name_or_path == str(source)
+        if from_auto and config.content_digest != saved.get("content_digest"):
             kwargs |= kwargs.pop("config")._overrides  # AutoModel read the config of the save before
         ranks = {name: kwargs.pop(name) for name in cls.config_class.settings if "lora" in name and name in kwargs}
         try:
@@ -113,6 +114,7 @@ class SavedModel(EMDR2PreTrainedModel):
             raise InputError(
                 f"{source} lacks {counted(len(missing), 'weight')} of an {cls.__name__}, such as {missing[0]}."
             )
+        vars(model.config).pop("_overrides", None)
         model._add_adapters(ranks)
         model._load_extras(folder)
         whole = saved["model_type"] == cls.config_class.model_type

@@ -1,5 +1,6 @@
 """What trains, and its AdamW."""
 
+import copy
 import math
 from collections import deque
 from pathlib import Path
@@ -25,15 +26,25 @@ def set_trainable(model: Any, args: TrainingArguments) -> dict[str, list[torch.n
     if args.trains("question_tower") != args.trains("passage_tower"):
         retriever.separate_towers()
     model.requires_grad_(False)
+    fixed = _fixed_weights(model)
     groups: dict[str, list[torch.nn.Parameter]] = {}
     for name, part in trained_parts(model, args).items():
-        parameters = [p for p in trainable_parameters(part) if not p.requires_grad]  # a shared tower comes twice
+        # A shared tower comes twice.
+        parameters = [p for p in trainable_parameters(part) if not (p.requires_grad or p in fixed)]
         groups.setdefault("reader" if name == "reader" else "retriever", []).extend(parameters)
         for parameter in parameters:
             parameter.requires_grad_(True)
     if retriever.config.lexical and args.trains_retriever and args.reads:
         groups["lexical"] = [retriever.mixture.requires_grad_(True)]
     return groups
+
+
+def _fixed_weights(model: Any) -> set[torch.nn.Parameter]:
+    """Those that the architecture never trains, such as sinusoidal positions. Loading forgets which they are."""
+    with torch.device("meta"):
+        blank = type(model)(copy.deepcopy(model.config))
+    fixed = {name for name, parameter in blank.named_parameters() if not parameter.requires_grad}
+    return {parameter for name, parameter in model.named_parameters() if name in fixed}
 
 
 def trained_parts(model: Any, args: TrainingArguments) -> dict[str, torch.nn.Module]:
@@ -55,6 +66,7 @@ class Optimizer:
         names = {parameter: name for name, parameter in model.named_parameters()}
         self._names = [names[parameter] for parameter in self._parameters]
         self._unreached: deque[set[int]] = deque(maxlen=_UNREACHED_STEPS)
+        self._untrained = set(names.values()) - set(self._names)
         # The fused update makes no temporary copies of the weights.
         fused = self._accelerator.device.type in ("cpu", "cuda")
         self._adamw = self._accelerator.prepare(torch.optim.AdamW(groups, fused=fused))
@@ -88,5 +100,6 @@ class Optimizer:
         with reading(folder / _FILE):
             for path, tensor in load_file(folder / _FILE).items():
                 name, _, key = path.rpartition("/")
-                state.setdefault(self._names.index(name), {})[key] = tensor.clone()
+                if name not in self._untrained:  # earlier releases kept a state for fixed weights too
+                    state.setdefault(self._names.index(name), {})[key] = tensor.clone()
         self._adamw.load_state_dict(self._adamw.state_dict() | {"state": state})
