@@ -65,6 +65,13 @@ def staged(folder: Path, replaces: Sequence[str] = ()) -> Iterator[Path]:
             shutil.rmtree(scratch, ignore_errors=True)
 
 
+def finish_pending(folder: Path, replaces: Sequence[str]) -> None:
+    """Put in place a save that was committed and then killed, so that it hides no later change to the folder."""
+    with _saving(folder):
+        _install_pending(folder, folder / ".staging", replaces)
+        shutil.rmtree(folder / ".staging", ignore_errors=True)
+
+
 def read_whole(folder: Path, markers: Sequence[str], read: Callable[[Path], T]) -> T:
     """`read` of the latest save in `folder`, and never of parts of two. Every save replaces one of the `markers`.
 

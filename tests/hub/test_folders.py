@@ -2,6 +2,7 @@
 
 import copy
 import os
+import shutil
 import signal
 
 import pytest
@@ -41,8 +42,8 @@ def test_other_files_stay_and_those_of_the_last_save_go(make_model, tmp_path):
     first, last = make_model("bert", passages=None), make_model()
     first.index_passages(PASSAGES, factory="hnsw")
     first.save_pretrained(tmp_path / "qa", max_shard_size="20KB")
-    first.save_pretrained(tmp_path / "qa", max_shard_size="20KB", variant="half")
-    assert EMDR2ForOpenQA.from_pretrained(tmp_path / "qa", variant="half").answer("Why?") == first.answer("Why?")
+    first.save_pretrained(tmp_path / "qa", max_shard_size="20KB", variant="v-1")
+    assert EMDR2ForOpenQA.from_pretrained(tmp_path / "qa", variant="v-1").answer("Why?") == first.answer("Why?")
     for name in ("qa", "fresh"):
         last.save_pretrained(tmp_path / name)
     assert names(tmp_path / "qa") == names(tmp_path / "fresh") | theirs
@@ -93,12 +94,57 @@ def test_a_save_over_another_copys_changes_is_refused(saved, change):
     assert traits(EMDR2ForOpenQA.from_pretrained(saved)) == traits(second)
 
 
-def test_a_models_own_build_in_its_folder_is_no_conflict(saved):
+@pytest.mark.parametrize(
+    "write", [lambda m, path: m.refresh_index(path=path), lambda m, path: m.index.save_pretrained(path)]
+)
+def test_a_models_own_change_to_its_folders_index_is_no_conflict(saved, write):
     model = EMDR2ForOpenQA.from_pretrained(saved)
-    model.index_passages(PASSAGES[:4], path=saved / "index")
+    model.remove_passages("fox-meal")
+    write(model, saved / "index")
     model.remove_passages("fox-home")
     model.save_pretrained(saved)
-    assert len(EMDR2ForOpenQA.from_pretrained(saved).index) == 3
+    assert len(EMDR2ForOpenQA.from_pretrained(saved).index) == 10
+
+
+def test_an_index_built_into_the_folder_outlasts_the_next_save_without_one(model, tmp_path):
+    model.index_passages(PASSAGES[:4], path=tmp_path / "index")
+    model.save_pretrained(tmp_path, with_index=False)
+    assert len(EMDR2ForOpenQA.from_pretrained(tmp_path).index) == 4
+
+
+def test_a_build_into_a_models_folder_is_guarded_as_a_save_is(saved):
+    first, second = (EMDR2ForOpenQA.from_pretrained(saved) for _ in range(2))
+    first.add_passages(["The new one."])
+    first.save_pretrained(saved)
+    with pytest.raises(InputError, match="has changed"):
+        second.refresh_index(path=saved / "index")
+    shutil.copytree(saved, saved.with_name("copy")).rename(saved / ".pending")  # as a kill leaves it
+    first.index_passages(PASSAGES[:2], path=saved / "index")
+    assert len(EMDR2ForOpenQA.from_pretrained(saved).index) == 2
+    next(first.retriever.parameters()).data.mul_(2)
+    with pytest.warns(UserWarning, match="will not open until"):
+        first.refresh_index(path=saved / "index")
+
+
+def test_a_part_does_not_replace_the_whole_model(model, saved):
+    with pytest.raises(InputError, match="holds a whole model"):
+        model.retriever.save_pretrained(saved)
+    assert traits(EMDR2ForOpenQA.from_pretrained(saved)) == traits(model)
+
+
+def test_saves_of_several_processes_never_overlap(tmp_path):
+    code = """
+import pathlib, sys
+from emdr2_hf._files import staged
+folder = pathlib.Path(sys.argv[1])
+for _ in range(150):
+    with staged(folder) as staging:
+        (staging / "count").write_text(str(int((folder / "count").read_text()) + 1))
+"""
+    (tmp_path / "count").write_text("0")
+    for child in [Child(code, tmp_path) for _ in range(4)]:
+        child.wait()
+    assert (tmp_path / "count").read_text() == "600"
 
 
 @pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o644), (0o027, 0o640)])

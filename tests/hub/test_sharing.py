@@ -151,6 +151,8 @@ for push in (
     with pytest.raises(InputError, match="me/open exists and is public"):
         push()
 model.push_to_hub("me/secret", private=True)
+with pytest.raises(InputError, match="me/secret holds a whole model"):
+    model.reader.push_to_hub("me/secret")
 for token, flags, message in (
     ("dummy", "me/open --hub-private --with-index", "exists and is public"),
     ("reader", "me/open", "may not write there"),

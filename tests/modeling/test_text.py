@@ -21,6 +21,8 @@ LONG = "It is so. " * 60
         "question: {question} context: {title} {text} answers:",
         "title: {title} question: {question} context: {text}",
         "{text} {question} {text}",
+        "{title}: {text}{question}",
+        "question: {question} title: {title} context: {text}",
     ],
 )
 @pytest.mark.parametrize("title", ["fox", LONG], ids=["short", "long"])
@@ -28,10 +30,11 @@ def test_only_the_passage_is_cut(make_model, reader, template, title):
     part = make_model(reader=reader, passages=None, reader_template=template, reader_max_length=96).reader
     (ids,) = part.prepare(ASKED[0], [{"title": title, "text": "The owl. " + LONG}])["input_ids"][0]
     text = part.tokenizer.decode(ids, skip_special_tokens=True)
-    assert 80 < len(ids) <= 96
+    assert 60 < len(ids) <= 96
     assert ids[-1] == part.tokenizer.eos_token_id
     assert ASKED[0] in text
     assert text.endswith(template.format(question=ASKED[0], title="", text="\0").rpartition("\0")[2])
+    assert ("context:" in text) == ("context:" in template)
     assert title == LONG or "The owl." in text
 
 

@@ -50,6 +50,8 @@ class PassageIndex:
         self._vectors = store if isinstance(store, Vectors) else None
         self._store = store
         self._mapped: dict[Path, tuple[int, int] | None] = {}  # the files that it was opened from, with their stamps
+        # The manifests that it, or an index that it was edited from, wrote by itself and not with a model's save.
+        self._written: dict[Path, Manifest] = {}
 
     def __len__(self) -> int:
         return self._manifest.count
@@ -94,6 +96,7 @@ class PassageIndex:
     def save_pretrained(self, folder: StrPath) -> None:
         """Write the index alone, so that several models can share it."""
         self._save(Path(folder))
+        self._written[Path(folder).resolve()] = self._manifest
 
     @classmethod
     def from_pretrained(cls, source: StrPath, *, subfolder: str = "", **hub_options: Any) -> "PassageIndex":

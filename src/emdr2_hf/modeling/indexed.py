@@ -7,18 +7,18 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from emdr2_hf._files import PENDING, StrPath, current
+from emdr2_hf._files import PENDING, StrPath, current, finish_pending, read_json
 from emdr2_hf.data.passages import load_passages, read_passages
 from emdr2_hf.data.records import Source
 from emdr2_hf.errors import IndexMismatchError, InputError
 from emdr2_hf.hub.folders import hub_options
-from emdr2_hf.hub.layout import INDEX_FOLDER, MODEL_INDEX_FILES, MODEL_MANIFEST
+from emdr2_hf.hub.layout import CONFIG_FILE, INDEX_FOLDER, MODEL_INDEX_FILES, MODEL_MANIFEST
 from emdr2_hf.hub.upload import Repository
 from emdr2_hf.hub.vetting import require_self_contained
 from emdr2_hf.index import editing
 from emdr2_hf.index.build import build_index
 from emdr2_hf.index.corpus import Corpus
-from emdr2_hf.index.manifest import corpus_digest
+from emdr2_hf.index.manifest import Manifest, corpus_digest
 from emdr2_hf.index.passage_index import PassageIndex, require_index_folder
 from emdr2_hf.modeling.lengths import Gauge, fitted
 from emdr2_hf.modeling.retriever import EMDR2Retriever
@@ -82,13 +82,13 @@ class IndexedModel(SavedModel):
         passages = read_passages(source, editing.next_id(self._index))
         editing.require_new_ids(self._index, passages.data.table)
         new = self._corpus(passages, split)
-        self._index = editing.with_passages(self._index, new, self.retriever._passage_encoder())
+        self._succeed(editing.with_passages(self._index, new, self.retriever._passage_encoder()))
         return list(new.table["id"].to_pylist())
 
     def remove_passages(self, ids: str | Iterable[str]) -> None:
         """Drop passages, text and vector, by their own ids or by their document's. The others keep their ids."""
         listed = [str(key) for key in ([ids] if isinstance(ids, str | int) else ids)]
-        self._index = editing.without_passages(self._require_index(), listed)
+        self._succeed(editing.without_passages(self._require_index(), listed))
 
     def attach_index(self, index: Any, *, passages: Source | None = None, accept_mismatch: bool = False) -> None:
         """Use a `PassageIndex`, another model's index, or the one in a folder or repository.
@@ -150,6 +150,8 @@ class IndexedModel(SavedModel):
         give `overwrite=True`.
         """
         self._save(Path(save_directory), is_main_process, push_to_hub, kwargs, {"with_index": with_index})
+        if self._index:
+            self._index._written.pop(Path(save_directory).resolve() / INDEX_FOLDER, None)
 
     def push_to_hub(self, repo_id: str, *, with_index: bool = False, **kwargs: Any) -> str:
         """Upload the model, and return the commit's URL. Passages leave the machine only if `with_index` is True."""
@@ -178,11 +180,34 @@ class IndexedModel(SavedModel):
         return corpus_digest(passages.data.table) == digest or self._corpus(passages, "auto").digest == digest
 
     def _build(self, corpus: Corpus, path: StrPath | None, kind: dict[str, Any]) -> PassageIndex:
-        folder = None if path is None else Path(path)
-        self._index = build_index(corpus, self.retriever._passage_encoder(), path=folder, **kind)
-        if folder and folder.name == INDEX_FOLDER and (root := folder.resolve().parent) in self._seen:
-            self._seen[root][MODEL_MANIFEST] = (root / MODEL_MANIFEST).read_bytes()  # that change is this model's own
-        return self._index
+        folder = None if path is None else Path(path).resolve()
+        if folder and folder.name == INDEX_FOLDER and current(folder.parent, CONFIG_FILE).is_file():
+            self._prepare_build_in(folder.parent)
+        index = self._succeed(build_index(corpus, self.retriever._passage_encoder(), path=folder, **kind))
+        index._written |= {folder: index._manifest} if folder else {}
+        return index
+
+    def _prepare_build_in(self, root: Path) -> None:
+        """A saved model's index is about to be replaced, and nothing else of it."""
+        finish_pending(root, self._replaced_files(root, None))
+        self._require_nothing_lost(root, {})
+        saved = (read_json(root / CONFIG_FILE).get("retriever") or {}).get("passage_tower_digest")
+        if saved and "weights" in self.retriever._differences({"weights": saved}):
+            warnings.warn(
+                f"The model in {root} has other weights, and will not open until this one is saved there. "
+                "To replace both at once, build in memory or in another folder, and then save.",
+                stacklevel=4,
+            )
+
+    def _succeed(self, index: PassageIndex) -> PassageIndex:
+        """Attach an index that takes the present one's place."""
+        index._written = dict(self._index._written if self._index else {})
+        self._index = index
+        return index
+
+    def _is_own(self, folder: Path, name: str) -> bool:
+        written = self._index._written.get(folder.resolve() / INDEX_FOLDER) if self._index else None
+        return name == MODEL_MANIFEST and written is not None and written == Manifest.load(folder / INDEX_FOLDER)
 
     @classmethod
     def _downloaded(cls, index: Any = None, **extras: Any) -> tuple[str, ...]:
@@ -209,7 +234,9 @@ class IndexedModel(SavedModel):
         index = self._require_index() if with_index else self._index
         if index is None and with_index is None and self._left_in == folder.resolve():
             index = _own_index(folder)  # nobody asked to drop it
-        if index is None or with_index is False:
+        # An index that was just built into the folder is in place already, and is not that of an earlier save.
+        in_place = index and index._written.get(folder.resolve() / INDEX_FOLDER) == index._manifest
+        if index is None or (with_index is False and not in_place):
             if (folder / MODEL_MANIFEST).exists():
                 warnings.warn(f"This model is saved without an index, so the one in {folder} goes.", stacklevel=4)
             return
@@ -224,13 +251,13 @@ class IndexedModel(SavedModel):
 
     def _upload(self, repository: Repository, folder: Path, with_index: bool | None = None, **extras: Any) -> str:
         if with_index:
-            return repository.upload(folder, [*self._uploaded(), *MODEL_INDEX_FILES])
+            return repository.upload(folder, [*self._uploaded(repository), *MODEL_INDEX_FILES])
         if self._index is not None:
             print("The passages and their index were not uploaded; with_index=True uploads them.", file=sys.stderr)
         earlier, saved = repository.read(MODEL_MANIFEST), self.retriever._fingerprint(as_loaded=False)
         if earlier is None or saved in map(json.loads(earlier).get, ("encoder", "stale_for")):
-            return repository.upload(folder, self._uploaded())
-        url = repository.upload(folder, self._uploaded(), removed=MODEL_INDEX_FILES)
+            return repository.upload(folder, self._uploaded(repository))
+        url = repository.upload(folder, self._uploaded(repository), removed=MODEL_INDEX_FILES)
         warnings.warn(
             f"The index in {repository.name} did not fit the new weights, so the same commit removed it. It stays in "
             "the repository's history.",

@@ -15,7 +15,7 @@ from emdr2_hf.data.splitting import split_documents
 from emdr2_hf.errors import InputError, require_known
 from emdr2_hf.modeling.base import require_tokenizer
 from emdr2_hf.modeling.processing import retriever_passage_tokens
-from emdr2_hf.modeling.reader_inputs import no_room, question_lengths, reader_tokens
+from emdr2_hf.modeling.reader_inputs import fills_input, no_room, question_lengths, reader_tokens
 from emdr2_hf.outputs import Passage
 
 SPLITS = ("auto", "never")
@@ -98,7 +98,11 @@ def report_cut(reader: Any, questions: list[str], groups: list[list[Passage]]) -
     cut = set()
     for question, group in zip(questions, groups, strict=True):
         (rows,) = reader_tokens(encoder, reader.config, [question], [group], neighbors=False)
-        cut |= {(p.title, p.text) for p, row in zip(group, rows, strict=True) if len(row["input_ids"]) >= limit}
+        cut |= {
+            (p.title, p.text)
+            for p, row in zip(group, rows, strict=True)
+            if fills_input(encoder, reader.config, question, p, row)
+        }
     if cut:
         warnings.warn(
             f"{counted(len(cut), 'given passage fills', 'given passages fill')} the reader's {limit} tokens, and any "

@@ -1,5 +1,6 @@
 """The reader's token ids: its template filled in, neighbours added, and answers as labels."""
 
+import bisect
 import re
 from typing import Any
 
@@ -11,6 +12,7 @@ from emdr2_hf.modeling.processing import IGNORED_LABEL, TextEncoder, Tokens
 from emdr2_hf.outputs import Passage
 
 NO_PASSAGE = Passage(id="", title="", text="")  # what a closed-book question reads
+_SHORTFALL = 8
 _PROBE = {"question": "Who wrote “Œuvre”?", "title": "A Title", "text": "(It) was 1,5 café-naïve."}
 
 
@@ -41,6 +43,15 @@ def question_lengths(encoder: TextEncoder, config: Any, questions: list[str]) ->
     return [max(len(tokens["input_ids"]) for tokens in row) for row in zip(*columns, strict=True)]
 
 
+def fills_input(encoder: TextEncoder, config: Any, question: str, passage: Passage, tokens: Tokens) -> bool:
+    """Whether a passage, read as `tokens`, leaves no room. A cut between characters may end a few tokens early."""
+    limit, length = config.reader_max_length, len(tokens["input_ids"])
+    if limit - _SHORTFALL <= length < limit:
+        whole = encoder.fill(config.reader_template, question=question, title=passage.title, text=passage.text)
+        length = len(_whole(encoder, [whole])[0]["input_ids"])
+    return length >= limit
+
+
 def no_room(config: Any, length: int) -> str | None:
     """What is wrong with a question of that length, if anything."""
     if length < config.reader_max_length:
@@ -65,15 +76,12 @@ def _shortened(encoder: TextEncoder, config: Any, question: str, passage: Passag
     def ids(title: str, text: str) -> np.ndarray:
         return _whole(encoder, [encoder.fill(template, question=question, title=title, text=text)])[0]["input_ids"]
 
-    while len(frame := ids(title, "")) >= limit and title:
+    _require_room(config, len(ids("", "")))
+    while len(ids(title, "")) >= limit:
         title = title[: len(title) // 2]
-    _require_room(config, len(frame))
-    while len(full := ids(title, text)) > limit and template.count("{text}") > 1:
-        text = text[: len(text) * 9 // 10]
-    if len(full) <= limit:
-        return {"input_ids": full}
-    ending = int(np.cumprod(full[::-1][: len(frame)] == frame[::-1]).sum())  # the tokens that follow the text
-    return {"input_ids": np.concatenate([full[: limit - ending], full[len(full) - ending :]])}
+    # Cutting tokens would be quicker, but a token may span the end of the text and what follows it.
+    kept = bisect.bisect_right(range(1, len(text) + 1), limit, key=lambda end: len(ids(title, text[:end])))
+    return {"input_ids": ids(title, text[:kept])}
 
 
 def _with_neighbors(encoder: TextEncoder, config: Any, question: str, passage: Passage, ids: np.ndarray) -> np.ndarray:
@@ -107,15 +115,17 @@ def _filled(encoder: TextEncoder, config: Any, questions: list[str], groups: lis
     else:
         head, tail, before, after = plan
         heads, rows = _bare(encoder, [encoder.fill(head, question=question) for question in questions]), []
-        # Where the text comes last, cutting the end cuts the text.
-        room = limit - len(before) - len(after) if template.endswith("{text}") else None
         for ids, group in zip(heads, groups, strict=True):
             texts = [encoder.fill(tail, title=p.title, text=p.text) for p in (NO_PASSAGE, *group)]
             empty, *bodies = encoder.remembered(texts, lambda new: _bare(encoder, new))
-            _require_room(config, sum(map(len, (before, ids, empty, after))))
-            rows.append(
-                [{"input_ids": np.concatenate([before, np.concatenate([ids, body])[:room], after])} for body in bodies]
-            )
+            fixed = len(before) + len(ids) + len(after)
+            _require_room(config, fixed + len(empty))
+            rows.append([])
+            for passage, body in zip(group, bodies, strict=True):
+                # Where the text comes last and the title surely fits, cutting the end cuts the text alone.
+                simple = template.endswith("{text}") and fixed + len(empty) + len(passage.title.encode()) < limit
+                kept = body[: limit - fixed] if simple else body
+                rows[-1].append({"input_ids": np.concatenate([before, ids, kept, after])})
     return [
         [
             tokens if len(tokens["input_ids"]) <= limit else _shortened(encoder, config, question, passage)

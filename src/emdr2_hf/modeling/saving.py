@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -150,6 +151,9 @@ class SavedModel(EMDR2PreTrainedModel):
         name = kwargs.get("repo_id", folder.resolve().name)
         repository = Repository(name, **{key: kwargs[key] for key in _PUSH_OPTIONS if key in kwargs}) if push else None
         name, variant = repository.name if repository else name, kwargs.get("variant")
+        if not kwargs.get("overwrite"):
+            self._require_no_whole_model(folder, _records(current(folder)).get(CONFIG_FILE))
+            self._require_no_whole_model(name, repository.read(CONFIG_FILE) if repository else None)
         with staged(folder, self._replaced_files(folder, variant)) as staging:
             self._save_extras(staging)
             self._save_index(folder, staging, **extras)
@@ -170,12 +174,18 @@ class SavedModel(EMDR2PreTrainedModel):
     def _require_nothing_lost(self, folder: Path, written: dict[str, bytes]) -> None:
         if (seen := self._seen.get(folder.resolve())) is None:
             return
-        if changed := [
-            name for name, now in _records(folder).items() if now not in (seen.get(name), written.get(name))
-        ]:
+        changed = [name for name, now in _records(folder).items() if now not in (seen.get(name), written.get(name))]
+        if changed := [name for name in changed if not self._is_own(folder, name)]:
             raise InputError(
                 f"{folder} has changed ({', '.join(changed)}) since this model was loaded from it or saved to it, and "
-                "saving would lose that change. Save to another folder, load it again, or give overwrite=True."
+                "that change would be lost. Choose another folder, load it again, or save with overwrite=True."
+            )
+
+    def _require_no_whole_model(self, place: object, config: bytes | None) -> None:
+        if _setting(config, "model_type") == "emdr2" != self.config.model_type:
+            raise InputError(
+                f"{place} holds a whole model, whose other part this {type(self).__name__} would remove. "
+                "Choose another place, or give overwrite=True."
             )
 
     def _card(self, name: str, weights: str) -> str:
@@ -188,18 +198,14 @@ class SavedModel(EMDR2PreTrainedModel):
         return list(self.config.base_models or [])
 
     def _replaced_files(self, folder: Path, variant: str | None) -> list[str]:
-        try:
-            earlier = read_json(current(folder, CONFIG_FILE)).get("weights_variant")
-        except InputError:
-            earlier = None
-        return model_files(None, variant, earlier if str(earlier).isidentifier() else None)
+        return model_files(None, variant, _variant(_records(current(folder)).get(CONFIG_FILE)))
 
     def _upload(self, repository: Repository, folder: Path, **extras: Any) -> str:
         """Upload the folder that this model was saved to."""
-        return repository.upload(folder, self._uploaded())
+        return repository.upload(folder, self._uploaded(repository))
 
-    def _uploaded(self) -> list[str]:
-        return [CARD_FILE, *model_files(None, self.config.weights_variant)]
+    def _uploaded(self, repository: Repository) -> list[str]:
+        return [CARD_FILE, *model_files(None, self.config.weights_variant, _variant(repository.read(CONFIG_FILE)))]
 
     def _add_adapters(self, ranks: dict[str, int]) -> None:
         """Adapters rename the weights that they adapt, so new ones are added after loading."""
@@ -221,7 +227,7 @@ class SavedModel(EMDR2PreTrainedModel):
     def _save_extras(self, folder: Path) -> None:
         raise NotImplementedError
 
-    # A model that can have an index fills in these three.
+    # A model that can have an index fills in these four.
 
     @classmethod
     def _downloaded(cls, **extras: Any) -> tuple[str, ...]:
@@ -229,6 +235,10 @@ class SavedModel(EMDR2PreTrainedModel):
 
     def _finish_loading(self, root: Path, folder: Path, **extras: Any) -> None:
         """`folder` is where the latest save of `root` is."""
+
+    def _is_own(self, folder: Path, name: str) -> bool:
+        """Whether this model changed that file by other means than a save."""
+        return False
 
     def _save_index(self, folder: Path, staging: Path, **extras: Any) -> None:
         """What is written to `staging` goes to `folder`."""
@@ -248,6 +258,20 @@ class SavedModel(EMDR2PreTrainedModel):
 
 def _records(folder: Path) -> dict[str, bytes]:
     return {name: (folder / name).read_bytes() for name in _RECORDS if (folder / name).is_file()}
+
+
+def _setting(config: bytes | None, name: str) -> Any:
+    """From a config.json that is about to be replaced, and so may be absent or damaged."""
+    try:
+        return json.loads(config or "{}").get(name)
+    except (ValueError, AttributeError):
+        return None
+
+
+def _variant(config: bytes | None) -> str | None:
+    """A name that could act as a pattern or a path is not followed."""
+    variant = _setting(config, "weights_variant")
+    return variant if isinstance(variant, str) and re.fullmatch(r"[\w.-]+", variant) else None
 
 
 def load_text_encoder(folder: Path) -> TextEncoder:
