@@ -126,6 +126,12 @@ def test_a_build_into_a_models_folder_is_guarded_as_a_save_is(saved):
         first.refresh_index(path=saved / "index")
 
 
+@pytest.mark.parametrize("config", ['{"retriever": "mine"}', "// not JSON"])
+def test_another_programs_config_beside_an_index_is_no_model(model, tmp_path, config):
+    (tmp_path / "config.json").write_text(config)
+    assert len(model.index_passages(PASSAGES[:4], path=tmp_path / "index")) == 4
+
+
 def test_a_part_does_not_replace_the_whole_model(model, saved):
     with pytest.raises(InputError, match="holds a whole model"):
         model.retriever.save_pretrained(saved)

@@ -22,7 +22,7 @@ from emdr2_hf.index.manifest import Manifest, corpus_digest
 from emdr2_hf.index.passage_index import PassageIndex, require_index_folder
 from emdr2_hf.modeling.lengths import Gauge, fitted
 from emdr2_hf.modeling.retriever import EMDR2Retriever
-from emdr2_hf.modeling.saving import SavedModel
+from emdr2_hf.modeling.saving import SavedModel, holds_whole_model
 
 _STALE = "The passage encoder has changed since the index was built, so retrieval is off. Call model.refresh_index()."
 
@@ -181,7 +181,7 @@ class IndexedModel(SavedModel):
 
     def _build(self, corpus: Corpus, path: StrPath | None, kind: dict[str, Any]) -> PassageIndex:
         folder = None if path is None else Path(path).resolve()
-        if folder and folder.name == INDEX_FOLDER and current(folder.parent, CONFIG_FILE).is_file():
+        if folder and folder.name == INDEX_FOLDER and holds_whole_model(folder.parent):
             self._prepare_build_in(folder.parent)
         index = self._succeed(build_index(corpus, self.retriever._passage_encoder(), path=folder, **kind))
         index._written |= {folder: index._manifest} if folder else {}

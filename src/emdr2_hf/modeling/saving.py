@@ -268,6 +268,10 @@ def _setting(config: bytes | None, name: str) -> Any:
         return None
 
 
+def holds_whole_model(folder: Path) -> bool:
+    return bool(_setting(_records(current(folder)).get(CONFIG_FILE), "model_type") == "emdr2")
+
+
 def _variant(config: bytes | None) -> str | None:
     """A name that could act as a pattern or a path is not followed."""
     variant = _setting(config, "weights_variant")
