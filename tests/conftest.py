@@ -5,6 +5,9 @@ from pathlib import Path
 # Commands choose bf16 on a CPU that has it, and most tests compare in fp32. torch reads this once, so it comes first.
 os.environ["ATEN_CPU_CAPABILITY"] = "avx2"
 
+import loopback_hub  # noqa: F401, before the Hub's client, which it keeps on this machine
+
+# isort: split
 import pytest
 import torch
 from hypothesis import settings

@@ -6,22 +6,33 @@ The token "dummy" may do anything, and "reader" may read private repositories.
 import base64
 import hashlib
 import json
+import os
 import re
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+# The client reads its address at import. This port is held for the whole run, and answers only while a Hub is open.
+_HELD = socket.socket()
+_HELD.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+_HELD.bind(("127.0.0.1", 0))
+URL = f"http://127.0.0.1:{_HELD.getsockname()[1]}"
+os.environ |= {"HF_ENDPOINT": URL, "NO_PROXY": "127.0.0.1"}
+
 
 class Hub(ThreadingHTTPServer):
+    allow_reuse_port = True
+
     def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        super().__init__(_HELD.getsockname(), _Handler)
+        self.url = URL
         self.commits, self.heads = {}, {}  # files by commit; commits by (repository, branch)
         self.private, self.downloads = set(), []
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def variables(self, home, token=""):
-        """The environment of a client with an empty cache. It is read at import, so the client is a new process."""
+        """The environment of a client with an empty cache."""
         places = {"HF_HOME": home, "HF_HUB_CACHE": home / "hub", "HF_DATASETS_CACHE": home / "datasets"}
         switches = {
             "HF_HUB_OFFLINE": 0,
@@ -29,8 +40,11 @@ class Hub(ThreadingHTTPServer):
             "HF_UPDATE_DOWNLOAD_COUNTS": 0,
             "HF_HUB_DISABLE_TELEMETRY": 1,
         }
-        hub = {"HF_ENDPOINT": self.url, "HF_TOKEN": token, "NO_PROXY": "127.0.0.1"}
-        return {name: str(value) for name, value in (places | switches | hub).items()}
+        return {name: str(value) for name, value in (places | switches | {"HF_TOKEN": token}).items()}
+
+    def shutdown(self):
+        super().shutdown()
+        self.server_close()
 
     def files(self, repository, branch="main"):
         return self.commits[self.heads[repository, branch]]

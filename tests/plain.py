@@ -50,7 +50,7 @@ class Plain:
         return self.seq2seq(**inputs, labels=labels).logits[0].log_softmax(-1).gather(1, labels.T)[:, 0]
 
     def alone(self, question, passages, answer):
-        """log p(answer token | one passage), [passages, tokens]."""
+        """Log p(answer token | one passage), [passages, tokens]."""
         return torch.stack([self.token_log_probs(answer, input_ids=self.input_ids(question, p)) for p in passages])
 
     def losses(self, questions, groups, answers, objective):

@@ -1,5 +1,6 @@
 """Running code in a new Python process."""
 
+import importlib
 import multiprocessing
 import os
 import socket
@@ -31,25 +32,28 @@ def free_port():
 
 COMMAND = "import sys; from emdr2_hf.cli.main import main; sys.exit(main(sys.argv[1:]))"
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["emdr2_hf.cli.main", "emdr2_hf.metrics.wrappers", "tiny", "faiss"])
+_OURS = [f"emdr2_hf.{name}" for name in ("cli.main", "metrics.wrappers", "training.trainer", "serving.pipeline")]
+_MODELS = [f"transformers.models.{name}.modeling_{name}" for name in ("bert", "t5")]
+_CONTEXT.set_forkserver_preload([*_OURS, *_MODELS, "tiny", "faiss", "bm25s", "peft", "pytest"])
 
 
 class Child:
     """Like `run_python`, but it starts at once, from a server that has the package imported."""
 
     def __init__(self, code, *arguments, **variables):
-        self._log = tempfile.NamedTemporaryFile("r")  # noqa: SIM115
-        self.process = _CONTEXT.Process(target=_run, args=(code, list(map(str, arguments)), variables, self._log.name))
+        self._logs = [tempfile.NamedTemporaryFile("r") for _ in range(2)]  # noqa: SIM115
+        logs = [log.name for log in self._logs]
+        self.process = _CONTEXT.Process(target=_run, args=(code, list(map(str, arguments)), variables, logs))
         self.process.start()
 
-    def wait(self, status=0):
-        """Check the exit status, and return all that was printed."""
+    def wait(self, status=0, errors=True):
+        """Check the exit status, and return what was printed: the output, and then any errors."""
         self.process.join(240)
         found = self.process.exitcode
         self.process.kill()
-        printed = self._log.read()
-        assert found == status, printed[-3000:]
-        return printed
+        out, err = (log.read() for log in self._logs)
+        assert found == status, out[-2000:] + err[-3000:]
+        return out + err * errors
 
 
 def ranks(count, code, *arguments):
@@ -59,14 +63,16 @@ def ranks(count, code, *arguments):
     return [Child(code, *arguments, RANK=rank, LOCAL_RANK=rank, **shared) for rank in range(count)]
 
 
-def _run(code, arguments, variables, log):
+def _run(code, arguments, variables, logs):
     import faiss
     import torch
 
     torch.set_num_threads(1)
     faiss.omp_set_num_threads(1)
     os.environ.update({name: str(value) for name, value in variables.items()})
-    for stream in (1, 2):
+    for settings in ("huggingface_hub.constants", "datasets.config") if "HF_HOME" in variables else ():
+        importlib.reload(sys.modules[settings])
+    for stream, log in enumerate(logs, 1):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
     sys.argv = ["child", *arguments]
     exec(code, {})

@@ -41,18 +41,24 @@ def assert_same_run(first, second, exact=False):
     torch.testing.assert_close(*kept, **close)
 
 
+def assert_fresh_index(model):
+    passages = model.index.dataset
+    vectors = model.retriever.embed_passages(passages.data.table.select(["title", "text"]).to_pylist())
+    torch.testing.assert_close(torch.tensor(passages["embeddings"][:]), vectors, rtol=1e-4, atol=1e-5)
+
+
 def at_step(step, action):
     """Code that does `action` in the middle of a training step, and runs the command in sys.argv."""
     return f"""
 import os, signal, sys, time
 from emdr2_hf.cli.main import main
-from emdr2_hf.training.loop import Trainer
-original = Trainer._step
+from emdr2_hf.training.loop import Loop
+original = Loop._step
 def interrupted(self, step):
     losses = original(self, step) if step != {step} else None
     if step == {step}:
         {action}
     return losses or original(self, step)
-Trainer._step = interrupted
+Loop._step = interrupted
 sys.exit(main(sys.argv[1:]))
 """

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from emdr2_hf import load_passages
+from emdr2_hf import PassageIndex, load_passages
 from emdr2_hf.index.build import PassageEncoder, build_index
 from emdr2_hf.index.corpus import Corpus
 
@@ -21,7 +21,8 @@ def index_of(vectors, on_embed=lambda rows: None, fingerprint="one", **options):
         return vectors[rows]
 
     passages = Corpus(load_passages([str(row) for row in range(len(vectors))]).data.table)
-    return build_index(passages, PassageEncoder(embed, vectors.shape[1], {"weights": fingerprint}), **options)
+    encoder = PassageEncoder(embed, vectors.shape[1], {"weights": fingerprint})
+    return PassageIndex(build_index(passages, encoder, **options))
 
 
 def rows_found(index, queries, k):

@@ -1,6 +1,9 @@
 """The docs' snippets run, against a Hub on loopback that has tiny models under the real names."""
 
 import csv
+import doctest
+import inspect
+import json
 import re
 from pathlib import Path
 
@@ -9,7 +12,7 @@ import pytest
 import emdr2_hf
 import tiny
 from loopback_hub import Hub
-from processes import ROOT, run_python
+from processes import ROOT, Child
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 RUNNER = """
@@ -20,15 +23,16 @@ from emdr2_hf import EMDR2ForOpenQA
 from emdr2_hf.cli.main import main
 assert huggingface_hub.constants.ENDPOINT.startswith("http://127.0.0.1:")
 start, *pages = map(Path, sys.argv[1:])
-model = EMDR2ForOpenQA.from_backbones("sentence-transformers/all-MiniLM-L6-v2", "google/flan-t5-small")
-model.index_passages(start / "handbook")
-for name in ("handbook-qa", "other-run"):
-    model.save_pretrained(start / name)
+if not (start / "other-run").exists():
+    model = EMDR2ForOpenQA.from_backbones("sentence-transformers/all-MiniLM-L6-v2", "google/flan-t5-small")
+    model.index_passages(start / "handbook")
+    for name in ("handbook-qa", "other-run"):
+        model.save_pretrained(start / name)
 for page in pages:
     os.chdir(shutil.copytree(start, start.parent / page.stem))
     names = {}
     for kind, code in re.findall(r"(?s)```(python|sh)\\n(.*?)```", page.read_text()):
-        print("ran", page.name, flush=True)
+        print("ran a snippet of", page.name, flush=True)
         if kind == "python":
             exec(compile(code, page.name, "exec"), names)
         for line in re.findall(r"(?m)^emdr2 (.*)", code.replace("\\\\\\n", "")) if kind == "sh" else ():
@@ -36,7 +40,9 @@ for page in pages:
 """
 
 
-def test_the_snippets_run(backbone, tmp_path):
+@pytest.fixture(scope="module")
+def run_pages(backbone, tmp_path_factory):
+    tmp_path = tmp_path_factory.mktemp("docs")
     hub, start = Hub(), tmp_path / "start"
     folders = {
         "sentence-transformers/all-MiniLM-L6-v2": backbone("minilm"),
@@ -51,9 +57,60 @@ def test_the_snippets_run(backbone, tmp_path):
         (start / f"handbook/{row['id']}.md").write_text(row["text"])
     with (start / "questions.csv").open("w", newline="") as file:
         csv.writer(file).writerows([("question", "answer"), *((f"Where is {n}?", "wood") for n in range(104))])
-    printed = run_python(RUNNER, start, *PAGES, **hub.variables(tmp_path / "home", "dummy"))
+
+    def run(*pages):
+        """Each page starts in a folder of its own. Returns the number of snippets that ran."""
+        return Child(RUNNER, start, *pages, **hub.variables(tmp_path / "home", "dummy")).wait().count("ran a snippet")
+
+    run.hub = hub
+    yield run
     hub.shutdown()
-    assert printed.count("ran ") >= sum(len(re.findall("```(python|sh)\n", page.read_text())) for page in PAGES) > 10
+
+
+def page_of(path, snippets):
+    path.write_text("".join(f"```python\n{code}\n```\n" for code in snippets))
+    return path
+
+
+def test_the_snippets_run(run_pages):
+    assert run_pages(*PAGES) == sum(len(re.findall("```(python|sh)\n", page.read_text())) for page in PAGES) > 10
+
+
+def test_the_notebook_runs(run_pages, tmp_path):
+    cells = json.loads((ROOT / "examples/quickstart.ipynb").read_text())["cells"]
+    code = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
+    assert run_pages(page_of(tmp_path / "notebook.md", code)) == len(code) > 4
+
+
+def public_calls():
+    """The public functions, and the methods that we wrote of the classes that users call, if they take anything."""
+    for name in emdr2_hf.__all__:
+        value = getattr(emdr2_hf, name)
+        if inspect.isfunction(value):
+            yield value
+        elif name.startswith(("EMDR2", "PassageIndex", "EvaluationReport")) and not name.endswith("Config"):
+            for member, method in inspect.getmembers(value, inspect.isroutine):
+                ours = (getattr(method, "__module__", None) or "").startswith("emdr2_hf") and member[0] != "_"
+                if ours and "checkpointing" not in member and member not in ("separate_towers", "to_dict"):
+                    yield method
+
+
+def test_every_public_call_has_its_arguments_its_result_and_an_example_that_runs(run_pages, tmp_path):
+    snippets = {}
+    for call in public_calls():
+        signature, text = inspect.signature(call), inspect.getdoc(call)
+        for name in set(signature.parameters) - {"self"}:
+            assert re.search(rf"(?m)^    \**{name}: ", text), (call, name)
+        assert ("Returns:" in text) == (signature.return_annotation is not None), call
+        examples = doctest.DocTestParser().get_examples(text)
+        assert examples, call
+        snippets[call.__qualname__] = "".join(example.source for example in examples if not example.options)
+    del snippets["check_machine"]  # which tests/cli/test_doctor.py runs
+    start = "from emdr2_hf import *\nmodel = EMDR2ForOpenQA.from_pretrained('handbook-qa')\n"
+    trainer = "".join(example.source for example in doctest.DocTestParser().get_examples(emdr2_hf.EMDR2Trainer.__doc__))
+    code = [start + trainer * ("trainer." in snippet) + snippet for snippet in snippets.values()]
+    assert run_pages(page_of(tmp_path / "docstrings.md", code)) == len(code) > 30
+    assert "model.safetensors" in run_pages.hub.files("me/my-qa") and "me/my-qa" in run_pages.hub.private
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

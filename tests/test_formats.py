@@ -5,9 +5,8 @@ import shutil
 
 import pytest
 
-from emdr2_hf import EMDR2ForOpenQA
+from emdr2_hf import EMDR2ForOpenQA, configuration
 from emdr2_hf.index import manifest
-from emdr2_hf.modeling import configuration
 from emdr2_hf.training import checkpoints
 from processes import ROOT
 from runs import logged

@@ -1,3 +1,5 @@
+"""`python -m emdr2_hf` is the emdr2 command."""
+
 import sys
 
 from emdr2_hf.cli.main import main

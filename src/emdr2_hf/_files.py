@@ -121,7 +121,7 @@ def stamp(path: Path) -> tuple[int, int] | None:
 
 @contextmanager
 def writing(place: Path) -> Iterator[None]:
-    """safetensors and tokenizers report a full disk with errors of their own. Make these an OSError."""
+    """Safetensors and tokenizers report a full disk with errors of their own. Make these an OSError."""
     try:
         yield
     except Exception as error:

@@ -1,9 +1,14 @@
-"""The errors that the package raises for input it cannot use."""
+"""The errors and the warnings that the package gives for input it cannot use."""
 
 import difflib
 import importlib
+import inspect
+import warnings
 from collections.abc import Iterable
 from typing import Any
+
+# What may stand between a user's line and a warning of ours.
+_LIBRARIES = ("emdr2_hf", "torch", "transformers", "huggingface_hub", "contextlib", "dataclasses", "functools")
 
 
 class InputError(ValueError):
@@ -12,6 +17,14 @@ class InputError(ValueError):
 
 class IndexMismatchError(InputError):
     """An index was built by another passage encoder, or from other passages."""
+
+
+def warn(message: str) -> None:
+    """Warn at the line of the user's code that led here, however deep the cause lies."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 def require_count(name: str, value: object, minimum: int = 1) -> None:

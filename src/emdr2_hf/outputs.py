@@ -1,11 +1,8 @@
-"""What the models return."""
+"""Passages and answers."""
 
 import math
 from dataclasses import dataclass, field
 from typing import Any
-
-from torch import Tensor
-from transformers.utils import ModelOutput
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +45,14 @@ class Answer:
         return {"answer": self.text, "score": _plain(self.score), "passages": [p.to_dict() for p in self.passages]}
 
 
+NO_PASSAGE = Passage(id="", title="", text="")  # what a closed-book question reads
+
+
+def neighbors(passage: Passage) -> tuple[str, str]:
+    """The text before and after a passage, which the reader gets and a result does not show."""
+    return passage._neighbors  # noqa: SLF001
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {str(key): _plain(item) for key, item in value.items()}
@@ -56,31 +61,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     return value if value is None or isinstance(value, str | int) else str(value)
-
-
-@dataclass
-class RetrieverOutput(ModelOutput):
-    """Scores [questions, K], question vectors [questions, width] and passage vectors [questions, K, width]."""
-
-    scores: Tensor | None = None
-    question_embeddings: Tensor | None = None
-    passage_embeddings: Tensor | None = None
-
-
-@dataclass
-class ReaderOutput(ModelOutput):
-    """The mean loss per answer token, and logits [questions, answer tokens, vocabulary]."""
-
-    loss: Tensor | None = None
-    logits: Tensor | None = None
-
-
-@dataclass
-class OpenQAOutput(ModelOutput):
-    """`loss` is `reader_loss + retriever_loss`. `retrieval_log_probs` is log p(passage | question), [questions, K]."""
-
-    loss: Tensor | None = None
-    reader_loss: Tensor | None = None
-    retriever_loss: Tensor | None = None
-    logits: Tensor | None = None
-    retrieval_log_probs: Tensor | None = None

@@ -13,15 +13,18 @@ F = TypeVar("F", bound=Callable[..., Any])
 class Registry(Generic[T]):
     """The plug-ins of one kind: those registered by decorator, and the entry points in `emdr2_hf.<group>`.
 
-    `build` turns a registered function and its options into the stored entry.
+    `build` turns a registered function and its options into the stored entry. `defaults` are the built-ins whose names
+    users may have taken before they came. Theirs win.
     """
 
-    def __init__(self, kind: str, group: str, build: Callable[..., T] = lambda function: function) -> None:
+    def __init__(
+        self, kind: str, group: str, build: Callable[..., T] = lambda f: f, defaults: dict[str, T] | None = None
+    ) -> None:
         self._kind = kind
         self._group = f"emdr2_hf.{group}"
         self._build = build
         self._entries: dict[str, T] = {}
-        self._defaults: dict[str, T] = {}
+        self._defaults = defaults or {}
         self._unclaimed: set[str] = set()  # defaults known to have no entry point: looking is slow
 
     def register(self, name: str, **options: Any) -> Callable[[F], F]:
@@ -39,16 +42,8 @@ class Registry(Generic[T]):
 
         return decorate
 
-    def _default(self, name: str) -> Callable[[F], F]:
-        """`register` for a built-in whose name users may have taken before it came. Theirs wins."""
-
-        def decorate(function: F) -> F:
-            self._defaults[name] = self._build(function)
-            return function
-
-        return decorate
-
     def names(self) -> list[str]:
+        """All the names that `get` takes."""
         return sorted({*self._entries, *self._defaults, *entry_points(group=self._group).names})
 
     def get(self, name: str) -> T:

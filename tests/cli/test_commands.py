@@ -6,7 +6,7 @@ import pytest
 import tiny
 from emdr2_hf import EMDR2ForOpenQA, PassageIndex
 from emdr2_hf.index.resources import size_text
-from emdr2_hf.training.rehearsal import _duration
+from emdr2_hf.training.dry_run import _duration
 
 
 @pytest.fixture

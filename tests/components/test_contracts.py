@@ -64,7 +64,7 @@ def test_a_back_end_finds_the_best_passages_and_is_saved_by_name(model, tmp_path
     model.index_passages(PASSAGES, backend=name)
     model.save_pretrained(tmp_path)
     loaded = EMDR2ForOpenQA.from_pretrained(tmp_path)
-    assert loaded.index._manifest.backend == name
+    assert loaded.index.store.manifest.backend == name
     assert [[p.id for p in hits] for hits in loaded.retrieve(ASKED, 5)] == [[p.id for p in hits] for hits in expected]
     scores, rows = search_backends.get(name)(np.eye(3, dtype="float32"))(torch.tensor([[1.0, 3.0, 2.0]]), 2)
     assert (scores.tolist(), rows.tolist()) == ([[3, 2]], [[1, 2]])

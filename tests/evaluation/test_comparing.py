@@ -1,12 +1,14 @@
 import json
 import math
+import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 from selectolax.lexbor import LexborHTMLParser
 
 import tiny
-from emdr2_hf import EMDR2ForOpenQA, metrics
+from emdr2_hf import EMDR2ForOpenQA, InputError, evaluate_model, metrics
 from emdr2_hf.evaluation.uncertainty import interval, paired
 
 
@@ -80,3 +82,43 @@ def test_published_predictions_compare(emdr2, real_data):
     fid, dpr = (real_data / f"predictions/nq-{name}.jsonl" for name in ("fid", "dpr"))
     found = json.loads(emdr2("evaluate", "--predictions", fid, "--compare", dpr, "--json").out)
     assert found["compared"][str(dpr)]["paired"]["exact_match"]["difference"] == pytest.approx((1678 - 1477) / 3610)
+
+
+def test_evaluate_model_gives_the_commands_findings_for_live_objects(emdr2, make_model, model, saved, files, tmp_path):
+    (other := make_model(lexical="bm25")).save_pretrained(tmp_path / "other")
+    flags = ["--questions", files["questions"], "--baselines", "bm25", "--compare", tmp_path / "other", "--sweep-k", 1]
+    expected = json.loads(emdr2("evaluate", saved, *flags, "--json").out)
+    report = evaluate_model(model, pd.DataFrame(tiny.QUESTIONS), baselines="bm25", compare={"$b<": other}, sweep_k=[1])
+    assert (report.scores, report.intervals, report.errors) == tuple(
+        map(expected.get, ("scores", "intervals", "errors"))
+    )
+    assert list(report.compared.values()) == list(expected["compared"].values())
+    assert report.sweep == {1: expected["sweep"]["1"]}
+    assert "| $b< " in str(report)
+    shown = LexborHTMLParser(report._repr_html_())
+    assert "$b<" in shown.css_first(".tex2jax_ignore table").text()
+    assert len(shown.css("img")) == 2 and not shown.css("style")
+    assert model.run_precision is None
+
+
+def test_the_report_needs_no_plotting_library(model, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    evaluate_model(model, tiny.QUESTIONS, sweep_k=[1]).save(tmp_path / "page.html")
+    page = LexborHTMLParser((tmp_path / "page.html").read_text())
+    assert (len(page.css("table")), len(page.css("img"))) == (3, 0)
+    assert '"plots" extra' in page.text()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"baselines": ["bm52"]}, "Did you mean 'bm25'"),
+        ({"top_k": 2}, "'top_k' is for a model that is given by name"),
+        ({"recall_at": []}, "at least 1"),
+        ({"compare": [3]}, "not a int"),
+        ({"predictions": "answers.jsonl"}, "Give a model and questions"),
+    ],
+)
+def test_bad_options_name_their_cause(model, options, message):
+    with pytest.raises(InputError, match=message):
+        evaluate_model(model, tiny.QUESTIONS, **options)

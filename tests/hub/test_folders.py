@@ -11,7 +11,7 @@ import transformers
 
 import tiny
 from emdr2_hf import EMDR2ForOpenQA, InputError, PassageIndex
-from emdr2_hf.modeling import reader
+from emdr2_hf.persistence import loading
 from processes import COMMAND, Child
 from tiny import PASSAGES
 
@@ -166,14 +166,14 @@ def test_every_file_has_the_mode_that_the_umask_gives(model, train, tmp_path, um
 
 @pytest.mark.parametrize("loader", [EMDR2ForOpenQA, transformers.AutoModel])
 def test_a_save_in_the_middle_of_a_load_gives_no_mixture(model, saved, monkeypatch, loader):
-    other, load, saves = changed(model), reader.load_text_encoder, []
+    other, load, saves = changed(model), loading.load_text_encoder, []
 
     def interrupted(folder):
         if not saves:
             saves.append(other.save_pretrained(saved))
         return load(folder)
 
-    monkeypatch.setattr(reader, "load_text_encoder", interrupted)
+    monkeypatch.setattr(loading, "load_text_encoder", interrupted)
     loaded = loader.from_pretrained(saved, prior_weight=0.5)
     assert (traits(loaded), loaded.config.prior_weight) == (traits(other), 0.5)
 

@@ -8,7 +8,7 @@ import pytest
 from huggingface_hub import ModelCard
 
 from loopback_hub import Hub
-from processes import run_python
+from processes import Child
 from tiny import ASKED, PASSAGES, QUESTIONS
 
 PREAMBLE = """
@@ -38,7 +38,8 @@ def hub(make_model, train_command, files, tmp_path_factory):
 
     def run(code, *arguments, token=""):
         server.downloads.clear()
-        return run_python(PREAMBLE + code, *arguments, **server.variables(tmp_path_factory.mktemp("home"), token))
+        variables = server.variables(tmp_path_factory.mktemp("home"), token)
+        return Child(PREAMBLE + code, *arguments, **variables).wait(errors=False)
 
     make_model().save_pretrained(folder / "model")
     flags = f"--push-to-hub --hub-model-id me/trained --test-questions {files['questions']}"

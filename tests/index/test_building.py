@@ -7,7 +7,7 @@ import pytest
 
 from emdr2_hf import EMDR2ForOpenQA, IndexMismatchError, InputError, PassageIndex
 from emdr2_hf.index import resources
-from processes import run_python
+from processes import Child
 from synthetic import clustered, index_of
 from tiny import ASKED, PASSAGES
 
@@ -23,7 +23,7 @@ index_of(clustered(2000), kill, path=Path(sys.argv[1]))
 def test_a_killed_build_keeps_the_old_index_and_resumes_for_the_same_encoder_only(tmp_path):
     first, second, vectors = tmp_path / "first", tmp_path / "second", clustered(2000)
     index_of(clustered(10), path=first)
-    run_python(KILLED, first, status=-signal.SIGKILL)
+    Child(KILLED, first).wait(-signal.SIGKILL)
     assert len(PassageIndex.from_pretrained(first)) == 10
     with (first / ".unfinished/embeddings.npy").open("ab") as file:
         file.write(b"half a row")
@@ -59,9 +59,9 @@ def test_bad_options_are_refused_before_any_embedding(options, message):
         index_of(clustered(10), pytest.fail, **options)
 
 
-def test_a_long_build_states_its_needs_and_one_that_cannot_fit_is_refused(tmp_path, capsys):
+def test_a_long_build_states_its_needs_and_one_that_cannot_fit_is_refused(tmp_path, caplog):
     index_of(clustered(20_000), path=tmp_path)
-    assert "20,000 passages needs about 1.3 MB of RAM and" in capsys.readouterr().err
+    assert "20,000 passages needs about 1.3 MB of RAM and" in caplog.text
     terabytes = np.broadcast_to(np.float32(0), (10, 2**38))
     with pytest.raises(InputError, match="of RAM is available"):
         index_of(terabytes, pytest.fail)

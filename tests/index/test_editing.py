@@ -24,9 +24,9 @@ def scored(model, k=20):
 
 @both
 def test_edits_embed_only_what_is_new_and_equal_a_fresh_build(make_model, tmp_path, monkeypatch, lexical):
-    model, embedded, embed = make_model(passages=PASSAGES[:8], lexical=lexical), [], EMDR2Retriever._embed_texts
+    model, embedded, embed = make_model(passages=PASSAGES[:8], lexical=lexical), [], EMDR2Retriever.embed_passages
     with monkeypatch.context() as patch:
-        patch.setattr(EMDR2Retriever, "_embed_texts", lambda *a: embedded.extend(a[2]) or embed(*a))
+        patch.setattr(EMDR2Retriever, "embed_passages", lambda *a: embedded.extend(p.text for p in a[1]) or embed(*a))
         assert model.add_passages(TAGGED[8:]) == [row["id"] for row in TAGGED[8:]]
         model.remove_passages(["fox-home", "yak-meal"])
     assert embedded == [row["text"] for row in TAGGED[8:]]
@@ -92,7 +92,7 @@ def test_hybrid_scores_are_bm25_plus_five_cosines_in_search_and_in_training(make
 
 
 def test_candidates_come_from_both_searches(make_model, model, monkeypatch):
-    monkeypatch.setattr("emdr2_hf.modeling.retrieval._CANDIDATES", 1)
+    monkeypatch.setattr("emdr2_hf.retrieval.search._CANDIDATES", 1)
     hybrid = make_model(lexical="bm25")
     dense, keyword = [model.retrieve(food, 1)[0].id for food in FOODS], [f"{animal}-meal" for animal in ANIMALS]
     assert dense != keyword
@@ -102,7 +102,7 @@ def test_candidates_come_from_both_searches(make_model, model, monkeypatch):
 
 
 def test_the_language_chooses_the_stemmer(make_model):
-    corpus = make_model(passages=["Die Häuser", "Der Baum"]).index._corpus
+    corpus = make_model(passages=["Die Häuser", "Der Baum"]).index.store.corpus
     assert [bool(corpus.bm25(name).scores("Haus")[0]) for name in ("german", "english")] == [True, False]
 
 

@@ -26,7 +26,7 @@ ON_GPU = SimpleNamespace(device=torch.device("cuda", 1), cpu=lambda: torch.from_
     ],
 )
 def test_an_index_goes_to_one_gpu_then_to_all_and_else_stays(monkeypatch, recwarn, gpus, accepted, k, used, message):
-    index, searched = index_of(VECTORS, factory="IVF4,Flat")._store, {}
+    index, searched = index_of(VECTORS, factory="IVF4,Flat").store.content, {}
 
     def on_gpus(source, places):
         if places not in accepted:

@@ -7,8 +7,8 @@ import torch
 from torch.nn import functional
 
 from emdr2_hf import EMDR2ForOpenQA, InputError
-from emdr2_hf.modeling import dropout
-from emdr2_hf.modeling.devices import pick_device, pick_precision
+from emdr2_hf.devices import pick_device, pick_precision
+from emdr2_hf.modeling.fast import dropout
 from processes import Child
 from tiny import ASKED, GOLD, PASSAGES
 
@@ -146,4 +146,4 @@ def test_on_a_mac_exact_search_needs_no_faiss(make_model, monkeypatch):
     expected, model = make_model().retrieve(ASKED), make_model()
     monkeypatch.setattr(sys, "platform", "darwin")
     assert model.retrieve(ASKED) == expected
-    assert "_faiss_index" not in vars(model.index)
+    assert "faiss_index" not in vars(model.index.store)

@@ -1,8 +1,12 @@
+from collections import Counter
+
 import pytest
 import torch
 from torch.nn import functional
 
-from emdr2_hf.modeling import chunks, dropout, evidence, t5_kernels
+from emdr2_hf.modeling.fast import chunks, dropout, t5_kernels
+from emdr2_hf.modeling.readers import evidence
+from emdr2_hf.processing.tokens import TextEncoder
 from plain import assert_same_gradients
 from tiny import ASKED, GOLD, PASSAGES
 
@@ -77,14 +81,25 @@ def test_logits_of_all_passages_are_never_held_at_once(model, small_chunks):
     assert max(sizes) <= 2000 < sum(sizes)
 
 
-def test_a_passage_is_tokenised_once(model, monkeypatch):
+@pytest.mark.parametrize("template", ["{question} {title} {text}", "{title} {text} {question}"])
+def test_no_text_is_tokenised_twice(make_model, monkeypatch, template):
+    rows = [row | {"doc_id": "one"} for row in PASSAGES]
+    model, seen, call = (
+        make_model(passages=rows, reader_template=template, neighbor_padding=True),
+        [],
+        TextEncoder.__call__,
+    )
+
+    def counting(self, *columns, **options):
+        seen.extend((self, text) for column in columns or [options["text_target"]] for text in column)
+        return call(self, *columns, **options)
+
+    monkeypatch.setattr(TextEncoder, "__call__", counting)
     model.prepare(ASKED[0], GOLD[0], top_k=12)
-    seen, kind = [], type(model.reader._text)
-    call = kind.__call__
-    monkeypatch.setattr(kind, "__call__", lambda self, *texts, **kw: seen.append(texts) or call(self, *texts, **kw))
     model.prepare(ASKED[1], GOLD[1], top_k=12)
-    assert ASKED[1] in str(seen)
-    assert "lives" not in str(seen)
+    model.answer(ASKED[2], passages=PASSAGES)
+    assert any(ASKED[1] in text for _, text in seen) and any(GOLD[1] == text for _, text in seen)
+    assert max(Counter(seen).values()) == 1
 
 
 @pytest.mark.parametrize(

@@ -70,13 +70,14 @@ def test_collapse_is_warned_of(train, tmp_path):
     assert "Retrieval has collapsed" in train(f"--train-questions {same} --freeze question_tower passage_tower").err
 
 
+@pytest.mark.parametrize("refresh", [96, 16], ids="every {} questions".format)
 @pytest.mark.parametrize(("favourites", "warnings"), [(8, 1), (40, 0)])
-def test_a_collapse_whose_favourites_change_at_each_refresh_is_warned_of(favourites, warnings):
+def test_a_collapse_whose_favourites_change_at_each_refresh_is_warned_of(favourites, warnings, refresh):
     said = []
     watch = CollapseWatch(288, SimpleNamespace(warn=said.append))
     for question in range(288):
-        first = 100 * (question // 96)
-        watch.note([[first + (4 * question + k) % favourites for k in range(4)]], 1200)
+        index = SimpleNamespace(count=2000, encoder=question // refresh)
+        watch.note([[100 * index.encoder + (4 * question + k) % favourites for k in range(4)]], index)
     assert len(said) == warnings
 
 

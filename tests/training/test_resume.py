@@ -36,7 +36,7 @@ def test_a_run_killed_between_refreshes_ends_as_an_unbroken_one(train, train_com
 def test_a_kill_while_writing_loses_nothing(train, train_command, tmp_path, target):
     last = 1 if "publish" in target else 3
     patch = f"""
-import os, signal, emdr2_hf.training as t
+import os, signal, emdr2_hf.training.trainer, emdr2_hf.training as t
 original, calls = t.{target}, []
 def dying(*arguments):
     calls.append(1)
@@ -57,7 +57,7 @@ t.{target} = dying
 def test_a_full_disk_stops_the_run_with_its_cause_and_loses_nothing(train, train_command, tmp_path, target):
     """A limit on the size of files fails writes as a full disk does. It would fail the child's own output too."""
     code = f"""
-import contextlib, io, resource, signal, sys, emdr2_hf.training as t
+import contextlib, io, resource, signal, sys, emdr2_hf.training.trainer, emdr2_hf.training as t
 from emdr2_hf.cli.main import main
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
 original, calls = t.{target}, []

@@ -8,10 +8,10 @@ from huggingface_hub import ModelCard
 import tiny
 from emdr2_hf import EMDR2ForOpenQA
 from emdr2_hf.data.questions import load_questions
-from emdr2_hf.training.arguments import TrainingArguments
+from emdr2_hf.training.arguments import RunArguments
 from emdr2_hf.training.plan import Plan, global_batch, hold_out
 from processes import COMMAND, Child
-from runs import assert_same_run, logged, results, weights
+from runs import assert_fresh_index, assert_same_run, logged, results, weights
 
 
 def changed(before, after):
@@ -28,7 +28,7 @@ def test_joint_training_learns_and_the_folder_reproduces_its_scores(train, emdr2
     assert re.search(r"recall@20.*\n.*\n\| before .*\n\| after ", printed.out)
     assert list(logged(run, "eval/f1")) == [0, 30, 60]
     assert json.loads(emdr2("evaluate", run, "--questions", asked, "--json").out)["scores"] == after
-    assert not EMDR2ForOpenQA.from_pretrained(run)._index_is_stale()
+    assert_fresh_index(EMDR2ForOpenQA.from_pretrained(run))
 
     card = ModelCard.load(run / "README.md")
     assert {r.metric_type: r.metric_value for r in card.data.eval_results}["f1"] == round(100 * after["f1"], 1)
@@ -75,7 +75,7 @@ def test_refreshes_keep_their_schedule_and_repeat_exactly(train, tmp_path, flags
         train(f"--max-steps 8 {flags}", name)
     assert list(logged(tmp_path / "a", "index/age").values()) == ages
     assert_same_run(tmp_path / "a", tmp_path / "b", exact=True)
-    assert not EMDR2ForOpenQA.from_pretrained(tmp_path / "a")._index_is_stale()
+    assert_fresh_index(EMDR2ForOpenQA.from_pretrained(tmp_path / "a"))
 
 
 def test_an_earlier_best_model_is_kept_with_its_own_index(train, files, tmp_path, monkeypatch):
@@ -88,7 +88,7 @@ def test_an_earlier_best_model_is_kept_with_its_own_index(train, files, tmp_path
     train("--warmup-ratio 1 --max-steps 1 --learning-rate 1e-3", "one")
     assert results(tmp_path / "best")["best_step"] == 1
     torch.testing.assert_close(weights(tmp_path / "best"), weights(tmp_path / "one"))
-    assert not EMDR2ForOpenQA.from_pretrained(tmp_path / "best")._index_is_stale()
+    assert_fresh_index(EMDR2ForOpenQA.from_pretrained(tmp_path / "best"))
 
 
 def test_closed_book_needs_no_passages(train, files, tmp_path):
@@ -148,7 +148,7 @@ def test_flags_override_a_recipe(train, tmp_path):
 
 
 def test_a_short_run_refreshes_by_default():
-    plan = Plan.make(TrainingArguments(model="m", batch_size=64, epochs=10), 2000, 50_000, 50)
+    plan = Plan.make(RunArguments(batch_size=64, epochs=10), 2000, 50_000, 50)
     assert plan.steps == 320
     assert 2 <= plan.steps // plan.refresh_steps <= 10
 

@@ -3,9 +3,8 @@
 import argparse
 import json
 
-from emdr2_hf.cli.loading import add_model_flags, load_model, placed
+from emdr2_hf.cli.loading import add_model_flags, load_model
 from emdr2_hf.evaluation.display import answer_text
-from emdr2_hf.modeling.processing import text_list
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -16,8 +15,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    questions = text_list("question", flags.questions)
     options = {} if flags.num_beams is None else {"num_beams": flags.num_beams}
-    answers = placed(load_model(flags), flags).answer(questions, **options)
-    for question, answer in zip(questions, answers, strict=True):
-        print(json.dumps(answer.to_dict(), ensure_ascii=False) if flags.json else answer_text(question, answer))
+    answers = load_model(flags).answer(flags.questions, **options)
+    for question, answer in zip(flags.questions, answers, strict=True):
+        print(json.dumps(answer.to_dict(), ensure_ascii=False) if flags.json else answer_text(question.strip(), answer))

@@ -2,9 +2,9 @@
 
 import argparse
 
-from emdr2_hf.cli.recipes import add_run_flags, run_settings
-from emdr2_hf.demo.run import READER, RETRIEVER
-from emdr2_hf.training.rehearsal import check_run
+import emdr2_hf
+from emdr2_hf.cli.demo import READER, RETRIEVER
+from emdr2_hf.training.recipes import add_run_flags, run_arguments
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -12,4 +12,4 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    check_run(*run_settings(flags, "qa", {"retriever": [RETRIEVER], "reader": READER}))
+    print(emdr2_hf.EMDR2Trainer(args=run_arguments(flags, "qa", retriever=[RETRIEVER], reader=READER)).check())

@@ -1,9 +1,15 @@
 """Index, train, save, reload and answer, on a small fictional corpus."""
 
 import argparse
+import tempfile
 from pathlib import Path
 
-from emdr2_hf.demo.run import READER, RETRIEVER, run_demo
+import emdr2_hf
+from emdr2_hf.evaluation.display import answer_text
+
+RETRIEVER = "sentence-transformers/all-MiniLM-L6-v2"
+READER = "google/flan-t5-small"
+DATA = Path(__file__).parent.parent / "demo"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -13,4 +19,27 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    run_demo(flags.retriever, flags.reader, flags.output_dir)
+    print("The demo's islands are fictional, and its passages and questions are model-written.")
+    print("It shows the steps of a run; with so few test questions, its scores say little about other data.\n")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = flags.output_dir or Path(scratch)
+        args = emdr2_hf.EMDR2TrainingArguments(
+            retriever=[flags.retriever],
+            reader=flags.reader,
+            model_settings={"top_k": 6},
+            passages=str(DATA / "passages.jsonl"),
+            train_questions=str(DATA / "train.jsonl"),
+            test_questions=str(DATA / "test.jsonl"),
+            output_dir=str(folder),
+            epochs=3,
+            refresh_steps=10,
+            dropout=False,
+        )
+        emdr2_hf.EMDR2Trainer(args=args).train()
+        print("\nReloading the saved model, and asking it questions that it did not train on:\n")
+        model = emdr2_hf.EMDR2ForOpenQA.from_pretrained(folder)
+        questions = list(emdr2_hf.load_questions(DATA / "test.jsonl")["question"])[::13]
+        for question, answer in zip(questions, model.answer(questions), strict=True):
+            print(answer_text(question, answer))
+    if flags.output_dir is None:
+        print("The folder was temporary. To keep the model: emdr2 demo --output-dir FOLDER")

@@ -2,9 +2,7 @@
 
 import argparse
 
-from emdr2_hf._words import counted
-from emdr2_hf.doctor.machine import describe_machine
-from emdr2_hf.doctor.trials import run_trials
+import emdr2_hf
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -12,13 +10,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    print("\n".join(describe_machine()), end="\n\n", flush=True)
-    failures = 0
-    for outcome in run_trials():
-        print(
-            f"{'ok' if outcome.passed else 'FAILED':7}{outcome.place:12}{outcome.trial:15}{outcome.detail}", flush=True
-        )
-        failures += not outcome.passed
-    if failures:
-        raise OSError(f"{counted(failures, 'trial')} failed.")
+    if not emdr2_hf.check_machine():
+        raise OSError("Some trials failed.")
     print("\nEverything works.")

@@ -4,16 +4,12 @@ import argparse
 import shutil
 from pathlib import Path
 
-from emdr2_hf._files import make_folder
-from emdr2_hf.cli.loading import add_columns_flag, add_device_flags, placed
-from emdr2_hf.cli.options import add_flags, given, setting_fields
+import emdr2_hf
+from emdr2_hf._options import add_flags, given, model_options
+from emdr2_hf.cli.loading import add_columns_flag, add_device_flags
 from emdr2_hf.data.columns import column_pairs
-from emdr2_hf.data.passages import load_passages
 from emdr2_hf.errors import InputError
-from emdr2_hf.hub.layout import INDEX_FOLDER
-from emdr2_hf.index.passage_index import require_index_folder
-from emdr2_hf.modeling.lengths import SPLITS
-from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
+from emdr2_hf.settings import SPLITTING, VECTOR_DTYPES
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -23,38 +19,40 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--passages", required=True, help="file, folder or Hub data set of passages or documents")
     add_columns_flag(parser, "passage")
     parser.add_argument(
-        "--split", default="auto", choices=SPLITS, help="auto splits the documents that an encoder would cut"
+        "--split", default="auto", choices=SPLITTING, help="auto splits the documents that an encoder would cut"
     )
     parser.add_argument("--output-dir", required=True, type=Path, help="folder to write; an interrupted build resumes")
     parser.add_argument("--index-only", action="store_true", help="write the index alone, without the model")
-    parser.add_argument("--dtype", default="float32", choices=("float32", "float16"), help="of the stored vectors")
+    parser.add_argument("--dtype", default="float32", choices=VECTOR_DTYPES, help="of the stored vectors")
     parser.add_argument("--factory", help="hnsw, ivfpq or a faiss factory string, for approximate search")
     parser.add_argument("--search-parameters", help="for such an index, as in nprobe=64 or efSearch=256")
     parser.add_argument("--backend", help="a plug-in that searches the stored vectors")
     add_device_flags(parser)
-    add_flags(parser.add_argument_group("model settings (see docs/reference.md)"), setting_fields())
+    add_flags(parser.add_argument_group("model settings (see docs/reference.md)"), model_options())
 
 
 def run(flags: argparse.Namespace) -> None:
     if (flags.retriever or flags.reader) if flags.model else not (flags.retriever and flags.reader):
         raise InputError("Give either --model, or both --retriever and --reader.")
-    folder, settings = flags.output_dir, given(vars(flags), setting_fields())
+    folder, settings = flags.output_dir, given(vars(flags), model_options())
     in_place = flags.model and Path(flags.model).resolve() == folder.resolve()
     if (folder / "config.json").exists() and not in_place:
         raise InputError(f"{folder} already holds a model. Choose another --output-dir, or name it as --model too.")
-    passages = load_passages(flags.passages, columns=column_pairs(flags.passage_columns))
+    passages = emdr2_hf.load_passages(flags.passages, columns=column_pairs(flags.passage_columns))
     if flags.model:
-        model = EMDR2ForOpenQA.from_pretrained(flags.model, index=False, **settings)
+        model = emdr2_hf.EMDR2ForOpenQA.from_pretrained(flags.model, index=False, **settings)
     else:
-        model = EMDR2ForOpenQA.from_backbones(flags.retriever, flags.reader, **settings)
+        model = emdr2_hf.EMDR2ForOpenQA.from_backbones(flags.retriever, flags.reader, **settings)
     kind = {name: getattr(flags, name) for name in ("split", "dtype", "factory", "search_parameters", "backend")}
+    model.run_on(flags.device, flags.precision)
     if flags.index_only:
-        index = placed(model, flags).index_passages(passages, path=folder, **kind)
+        index = model.index_passages(passages, path=folder, **kind)
     else:
         # The folder's model stays whole until one save replaces it, which links the new index's files.
-        require_index_folder(folder / INDEX_FOLDER)
-        make_folder(folder)
-        index = placed(model, flags).index_passages(passages, path=folder / ".building", **kind)
+        from emdr2_hf.persistence.records import require_room_for_index
+
+        require_room_for_index(folder)  # what would stop the save shows before the long work
+        index = model.index_passages(passages, path=folder / ".building", **kind)
         model.save_pretrained(folder)
         shutil.rmtree(folder / ".building")
     print(f"Saved {index} to {folder}")

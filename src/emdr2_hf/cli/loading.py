@@ -1,14 +1,14 @@
 """The flags, shared by several commands, that say how to open a saved model."""
 
 import argparse
+from typing import Any
 
-from emdr2_hf.cli.options import add_flags, given, setting_fields
-from emdr2_hf.modeling.devices import PRECISIONS, pick_device
-from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
+import emdr2_hf
+from emdr2_hf._options import add_flags, given, model_options
+from emdr2_hf.settings import PRECISIONS
 
-_ANSWER_SETTINGS = setting_fields(
-    ["top_k", "passage_mass", "prior_weight", "max_answer_length", "decoding", "min_score"]
-)
+_NAMES = ("top_k", "passage_mass", "prior_weight", "max_answer_length", "decoding", "min_score")
+_ANSWER_SETTINGS = [option for option in model_options() if option.name in _NAMES]
 
 
 def add_device_flags(parser: argparse.ArgumentParser) -> None:
@@ -33,17 +33,12 @@ def add_model_flags(parser: argparse.ArgumentParser, optional: bool = False) -> 
     add_flags(parser.add_argument_group("model settings (default: as saved)"), _ANSWER_SETTINGS)
 
 
-def placed(model: EMDR2ForOpenQA, flags: argparse.Namespace) -> EMDR2ForOpenQA:
-    """The model on the device, and in the precision, that the flags ask for."""
-    return model._run_on(pick_device(flags.device), flags.precision)
+def loading_options(flags: argparse.Namespace) -> dict[str, Any]:
+    """The keywords of `from_pretrained`."""
+    index = {"index": flags.index or None, "accept_index_mismatch": flags.accept_index_mismatch}
+    return index | given(vars(flags), _ANSWER_SETTINGS)
 
 
-def load_model(flags: argparse.Namespace, own_index: bool = True) -> EMDR2ForOpenQA:
-    options = {
-        "index": flags.index or (None if own_index else False),
-        "accept_index_mismatch": flags.accept_index_mismatch,
-    }
-    model: EMDR2ForOpenQA = EMDR2ForOpenQA.from_pretrained(
-        flags.model, **options, **given(vars(flags), _ANSWER_SETTINGS)
-    )
-    return model
+def load_model(flags: argparse.Namespace) -> "emdr2_hf.EMDR2ForOpenQA":
+    model: emdr2_hf.EMDR2ForOpenQA = emdr2_hf.EMDR2ForOpenQA.from_pretrained(flags.model, **loading_options(flags))
+    return model.run_on(flags.device, flags.precision)

@@ -1,16 +1,15 @@
-"""The entry point: parses the command line, and reports bad input without a traceback."""
+"""The entry point: parses the command line, and reports bad input without a traceback.
+
+A command's module imports nothing large until it runs, and then through the package's public names.
+"""
 
 import argparse
 import sys
-import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
-from typing import Any
-
-import transformers
-from tqdm.auto import tqdm
 
 from emdr2_hf.cli import ask, check, demo, doctor, evaluate, export, index, pretrain, serve, train
+from emdr2_hf.cli.terminal import reporting
 from emdr2_hf.errors import InputError
 
 _COMMANDS = {
@@ -28,10 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         # An abbreviation that works today would break when a flag is added.
         module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False))
     flags = parser.parse_args(argv)
-    transformers.logging.set_tqdm_hook(lambda make, args, kwargs: make(*args, **(kwargs | {"disable": True})))
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = _show_warning
+        with reporting():
             _COMMANDS[flags.command].run(flags)
     except (InputError, OSError) as error:
         print(f"emdr2: error: {error}", file=sys.stderr)
@@ -39,7 +36,3 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return 0
-
-
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    tqdm.write(f"emdr2: warning: {message}", file=sys.stderr)

@@ -2,8 +2,8 @@
 
 import argparse
 
-from emdr2_hf.cli.recipes import add_run_flags, run_settings
-from emdr2_hf.training.run import run_training
+import emdr2_hf
+from emdr2_hf.training.recipes import add_run_flags, run_arguments
 
 _TASKS = {
     "ict": "Train a retriever to find the passage that a sentence came from.",
@@ -19,4 +19,4 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    run_training(*run_settings(flags, flags.task))
+    emdr2_hf.EMDR2Trainer(args=run_arguments(flags, flags.task)).train()

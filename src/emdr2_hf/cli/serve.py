@@ -2,9 +2,9 @@
 
 import argparse
 
-from emdr2_hf.cli.loading import add_model_flags, load_model, placed
+import emdr2_hf
+from emdr2_hf.cli.loading import add_model_flags, load_model
 from emdr2_hf.errors import import_extra
-from emdr2_hf.serving.page import serve
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +16,5 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    import_extra("gradio", "serve")
-    model = placed(load_model(flags), flags)
-    model.answer("Does it work?")  # a missing index shows now, and not on the page
-    serve(model.answer, model.config.top_k, flags.host, flags.port)
+    import_extra("gradio", "serve")  # before the wait for the model
+    emdr2_hf.serve_model(load_model(flags), flags.host, flags.port)

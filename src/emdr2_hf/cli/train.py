@@ -2,8 +2,8 @@
 
 import argparse
 
-from emdr2_hf.cli.recipes import add_run_flags, run_settings
-from emdr2_hf.training.run import run_training
+import emdr2_hf
+from emdr2_hf.training.recipes import add_run_flags, run_arguments
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -11,4 +11,4 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    run_training(*run_settings(flags, "qa"))
+    emdr2_hf.EMDR2Trainer(args=run_arguments(flags, "qa")).train()

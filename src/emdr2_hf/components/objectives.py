@@ -32,7 +32,7 @@ class ObjectiveInput:
 
     @property
     def token_log_probs(self) -> Tensor:
-        """log p(answer token | question, passage k alone), [questions, K, tokens]; 0 where either is absent."""
+        """Log p(answer token | question, passage k alone), [questions, K, tokens]; 0 where either is absent."""
         return _needed(self._token_log_probs, "passage_likelihoods")
 
     @property

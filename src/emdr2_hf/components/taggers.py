@@ -7,7 +7,6 @@ import re
 from collections.abc import Callable
 
 import torch
-import transformers
 
 from emdr2_hf.registry import Registry
 
@@ -30,7 +29,9 @@ def dates_and_numbers(model: str, device: torch.device) -> Tagger:
 @span_taggers.register("ner")
 def entities_dates_and_numbers(model: str, device: torch.device) -> Tagger:
     """The entities of a token-classification model, and `patterns`."""
-    entities = transformers.pipeline("token-classification", model, device=device, aggregation_strategy="first")
+    from transformers import pipeline  # it takes seconds to import
+
+    entities = pipeline("token-classification", model, device=device, aggregation_strategy="first")
     patterns = dates_and_numbers(model, device)
 
     def tag(sentences: list[str]) -> list[list[tuple[int, int]]]:

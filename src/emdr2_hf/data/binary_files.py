@@ -2,7 +2,6 @@
 
 import datetime
 import re
-import warnings
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,7 +13,7 @@ from pyarrow import parquet
 from emdr2_hf.data import limits
 from emdr2_hf.data.columns import Columns, require_distinct
 from emdr2_hf.data.grids import NoHeaderError, Row, grid_records
-from emdr2_hf.errors import InputError
+from emdr2_hf.errors import InputError, warn
 
 
 def read_parquet(path: Path, file: IO[bytes], columns: Columns) -> Iterator[tuple[str, Any]]:
@@ -61,7 +60,7 @@ def read_workbook(path: Path, file: IO[bytes], columns: Columns) -> Iterator[tup
     for title, refusal in refusals:
         if not found:
             raise refusal
-        warnings.warn(f"{path}: skipped the sheet {title!r}, which has no {columns.main!r} column.", stacklevel=2)
+        warn(f"{path}: skipped the sheet {title!r}, which has no {columns.main!r} column.")
 
 
 def _sheet_rows(path: Path, sheet: Any) -> Iterator[Row]:

@@ -82,18 +82,13 @@ def _uses_quoting(file: TextFile, delimiter: str, first: int, width: int) -> boo
     """False if every line splits into whole rows as it is, and holds marks that no writer of quoted cells leaves."""
     stray = opened = False
     for line in islice(file.lines(), first, None):
-        if '"' not in line and line.count(delimiter) == width - 1:
-            continue
         cells = line.rstrip("\n").split(delimiter)
-        if not filled(cells):
+        if ('"' not in line and len(cells) == width) or not filled(cells):
             continue
-        if len(cells) != width:
+        if len(cells) != width or any('""' in cell[1:-1] and _QUOTED_CELL.fullmatch(cell) for cell in cells):
             return True
-        for cell in (cell for cell in cells if '"' in cell):
-            if _QUOTED_CELL.fullmatch(cell):
-                if '""' in cell[1:-1]:
-                    return True
-            elif cell.startswith('"') and _QUOTED_CELL.fullmatch(f'{cell}"'):
+        for cell in (cell for cell in cells if '"' in cell and not _QUOTED_CELL.fullmatch(cell)):
+            if cell.startswith('"') and _QUOTED_CELL.fullmatch(f'{cell}"'):
                 if not line.endswith("\n") and cell is cells[-1] and not stray:
                     return True  # cut off
                 opened = True

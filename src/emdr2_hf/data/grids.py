@@ -1,6 +1,5 @@
 """Rows of cells, from a text table or a sheet, as records: finding the header, and naming the cells."""
 
-import warnings
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import NamedTuple
@@ -8,7 +7,7 @@ from typing import NamedTuple
 from emdr2_hf._words import counted
 from emdr2_hf.data.cells import parse_list
 from emdr2_hf.data.columns import Columns, how_to_name, require_distinct
-from emdr2_hf.errors import InputError
+from emdr2_hf.errors import InputError, warn
 
 TITLE_ROWS = 20  # how far down a header is looked for
 Row = tuple[str, list[str]]
@@ -56,7 +55,7 @@ def grid_records(rows: Iterable[Row], columns: Columns, ragged: bool = False) ->
     top, start, header = found
     if top:
         title = next(filter(str.strip, head[0][1]))
-        warnings.warn(f"{head[0][0]}: skipped {top} rows above the table, from {title!r:.60}.", stacklevel=2)
+        warn(f"{head[0][0]}: skipped {top} rows above the table, from {title!r:.60}.")
     names = [name.strip() or f"column {number}" for number, name in enumerate(header, 1)]
     require_distinct(head[top][0], names)
     for place, cells in chain(head[start:], rest):

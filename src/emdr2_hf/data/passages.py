@@ -34,13 +34,19 @@ _USUAL = {
 
 
 def load_passages(source: Source, *, columns: Mapping[str, str] | None = None, split: str | None = None) -> Dataset:
-    """Read passages into a `Dataset` with string columns `id`, `title` and `text`, then the source's other columns.
+    """Read and check passages or documents.
 
     Args:
-        source: a file, a folder, a Hub data set's name, a `Dataset`, or a list of dicts or strings.
+        source: a file, a folder, a Hub data set's name, a `Dataset`, a `DataFrame`, or a list of dicts or strings.
             A passage without an id gets its row number, counted from 0.
         columns: your names for `text`, `title` and `id`, where they are not usual ones.
         split: which part of a Hub data set or of a saved `DatasetDict` to read.
+
+    Returns:
+        A `Dataset` with the string columns `id`, `title` and `text`, then the source's other columns.
+
+    Example:
+        >>> passages = load_passages([{"key": "a", "prose": "Ask Kim."}], columns={"id": "key", "text": "prose"})
     """
     return read_passages(with_split(source, split), 0, columns)
 

@@ -1,7 +1,6 @@
 """Loading questions and their gold answers."""
 
 import math
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,7 +12,7 @@ from emdr2_hf.data.columns import Columns
 from emdr2_hf.data.limits import require_question_length
 from emdr2_hf.data.records import Record, Source, describe, read_records, with_split
 from emdr2_hf.data.tables import build_dataset
-from emdr2_hf.errors import InputError
+from emdr2_hf.errors import InputError, warn
 
 _USUAL = {
     "question": ("questions", "query", "input", "question_text"),
@@ -25,9 +24,18 @@ _USUAL = {
 
 
 def load_questions(source: Source, *, columns: Mapping[str, str] | None = None, split: str | None = None) -> Dataset:
-    """Read questions into a `Dataset` with `question` and `answers`, a list of strings.
+    """Read and check questions with their gold answers.
 
-    `id`, `target` and `ctxs` are kept where the source has them. The arguments are those of `load_passages`.
+    Args:
+        source: a file, a folder, a Hub data set's name, a `Dataset`, a `DataFrame`, or a list of dicts.
+        columns: your names for `question`, `answers` and `id`, where they are not usual ones.
+        split: which part of a Hub data set or of a saved `DatasetDict` to read.
+
+    Returns:
+        A `Dataset` with `question` and `answers`, a list of strings; and `id`, `target` and `ctxs` if there are any.
+
+    Example:
+        >>> questions = load_questions("questions.csv")
     """
     return read_questions(with_split(source, split), columns).remove_columns("place")
 
@@ -53,9 +61,7 @@ def read_questions(source: Source, columns: Mapping[str, str] | None) -> Dataset
         return build_dataset(describe(source), rows())
     finally:
         if skipped:
-            warnings.warn(
-                f"{describe(source)}: skipped {counted(skipped, 'question')} marked as unanswerable.", stacklevel=3
-            )
+            warn(f"{describe(source)}: skipped {counted(skipped, 'question')} marked as unanswerable.")
 
 
 def question_columns(chosen: Mapping[str, str] | None) -> Columns:

@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-import warnings
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -16,13 +15,14 @@ from emdr2_hf._files import StrPath
 from emdr2_hf._words import counted
 from emdr2_hf.data import documents, limits
 from emdr2_hf.data.binary_files import read_parquet, read_workbook
-from emdr2_hf.data.columns import Columns
+from emdr2_hf.data.columns import Columns, require_distinct
 from emdr2_hf.data.dataset_sources import is_saved_dataset, open_dataset
 from emdr2_hf.data.delimited import read_delimited
 from emdr2_hf.data.grids import NoHeaderError
 from emdr2_hf.data.json_files import is_json, read_json_rows
 from emdr2_hf.data.text_files import TextFile, blocks, open_bytes
-from emdr2_hf.errors import InputError
+from emdr2_hf.errors import InputError, warn
+from emdr2_hf.internals import row_order
 
 Source: TypeAlias = StrPath | Dataset | Iterable[Any]
 Record = tuple[str, dict[str, Any]]
@@ -70,11 +70,15 @@ def _rows(source: Source, columns: Columns) -> _Rows:
             raise InputError(f"{path} is a pipe or a device. Save its content to a file first.")
         prefix, source = f"{os.fspath(source)}, ", open_dataset(os.path.expanduser(source))  # noqa: PTH111
     if isinstance(source, Mapping | bytes) or not isinstance(source, Iterable):
-        raise InputError(f"Expected a file name, a Dataset or a list of rows, not a {type(source).__name__}.")
-    if hasattr(source, "to_records"):
-        raise InputError("Give a DataFrame as Dataset.from_pandas(frame).")
+        raise InputError(
+            f"Expected a file name, a Dataset, a DataFrame or a list of rows, not a {type(source).__name__}."
+        )
+    if hasattr(source, "to_records"):  # a DataFrame, whose empty cells are NaN, NA or NaT
+        frame: Any = source
+        require_distinct("the given rows", list(map(str, frame.columns)))
+        source = frame.astype(object).where(frame.notna(), None).to_dict("records")
     if isinstance(source, Dataset):
-        source = Dataset(source.data, indices_table=source._indices, fingerprint="plain")  # no format, and no index
+        source = Dataset(source.data, indices_table=row_order(source), fingerprint="plain")  # no format, and no index
     return ((f"{prefix}row {number}", row) for number, row in enumerate(source, 1))
 
 
@@ -138,4 +142,4 @@ def _report(folder: Path, skipped: list[Path], reason: str) -> None:
     if skipped:
         names = ", ".join(str(path.relative_to(folder)) for path in skipped[:5])
         entries = counted(len(skipped), "entry", "entries")
-        warnings.warn(f"{folder}: skipped {entries} {reason}, such as {names}.", stacklevel=2)
+        warn(f"{folder}: skipped {entries} {reason}, such as {names}.")

@@ -4,7 +4,6 @@ import codecs
 import gzip
 import io
 import re
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -12,7 +11,7 @@ from typing import IO, Any
 import charset_normalizer
 
 from emdr2_hf.data import limits
-from emdr2_hf.errors import InputError
+from emdr2_hf.errors import InputError, warn
 
 _BLOCK = 2**20
 _MARKS = {
@@ -55,7 +54,7 @@ class TextFile:
         if line and self._encoding == "utf-8-sig" and not non_ascii and (guess := _code_page(path)):
             self._encoding = guess
             if not (line := self._first_bad_line()[0]):
-                warnings.warn(f"{path} is not UTF-8, and was read as {guess}.", stacklevel=2)
+                warn(f"{path} is not UTF-8, and was read as {guess}.")
         if line:
             name = self._encoding.removesuffix("-sig")
             raise InputError(f"{path}, line {line}: not valid {name} text. It is cut off, or mixes encodings.")

@@ -1,1 +1,1 @@
-"""A short end-to-end run on a fictional corpus."""
+"""The data of `emdr2 demo`."""

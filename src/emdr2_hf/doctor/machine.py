@@ -9,9 +9,9 @@ from importlib.metadata import PackageNotFoundError, version
 
 import torch
 
+from emdr2_hf.devices import pick_device, pick_precision
 from emdr2_hf.index import faiss_search
 from emdr2_hf.index.resources import available_ram, size_text
-from emdr2_hf.modeling.devices import pick_device, pick_precision
 
 _PACKAGES = (
     "emdr2_hf",

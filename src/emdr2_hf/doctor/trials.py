@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import logging
 import math
 import tempfile
 import warnings
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from emdr2_hf.data.passages import load_passages
 from emdr2_hf.data.questions import load_questions
-from emdr2_hf.doctor.machine import devices
+from emdr2_hf.doctor.machine import describe_machine, devices
 from emdr2_hf.doctor.samples import TINY, write_backbones, write_data
 from emdr2_hf.index import faiss_search
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
@@ -89,7 +90,7 @@ class _Trials:
     def _refresh(self, model: EMDR2ForOpenQA) -> tuple[Tensor, Tensor]:
         self._gradient(model)
         torch.optim.AdamW(model.parameters(), lr=0.05).step()
-        stored = model.refresh_index()._vectors_of(range(len(self._passages)))
+        stored = model.refresh_index().store.vectors_of(range(len(self._passages)))
         return torch.from_numpy(stored), _on_cpu(model).retriever.embed_passages(self._passages)
 
     def _save_and_load(self, model: EMDR2ForOpenQA) -> tuple[Tensor, Tensor]:
@@ -117,6 +118,24 @@ class _Trials:
 def _on_cpu(model: EMDR2ForOpenQA) -> EMDR2ForOpenQA:
     model.config.precision = "fp32"
     return model.cpu()
+
+
+def check_machine() -> bool:
+    """Log the versions and the devices, and try each device on tiny models. The lines go to `logging`, as INFO.
+
+    Returns:
+        Whether every device computes what the CPU does.
+
+    Example:
+        >>> assert check_machine()
+    """
+    logger, passed = logging.getLogger(__name__), True
+    logger.info("%s\n", "\n".join(describe_machine()))
+    for outcome in run_trials():
+        line = f"{'ok' if outcome.passed else 'FAILED':7}{outcome.place:12}{outcome.trial:15}{outcome.detail}"
+        logger.info("%s", line)
+        passed &= outcome.passed
+    return passed
 
 
 def run_trials() -> Iterator[Outcome]:

@@ -3,17 +3,19 @@
 import numpy as np
 from datasets import Dataset
 
+from emdr2_hf.configuration import settings_of
 from emdr2_hf.errors import InputError
 from emdr2_hf.evaluation.scoring import Prediction
 from emdr2_hf.index.build import build_index
+from emdr2_hf.index.passage_index import PassageIndex
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
-
-BASELINES = ("bm25", "untrained")
+from emdr2_hf.persistence.fingerprint import passage_encoder
+from emdr2_hf.persistence.indexes import require_index
 
 
 def bm25_predictions(model: EMDR2ForOpenQA, questions: Dataset, depth: int) -> list[Prediction]:
     """Keyword search alone over the model's passages, with no reader."""
-    corpus, predictions = model._require_index()._corpus, []
+    corpus, predictions = require_index(model).corpus, []
     search = corpus.bm25(model.config.lexical_language)
     for scores in map(search.scores, questions["question"]):
         matches = np.flatnonzero(scores)
@@ -24,13 +26,12 @@ def bm25_predictions(model: EMDR2ForOpenQA, questions: Dataset, depth: int) -> l
 
 def untrained(model: EMDR2ForOpenQA) -> EMDR2ForOpenQA:
     """The model's backbones with its settings, and no index."""
-    retriever, reader = model.retriever._base_models(), model.reader._base_models()
+    retriever, reader = model.config.retriever.base_models, model.config.reader.base_models
     if not (retriever and reader):
         raise InputError(
             "This model was built from local folders, which it does not record. Make its untrained form with "
             "`emdr2 index`, and give that to --compare."
         )
-    settings = {name: getattr(model.config, name) for name in model.config.settings}
     towers, (own,) = (
         model.config.retriever.base_places or [{}] * len(retriever),
         model.config.reader.base_places or [{}],
@@ -38,10 +39,10 @@ def untrained(model: EMDR2ForOpenQA) -> EMDR2ForOpenQA:
     places = {
         key: {"retriever": [t.get(key) for t in towers], "reader": own.get(key)} for key in ("revision", "subfolder")
     }
-    return EMDR2ForOpenQA.from_backbones(retriever, reader[0], **places, **settings)
+    return EMDR2ForOpenQA.from_backbones(retriever, reader[0], **places, **settings_of(model.config))
 
 
 def index_alike(model: EMDR2ForOpenQA, other: EMDR2ForOpenQA) -> None:
     """Give `model` an index of the passages, and of the kind, that `other` has."""
-    index = other._require_index()
-    model.index = build_index(index._corpus, model.retriever._passage_encoder(), **index._manifest.kind)
+    index = require_index(other)
+    model.index = PassageIndex(build_index(index.corpus, passage_encoder(model.retriever), **index.manifest.kind))

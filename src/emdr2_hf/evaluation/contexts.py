@@ -3,7 +3,7 @@
 from typing import Any
 
 from emdr2_hf.metrics import has_answer
-from emdr2_hf.outputs import Passage
+from emdr2_hf.outputs import Passage, neighbors
 
 
 def context_passages(contexts: list[dict[str, Any]], temperature: float) -> list[Passage]:
@@ -26,4 +26,4 @@ def as_context(passage: Passage, answers: list[str], temperature: float) -> dict
     context["has_answer"] = has_answer(passage.text, answers)
     if passage.score is not None:
         context["logit"] = passage.score / temperature
-    return context | {side: text for side, text in zip(("before", "after"), passage._neighbors, strict=True) if text}
+    return context | {side: text for side, text in zip(("before", "after"), neighbors(passage), strict=True) if text}

@@ -3,7 +3,6 @@
 import json
 import os
 import uuid
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
@@ -16,13 +15,13 @@ from emdr2_hf._words import counted
 from emdr2_hf.data.cells import as_text, required_text
 from emdr2_hf.data.questions import question_columns
 from emdr2_hf.data.records import read_records
-from emdr2_hf.errors import InputError
+from emdr2_hf.errors import InputError, warn
 from emdr2_hf.evaluation.contexts import as_context
 from emdr2_hf.evaluation.scoring import Prediction
 from emdr2_hf.outputs import Answer
 
 
-def require_writable(paths: list[Path], sources: list[str]) -> None:
+def require_writable(paths: list[Path], sources: list[Any]) -> None:
     """Fail before the work, and not after it."""
     if len({path.resolve() for path in paths} - {Path(source).resolve() for source in sources}) < len(paths):
         raise InputError("The files to write need a name of their own, apart from each other and from what is read.")
@@ -69,7 +68,7 @@ def read_predictions(path: str, questions: Dataset, columns: Mapping[str, str] |
             raise InputError(f"{path} has no prediction for {question!r:.100}.")
         predictions.append(Prediction(Answer(text=found[question].pop(0), score=0.0, passages=[]), None))
     if spare := sum(map(len, found.values())):
-        warnings.warn(f"{path}: left out {counted(spare, 'prediction')} for other questions.", stacklevel=2)
+        warn(f"{path}: left out {counted(spare, 'prediction')} for other questions.")
     return predictions
 
 

@@ -1,13 +1,17 @@
-"""Findings as one HTML page that needs no other file, no script and no network."""
+"""An evaluation's findings: as values, as text, and as HTML that needs no other file, no script and no network."""
 
 import base64
+import importlib.util
+import json
 from collections.abc import Iterable
 from html import escape
 from pathlib import Path
 from typing import Any
 
+from emdr2_hf._files import StrPath
 from emdr2_hf.evaluation import plots
-from emdr2_hf.evaluation.display import Cells, findings_tables, scored_rows
+from emdr2_hf.evaluation.display import Cells, findings_tables, findings_text, scored_rows
+from emdr2_hf.evaluation.files import require_writable, write_whole
 
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 72em; margin: 2em auto; padding: 0 1em; color: #222 }
@@ -24,21 +28,67 @@ _NOTES = {
 }
 
 
-def report_html(findings: dict[str, Any], log: Path | None) -> str:
-    extras = {
-        "Scores": lambda: _image(plots.scores_plot(scored_rows(findings)), "The scores as bars"),
-        "Errors": lambda: "".join(_examples(kind, found["examples"]) for kind, found in findings["errors"].items()),
-        "Passages read": lambda: _image(plots.sweep_plot(findings["sweep"]), "EM and F1 by K"),
-    }
-    body = "".join(
-        f'<h2>{title}</h2><p class="note">{_NOTES[title]}</p>{_table(cells)}{extras.get(title, str)()}'
-        for title, cells in findings_tables(findings).items()
-    )
-    if log is not None and (curves := plots.learning_plot(log)):
-        body += f"<h2>Training</h2>{_image(curves, 'Losses and interim scores by step')}"
-    name = escape(findings["name"])
-    head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>{name}</title>'
-    return f'<!doctype html>\n<html lang="en">{head}<style>{_STYLE}</style><h1>{name}</h1>{body}</html>\n'
+class EvaluationReport:
+    """What `evaluate_model` found. It prints as tables, and shows itself in a notebook.
+
+    Attributes:
+        scores: "exact_match", "f1" and each "recall@k", from 0 to 1.
+        intervals: the 95% interval of each.
+        compared: by the name of a baseline or another run, its `scores`, its `intervals` and the `paired` tests.
+        errors: by their kind, the `count` of the wrong answers and some `examples`.
+        sweep: by K, the `scores` and `intervals` when so many passages are read.
+    """
+
+    def __init__(self, findings: dict[str, Any], log: Path | None = None) -> None:
+        self._findings, self._log = findings, log
+        self.scores: dict[str, float] = findings["scores"]
+        self.intervals: dict[str, list[float]] = findings["intervals"]
+        self.compared: dict[str, dict[str, Any]] = findings["compared"]
+        self.errors: dict[str, dict[str, Any]] = findings["errors"]
+        self.sweep: dict[int, dict[str, Any]] = {int(k): row for k, row in findings["sweep"].items()}
+
+    def __repr__(self) -> str:
+        return findings_text(self._findings)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values that `json.dumps` accepts."""
+        return dict(self._findings)
+
+    def save(self, path: StrPath) -> None:
+        """Write one self-contained page, and the same figures beside it as .json.
+
+        Args:
+            path: the page's file. It has plots if the `plots` extra is installed.
+
+        Example:
+            >>> evaluate_model(model, "questions.csv").save("report.html")
+        """
+        page, name = Path(path), escape(self._findings["name"])
+        require_writable([page, page.with_suffix(".json")], [])
+        write_whole(page.with_suffix(".json"), [json.dumps(self._findings, indent=2), "\n"])
+        head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>{name}</title>'
+        body = f"<style>{_STYLE}</style><h1>{name}</h1>{self._body()}"
+        write_whole(page, [f'<!doctype html>\n<html lang="en">{head}{body}</html>\n'])
+
+    def _repr_html_(self) -> str:
+        # Without these classes, a notebook would set the text between two dollar signs as a formula.
+        return f'<div class="tex2jax_ignore mathjax_ignore">{self._body()}</div>'
+
+    def _body(self) -> str:
+        findings, drawing = self._findings, importlib.util.find_spec("matplotlib") is not None
+        extras = {"Errors": "".join(_examples(kind, found["examples"]) for kind, found in self.errors.items())}
+        if drawing:
+            extras["Scores"] = _image(plots.scores_plot(scored_rows(findings)), "The scores as bars")
+        if drawing and self.sweep:
+            extras["Passages read"] = _image(plots.sweep_plot(findings["sweep"]), "EM and F1 by K")
+        body = "".join(
+            f'<h2>{title}</h2><p class="note">{_NOTES[title]}</p>{_table(cells)}{extras.get(title, "")}'
+            for title, cells in findings_tables(findings).items()
+        )
+        if not drawing:
+            return f'{body}<p class="note">For plots, install emdr2_hf with its "plots" extra.</p>'
+        curves = plots.learning_plot(self._log) if self._log and self._log.is_file() else None
+        return body + (f"<h2>Training</h2>{_image(curves, 'Losses and interim scores by step')}" if curves else "")
 
 
 def _table(cells: Cells) -> str:

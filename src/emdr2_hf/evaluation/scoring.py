@@ -9,13 +9,13 @@ from tqdm.auto import tqdm
 
 from emdr2_hf import metrics
 from emdr2_hf.evaluation.contexts import context_passages
+from emdr2_hf.metrics.text import RECALL_DEPTHS
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
-from emdr2_hf.modeling.reader_inputs import NO_PASSAGE
-from emdr2_hf.modeling.retrieval import Retrieval
-from emdr2_hf.outputs import Answer, Passage
+from emdr2_hf.outputs import NO_PASSAGE, Answer, Passage
+from emdr2_hf.retrieval.scorers import temperature
+from emdr2_hf.retrieval.search import Retrieval
 
 Share = Callable[[Callable[[Any], Any], Any], Any]
-RECALL_DEPTHS = (1, 5, 20)
 _READ_AT_ONCE, _SEARCHED_AT_ONCE = 8, 256  # questions
 
 
@@ -25,10 +25,6 @@ class Prediction:
 
     answer: Answer | None
     ranked: list[Passage] | None
-
-
-def metric_names(depths: Sequence[int] = RECALL_DEPTHS) -> list[str]:
-    return ["exact_match", "f1", *(f"recall@{k}" for k in depths)]
 
 
 def predict(
@@ -51,7 +47,9 @@ def predict(
         hits = (found for part in parts for found in retrieval.find(part, [max(top_k, depth)] * len(part)))
         ranked = [retrieval.passages(found) for found in hits]
     elif model and top_k:
-        ranked = [context_passages(contexts or [], model.retriever._temperature) for contexts in questions["ctxs"]]
+        ranked = [
+            context_passages(contexts or [], temperature(model.retriever.config)) for contexts in questions["ctxs"]
+        ]
     if model is None:
         return [Prediction(None, passages) for passages in ranked]
 

@@ -10,7 +10,7 @@ from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import filter_repo_objects
 
 from emdr2_hf._files import holding_off_saves
-from emdr2_hf.errors import InputError
+from emdr2_hf.errors import InputError, warn
 from emdr2_hf.hub.card import signed, unsigned
 from emdr2_hf.hub.layout import CARD_FILE
 
@@ -90,10 +90,9 @@ class Repository:
         if theirs is None or theirs == signed(theirs):
             return {CARD_FILE: signed(ours)}
         if unsigned(theirs) != unsigned(ours):
-            warnings.warn(
+            warn(
                 f"The card of {self.name} was written or edited on the Hub, and is kept. It may describe other "
-                "weights. To replace it, delete it there or push with replace_card=True.",
-                stacklevel=2,
+                "weights. To replace it, delete it there or push with replace_card=True."
             )
         return {}
 

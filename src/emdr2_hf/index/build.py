@@ -1,7 +1,6 @@
 """Building an index: embedding the passages a block at a time, and training an approximate index on request."""
 
 import shutil
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -14,18 +13,18 @@ import torch
 from tqdm.auto import tqdm
 
 from emdr2_hf._files import locked, make_folder
-from emdr2_hf.errors import InputError, require_known
+from emdr2_hf.errors import InputError, require_known, warn
 from emdr2_hf.hub.layout import MANIFEST_FILE, PASSAGES_FILE, VECTORS_FILE
 from emdr2_hf.index import faiss_search
 from emdr2_hf.index.corpus import Corpus
 from emdr2_hf.index.manifest import Manifest
-from emdr2_hf.index.passage_index import PassageIndex, require_index_folder
 from emdr2_hf.index.resources import check_resources
 from emdr2_hf.index.search import ExactSearch, FaissSearch, search_backends
+from emdr2_hf.index.store import IndexStore, require_index_folder
 from emdr2_hf.index.vectors import Vectors, append_vectors, rows_written
+from emdr2_hf.settings import VECTOR_DTYPES
 
 BLOCK_ROWS = 512
-DTYPES = ("float32", "float16")
 _MINIMUM_RECALL = 0.9
 _RECALL_QUERIES = 256
 _RECALL_DEPTH = 10
@@ -53,12 +52,12 @@ def build_index(
     blocks_from: Callable[[int], Iterable[np.ndarray]] | None = None,
     passages_file: Path | None = None,
     progress: bool = True,
-) -> PassageIndex:
+) -> IndexStore:
     """Embed the passages in memory, or into the folder `path`, where an interrupted build of the same index resumes.
 
     A caller that has the vectors already gives `blocks_from(row)`, and one that has saved the corpus its file.
     """
-    require_known("dtype", dtype, DTYPES)
+    require_known("dtype", dtype, VECTOR_DTYPES)
     factory = None if factory is None or factory.lower() == "flat" else factory
     if search_parameters and not factory:
         raise InputError("search_parameters apply to an approximate index: give a factory too.")
@@ -86,13 +85,13 @@ def build_index(
 
     blocks = blocks_from or (lambda row: embed_rows(corpus.table, encoder, dtype, row, progress))
 
-    def finish(vectors: Vectors) -> PassageIndex:
+    def finish(vectors: Vectors) -> IndexStore:
         if approximate is None:
-            return PassageIndex(corpus, manifest, vectors)
+            return IndexStore(corpus, manifest, vectors)
         faiss_search.fill(approximate, vectors)
         recall = _measure_recall(approximate, vectors, str(factory))
         built = replace(manifest, factory=factory, search_parameters=search_parameters, recall=recall)
-        return PassageIndex(corpus, built, approximate)
+        return IndexStore(corpus, built, approximate)
 
     if path is None:
         check_resources(manifest.count, ram, 0, None)
@@ -103,8 +102,8 @@ def build_index(
         check_resources(0 if blocks_from else manifest.count, 0 if blocks_from else ram, disk - written, path)
         append_vectors(file, manifest.shape, dtype, blocks, BLOCK_ROWS)
         files = {VECTORS_FILE: file} | ({PASSAGES_FILE: passages_file} if passages_file else {})
-        finish(Vectors.open(file, manifest.shape, dtype))._save(path, files)
-    return PassageIndex._open(path, corpus if passages_file else None)
+        finish(Vectors.open(file, manifest.shape, dtype)).save(path, files)
+    return IndexStore.open(path, corpus if passages_file else None)
 
 
 def embed_rows(
@@ -159,9 +158,8 @@ def _measure_recall(index: Any, vectors: Vectors, factory: str) -> float:
     hits = [row in got for own, rows, got in zip(sample, exact, found, strict=True) for row in rows if row != own]
     recall = sum(hits) / len(hits) if hits else 1.0
     if recall < _MINIMUM_RECALL:
-        warnings.warn(
+        warn(
             f"The {factory} index finds only {recall:.0%} of the {_RECALL_DEPTH} nearest passages that exact search "
-            "finds. Raise nprobe or efSearch in search_parameters, compress less, or use the exact index.",
-            stacklevel=2,
+            "finds. Raise nprobe or efSearch in search_parameters, compress less, or use the exact index."
         )
     return recall

@@ -12,36 +12,36 @@ from emdr2_hf.errors import InputError
 from emdr2_hf.index import faiss_search
 from emdr2_hf.index.build import PassageEncoder, embed_rows
 from emdr2_hf.index.corpus import Corpus
-from emdr2_hf.index.passage_index import SCANNED_AT_ONCE, PassageIndex
+from emdr2_hf.index.store import SCANNED_AT_ONCE, IndexStore
 from emdr2_hf.index.vectors import Vectors
 
 
-def next_id(index: PassageIndex) -> int:
+def next_id(index: IndexStore) -> int:
     """The first number that is free for a passage that comes without an id."""
-    ids = pa.chunked_array([*index._corpus.table["id"].chunks, *index._corpus.table["doc_id"].chunks])
+    ids = pa.chunked_array([*index.corpus.table["id"].chunks, *index.corpus.table["doc_id"].chunks])
     numbers = ids.filter(pc.match_substring_regex(ids, r"^[0-9]{1,15}$")).cast(pa.int64())
-    return int(max(index._manifest.next_id, pc.max(numbers).as_py() + 1 if len(numbers) else 0))
+    return int(max(index.manifest.next_id, pc.max(numbers).as_py() + 1 if len(numbers) else 0))
 
 
-def require_new_ids(index: PassageIndex, new: pa.Table) -> None:
-    for known in index._corpus.table.select(["id", "doc_id"]).columns:
+def require_new_ids(index: IndexStore, new: pa.Table) -> None:
+    for known in index.corpus.table.select(["id", "doc_id"]).columns:
         if taken := new["id"].filter(pc.is_in(new["id"], known)).to_pylist():
             raise InputError(f"The index already holds {taken[0]!r}. To replace a passage, remove it first.")
 
 
-def with_passages(index: PassageIndex, new: Corpus, encoder: PassageEncoder) -> PassageIndex:
+def with_passages(index: IndexStore, new: Corpus, encoder: PassageEncoder) -> IndexStore:
     require_new_ids(index, new.table)
     try:
-        table = pa.concat_tables([index._corpus.table, new.table], promote_options="permissive")
+        table = pa.concat_tables([index.corpus.table, new.table], promote_options="permissive")
     except pa.ArrowException as error:
         raise InputError(f"A column of the new passages has another type than in the index ({error}).") from None
-    added = embed_rows(new.table, encoder, index._manifest.dtype, 0, progress=True)
+    added = embed_rows(new.table, encoder, index.manifest.dtype, 0, progress=True)
     return _rebuilt(index, table, chain(_stored(index, np.arange(len(index))), added))
 
 
-def without_passages(index: PassageIndex, ids: list[str]) -> PassageIndex:
+def without_passages(index: IndexStore, ids: list[str]) -> IndexStore:
     """An id names a passage, or all the passages of a document."""
-    corpus = index._corpus
+    corpus = index.corpus
     gone = corpus.holds("id", ids) | corpus.holds("doc_id", ids)
     found = {row[name] for row in corpus.records(np.flatnonzero(gone).tolist()) for name in ("id", "doc_id")}
     if unknown := [key for key in ids if key not in found]:
@@ -51,16 +51,16 @@ def without_passages(index: PassageIndex, ids: list[str]) -> PassageIndex:
     return _rebuilt(index, corpus.table.filter(pa.array(~gone)), _stored(index, np.flatnonzero(~gone)))
 
 
-def _stored(index: PassageIndex, rows: np.ndarray) -> Iterator[np.ndarray]:
-    return (index._vectors_of(rows[start : start + SCANNED_AT_ONCE]) for start in range(0, len(rows), SCANNED_AT_ONCE))
+def _stored(index: IndexStore, rows: np.ndarray) -> Iterator[np.ndarray]:
+    return (index.vectors_of(rows[start : start + SCANNED_AT_ONCE]) for start in range(0, len(rows), SCANNED_AT_ONCE))
 
 
-def _rebuilt(old: PassageIndex, table: pa.Table, blocks: Iterable[np.ndarray]) -> PassageIndex:
+def _rebuilt(old: IndexStore, table: pa.Table, blocks: Iterable[np.ndarray]) -> IndexStore:
     corpus = Corpus(table)
-    manifest = replace(old._manifest, count=len(corpus), corpus=corpus.digest, next_id=next_id(old))
-    if old._vectors:
-        return PassageIndex(corpus, manifest, Vectors.collect(blocks, manifest.shape, manifest.dtype))
-    approximate = faiss_search.emptied(old._store)
+    manifest = replace(old.manifest, count=len(corpus), corpus=corpus.digest, next_id=next_id(old))
+    if old.vectors:
+        return IndexStore(corpus, manifest, Vectors.collect(blocks, manifest.shape, manifest.dtype))
+    approximate = faiss_search.emptied(old.content)
     for block in blocks:
         approximate.add(block.astype(np.float32, copy=False))
-    return PassageIndex(corpus, manifest, approximate)
+    return IndexStore(corpus, manifest, approximate)

@@ -1,7 +1,7 @@
 """What a build will need, said before it starts."""
 
+import logging
 import shutil
-import sys
 from pathlib import Path
 
 import psutil
@@ -14,7 +14,7 @@ _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def check_resources(count: int, ram: int, disk: int, folder: Path | None) -> None:
-    """Print the needs of a long build, and refuse one that cannot fit."""
+    """Log the needs of a long build, and refuse one that cannot fit."""
     needs = f"Indexing {count:,} passages needs about {size_text(ram)} of RAM"
     needs += f" and {size_text(disk)} of disk." if folder else "."
     if ram > (free_ram := available_ram()):
@@ -28,7 +28,7 @@ def check_resources(count: int, ram: int, disk: int, folder: Path | None) -> Non
             "or choose another folder."
         )
     if count >= _LONG_BUILD:
-        print(needs, file=sys.stderr)
+        logging.getLogger(__name__).warning(needs)
 
 
 def available_ram() -> int:

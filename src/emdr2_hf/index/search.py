@@ -1,7 +1,6 @@
 """Search back ends. Each returns scores and rows, [queries, k], best first; a missing hit has row -1."""
 
 import threading
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from emdr2_hf.errors import warn
 from emdr2_hf.index import faiss_search
 from emdr2_hf.index.resources import free_gpu_memory
 from emdr2_hf.registry import Registry
@@ -58,7 +58,7 @@ class ExactSearch:
         if device not in self._matrices:
             fits = on_cpu.nbytes < 0.8 * free_gpu_memory(device)
             if not fits and not (self._faiss and self._faiss.placements(device)):
-                warnings.warn(f"The index does not fit on {device}, so it is searched on the CPU.", stacklevel=2)
+                warn(f"The index does not fit on {device}, so it is searched on the CPU.")
             self._matrices[device] = on_cpu.to(device) if fits else on_cpu
         return self._matrices[device]
 
@@ -123,9 +123,7 @@ class FaissSearch:
         if (copy := self._copies[device]) is None:
             return None
         if k > _GPU_DEPTH:
-            warnings.warn(
-                f"faiss finds at most {_GPU_DEPTH:,} hits on a GPU, so this search runs on the CPU.", stacklevel=2
-            )
+            warn(f"faiss finds at most {_GPU_DEPTH:,} hits on a GPU, so this search runs on the CPU.")
             return None
         return copy.search(matrix, k)
 
@@ -139,5 +137,5 @@ class FaissSearch:
             except (RuntimeError, MemoryError) as error:
                 cause = f"{faiss_search.cause(error)}. A GPU takes IVF indexes with Flat, SQ or plain PQ codes"
         if cause:
-            warnings.warn(f"This index is searched on the CPU: {cause}.", stacklevel=2)
+            warn(f"This index is searched on the CPU: {cause}.")
         return None

@@ -10,6 +10,8 @@ import regex
 
 from emdr2_hf.errors import InputError, require_count
 
+RECALL_DEPTHS = (1, 5, 20)
+METRICS = ("exact_match", "f1", *(f"recall@{k}" for k in RECALL_DEPTHS))
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLE = re.compile(r"\b(?:a|an|the)\b")
 _TOKEN = regex.compile(r"[\p{L}\p{N}\p{M}]+|[^\p{Z}\p{C}]")

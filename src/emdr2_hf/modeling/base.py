@@ -1,78 +1,117 @@
-"""What the three models share while they compute: a device, a precision and a mode."""
+"""What the three models share: where they compute, and the calls that hand them to `persistence`."""
 
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Self
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from emdr2_hf.errors import InputError
-from emdr2_hf.modeling.devices import autocast, without_cudnn_attention, without_gradients
-from emdr2_hf.modeling.processing import TextEncoder
+from emdr2_hf._files import StrPath
+from emdr2_hf.devices import pick_device, warn_of_fp16
+from emdr2_hf.errors import require_known
+from emdr2_hf.interfaces import History
+from emdr2_hf.persistence.loading import load_model
+from emdr2_hf.persistence.saving import push_model, save_model
+from emdr2_hf.settings import PRECISIONS
 
 
 class EMDR2PreTrainedModel(PreTrainedModel):
+    """The base of the retriever, the reader and the whole model."""
+
     supports_gradient_checkpointing = True
     accepts_loss_kwargs = False  # so transformers.Trainer averages over accumulated batches itself
     _supports_sdpa = True
-    _run_precision: str | None = None  # a command's, which is not saved
+    _keys_to_ignore_on_load_missing = (r"mixture$",)  # a dense model can be loaded as a hybrid one
+
+    def __init__(self, config: PreTrainedConfig) -> None:
+        super().__init__(config)
+        self.history = History()
+        self.run_precision: str | None = None
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: StrPath, *args: Any, **kwargs: Any) -> Any:
+        """Load a saved retriever or reader, tokenizers included.
+
+        Args:
+            pretrained_model_name_or_path: a folder or a Hub repository, of this part or of a whole model.
+            *args: as in transformers.
+            **kwargs: transformers' keywords, and any setting of the config.
+
+        Returns:
+            The model, in evaluation mode.
+
+        Example:
+            >>> retriever = EMDR2Retriever.from_pretrained("handbook-qa")
+        """
+        return load_model(cls, pretrained_model_name_or_path, args, kwargs)
+
+    def save_pretrained(
+        self, save_directory: StrPath, is_main_process: bool = True, *, push_to_hub: bool = False, **kwargs: Any
+    ) -> None:
+        """Write one movable folder.
+
+        Args:
+            save_directory: a README.md that is already there is kept, and so are files that are not a model's.
+            is_main_process: if False, nothing is written.
+            push_to_hub: also upload the folder, to `repo_id`.
+            **kwargs: `max_shard_size`, `variant` and the options of `push_to_hub`. If the folder has changed since
+                this model was loaded from it or saved to it, give `overwrite=True`.
+
+        Example:
+            >>> model.retriever.save_pretrained("my-retriever")
+        """
+        save_model(self, Path(save_directory), is_main_process, push_to_hub, kwargs)
+
+    def push_to_hub(self, repo_id: str, **kwargs: Any) -> str:
+        """Upload the model in one commit.
+
+        Args:
+            repo_id: the repository, which is created if need be.
+            **kwargs: `private`, `token` and the Hub's commit options. A card that was edited on the Hub is kept
+                unless `replace_card` is True.
+
+        Returns:
+            The commit's URL.
+
+        Example:
+            >>> url = model.retriever.push_to_hub("me/my-retriever", private=True)
+        """
+        return push_model(self, repo_id, kwargs)
+
+    def run_on(self, device: str | torch.device = "auto", precision: str | None = None) -> Self:
+        """Move to a device and choose a precision, as the commands do. Neither is saved.
+
+        Args:
+            device: "auto" for the best one present, or a name such as "cpu", "cuda:1" or "mps".
+            precision: "auto", "fp32", "bf16" or "fp16". By default the model's own, else "auto".
+
+        Returns:
+            The model itself.
+
+        Example:
+            >>> model = model.run_on("auto")
+        """
+        require_known("precision", precision := precision or self.config.precision or "auto", PRECISIONS)
+        self.to(pick_device(str(device)))
+        for part in self.modules():
+            if isinstance(part, EMDR2PreTrainedModel):
+                part.run_precision = precision
+        warn_of_fp16(self.dtype, precision)
+        return self
 
     def gradient_checkpointing_enable(self, *args: Any, **kwargs: Any) -> None:
         """Turn on `low_memory`, which recomputes a few passages at a time. transformers' options are not used."""
         self.config.low_memory = True
 
     def gradient_checkpointing_disable(self) -> None:
+        """Turn off `low_memory`."""
         self.config.low_memory = False
 
     @property
     def is_gradient_checkpointing(self) -> bool:
+        """Whether `low_memory` is on."""
         return bool(self.config.low_memory)
 
     activation_checkpointing_enable = gradient_checkpointing_enable
     activation_checkpointing_disable = gradient_checkpointing_disable
     is_activation_checkpointing = is_gradient_checkpointing
-
-    def _warn_on_fp16(self) -> Self:
-        if self.dtype == torch.float16 or self._run_precision == "fp16":
-            warnings.warn(
-                "T5 overflows in float16, which gives empty answers and NaN losses. Use bf16 or fp32.", stacklevel=3
-            )
-        return self
-
-    def _on_device(self, batch: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        return {name: tensor.to(self.device) for name, tensor in batch.items()}
-
-    def _run_on(self, device: torch.device, precision: str | None) -> Self:
-        """Move to a command's device. It computes in `precision`, else in the model's own, else in "auto"."""
-        for part in self.modules():
-            if isinstance(part, EMDR2PreTrainedModel):
-                part._run_precision = precision or self.config.precision or "auto"
-        self.to(device)
-        return self._warn_on_fp16()
-
-    @contextmanager
-    def _computing(self) -> Iterator[None]:
-        """The context of every pass through a backbone."""
-        with autocast(self.device, self._run_precision or self.config.precision), without_cudnn_attention:
-            yield
-
-    @contextmanager
-    def _inference(self) -> Iterator[None]:
-        """No gradients and no dropout, whatever mode the model is in."""
-        training = [module for module in self.modules() if module.training]
-        try:
-            for module in training:
-                module.training = False
-            with without_gradients():
-                yield
-        finally:
-            for module in training:
-                module.training = True
-
-
-def require_tokenizer(encoder: TextEncoder | None) -> TextEncoder:
-    if encoder is None:
-        raise InputError("This model has no tokenizer. Make it with from_backbones or from_pretrained.")
-    return encoder

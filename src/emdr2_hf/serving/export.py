@@ -1,26 +1,44 @@
 """A model's parts in formats that need only transformers and sentence-transformers."""
 
-import warnings
 from pathlib import Path
 from typing import Any
 
 from safetensors.torch import save_file
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from emdr2_hf._files import staged, write_json
-from emdr2_hf.errors import InputError
-from emdr2_hf.modeling.lora import merged
-from emdr2_hf.modeling.processing import PAIR
-from emdr2_hf.modeling.projection import PROJECTION, projection
-from emdr2_hf.modeling.sentence_models import POOLING_FLAGS
+from emdr2_hf._files import StrPath, staged, write_json
+from emdr2_hf.backbones.lora import merged
+from emdr2_hf.backbones.projection import PROJECTION, projection
+from emdr2_hf.backbones.sentence_models import POOLING_FLAGS
+from emdr2_hf.errors import InputError, require_known, warn
+from emdr2_hf.interfaces import parts_of
+from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
+from emdr2_hf.modeling.reader import EMDR2FiDReader
+from emdr2_hf.modeling.retriever import EMDR2Retriever
+from emdr2_hf.persistence.loading import saved_model_type
+from emdr2_hf.settings import PAIR, RetrieverSettings
 
 
-def require_empty(folder: Path) -> None:
+def export_model(
+    model: EMDR2ForOpenQA | EMDR2Retriever | EMDR2FiDReader | StrPath, output_dir: StrPath, *, part: str | None = None
+) -> list[str]:
+    """Write the reader as a plain seq2seq model, and the retriever as a sentence-transformers model.
+
+    Args:
+        model: a whole model or one part, or the folder or Hub repository of one.
+        output_dir: a new or empty folder.
+        part: "retriever" or "reader", to export that one alone.
+
+    Returns:
+        A line on each folder that was written, and on how to give it text.
+
+    Example:
+        >>> notes = export_model(model, "plain-models", part="reader")
+    """
+    folder = Path(output_dir)
     if folder.is_dir() and any(folder.iterdir()):
         raise InputError(f"{folder} is not empty. Choose another --output-dir, so that nothing is overwritten.")
-
-
-def export(retriever: Any, reader: Any, folder: Path) -> list[str]:
-    """Write the parts that are not None, and return a line about each."""
+    retriever, reader = _parts(model, part)
     notes = []
     with staged(folder) as staging:
         if reader is not None:
@@ -29,7 +47,9 @@ def export(retriever: Any, reader: Any, folder: Path) -> list[str]:
             notes.append(
                 f"{folder / 'reader'}: a seq2seq model for one passage, given as {reader.config.reader_template!r}"
             )
-        for name, (tower, tokenizer) in _towers(retriever).items() if retriever is not None else ():
+        if retriever is None:
+            return notes
+        for name, (tower, tokenizer) in _towers(retriever).items():
             _write_encoder(merged(tower), tokenizer, retriever.config, staging / name)
             shape = (
                 "[title, text]" if retriever.config.passage_format == PAIR else repr(retriever.config.passage_format)
@@ -39,18 +59,35 @@ def export(retriever: Any, reader: Any, folder: Path) -> list[str]:
     return notes
 
 
-def _towers(retriever: Any) -> dict[str, tuple[Any, Any]]:
+def _parts(model: PreTrainedModel | StrPath, alone: str | None) -> tuple[EMDR2Retriever | None, EMDR2FiDReader | None]:
+    kinds: dict[str, type[PreTrainedModel]] = {"retriever": EMDR2Retriever, "reader": EMDR2FiDReader}
+    require_known("part", alone or "reader", kinds)
+    parts: dict[str, PreTrainedModel]
+    if isinstance(model, PreTrainedModel):
+        parts = {part.processor.name: part for part in parts_of(model)}
+        require_known("part of this model", alone or next(iter(parts), None), parts)
+    else:
+        saved = saved_model_type(model)
+        alone = alone or next((name for name, kind in kinds.items() if kind.config_class.model_type == saved), None)
+        parts = {name: kind.from_pretrained(model) for name, kind in kinds.items() if alone in (name, None)}
+    retriever, reader = (parts.get(name) if alone in (name, None) else None for name in kinds)
+    return retriever, reader
+
+
+def _towers(retriever: EMDR2Retriever) -> dict[str, tuple[PreTrainedModel, PreTrainedTokenizerBase]]:
     if retriever.config.pooling not in POOLING_FLAGS:
         raise InputError(f"sentence-transformers has no pooling {retriever.config.pooling!r}. Use --part reader.")
     if retriever.config.lexical:
-        warnings.warn("Only the dense half of this hybrid retriever is exported, without BM25.", stacklevel=2)
+        warn("Only the dense half of this hybrid retriever is exported, without BM25.")
     questions = retriever.question_tower, retriever.question_tokenizer
     if retriever.config.shared_towers:
         return {"retriever": questions}
     return {"question_encoder": questions, "passage_encoder": (retriever.passage_tower, retriever.passage_tokenizer)}
 
 
-def _write_encoder(tower: Any, tokenizer: Any, config: Any, folder: Path) -> None:
+def _write_encoder(
+    tower: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, config: RetrieverSettings, folder: Path
+) -> None:
     tower.save_pretrained(
         folder, state_dict={k: v for k, v in tower.state_dict().items() if not k.startswith(PROJECTION)}
     )

@@ -1,10 +1,10 @@
 """A web page that answers questions, with Gradio's HTTP API."""
 
-from collections.abc import Callable
 from html import escape
 from typing import Any
 
 from emdr2_hf.errors import InputError, import_extra
+from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
 from emdr2_hf.outputs import Answer, Passage
 
 _MOST_PASSAGES = 100
@@ -18,10 +18,21 @@ _STYLE = """
 """
 
 
-def serve(answer: Callable[[str, int], Answer], top_k: int, host: str, port: int | None) -> None:
-    """Run until interrupted. The page is at /, and the API's one endpoint is /answer."""
+def serve_model(model: EMDR2ForOpenQA, host: str = "127.0.0.1", port: int | None = None) -> None:
+    """Answer questions on a web page and over HTTP, until interrupted. This needs the `serve` extra.
+
+    Args:
+        model: one that has an index.
+        host: anyone who reaches it can read the passages.
+        port: by default the first free one from 7860.
+
+    Example:
+        >>> serve_model(model, port=7860)  # doctest: +SKIP
+    """
     gradio = import_extra("gradio", "serve")
-    most, default = max(_MOST_PASSAGES, top_k), top_k
+    model.answer("Does it work?")  # a missing index shows now, and not on the page
+    default = top_k = model.config.top_k
+    most = max(_MOST_PASSAGES, top_k)
 
     def checked(question: str, top_k: int) -> Answer:
         try:
@@ -29,7 +40,7 @@ def serve(answer: Callable[[str, int], Answer], top_k: int, host: str, port: int
                 raise InputError(f"This server reads at most {most} passages.")
             if not isinstance(question, str):
                 raise InputError("The question must be one string.")
-            return answer(question, top_k)
+            return model.answer(question, top_k)
         except InputError as error:
             raise gradio.Error(escape(str(error), quote=False), print_exception=False) from None
 

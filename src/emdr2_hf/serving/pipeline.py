@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from transformers import Pipeline
-from transformers.pipelines import PIPELINE_REGISTRY
+from transformers.pipelines import PIPELINE_REGISTRY, Pipeline
 
 from emdr2_hf.errors import InputError
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
@@ -38,5 +37,4 @@ class OpenQAPipeline(Pipeline):
         return [answer.to_dict() for answer in answers] if isinstance(answers, list) else answers.to_dict()
 
 
-def register_pipeline() -> None:
-    PIPELINE_REGISTRY.register_pipeline("open-qa", OpenQAPipeline, pt_model=EMDR2ForOpenQA, type="text")
+PIPELINE_REGISTRY.register_pipeline("open-qa", OpenQAPipeline, pt_model=EMDR2ForOpenQA, type="text")

@@ -8,15 +8,17 @@ import psutil
 import torch
 
 from emdr2_hf._words import counted
+from emdr2_hf.configuration import vector_width
+from emdr2_hf.devices import pick_precision
 from emdr2_hf.index.corpus import Corpus
 from emdr2_hf.index.resources import available_ram, size_text
-from emdr2_hf.modeling.devices import pick_precision
-from emdr2_hf.modeling.lengths import sampled_counts
+from emdr2_hf.interfaces import parts_of
+from emdr2_hf.processing.lengths import sampled_lengths
 from emdr2_hf.training.checks import problems
 from emdr2_hf.training.guards import memory_estimate
 from emdr2_hf.training.inputs import Inputs
 from emdr2_hf.training.plan import Plan
-from emdr2_hf.training.tasks.base import Task
+from emdr2_hf.training.tasks.base import Task, retriever_in
 
 _QUESTION_TOKENS = 16
 
@@ -29,13 +31,13 @@ def announce(inputs: Inputs, corpus: Corpus | None, task: Task, plan: Plan) -> N
     if args.reads:
         refreshes = counted(plan.refreshes(args), "index refresh", "index refreshes")
         reading = f", {counted(model.config.top_k, 'passage')} each, {refreshes}"
-    ranks.print(
+    ranks.log(
         f"Training on {counted(len(task.examples), 'example')}{index}: "
         f"{counted(plan.steps, 'step')} of {args.batch_size}{reading}, "
-        f"on {ranks.count} x {device.type} in {pick_precision(device, model._run_precision)}."
+        f"on {ranks.count} x {device.type} in {pick_precision(device, model.run_precision)}."
     )
     needs = memory_needs(inputs, corpus, ranks.count)
-    ranks.print(f"Memory per process: {describe_memory(needs)}.")
+    ranks.log(f"Memory per process: {describe_memory(needs)}.")
     if sum(needs.values()) > (torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else available_ram()):
         ranks.warn("That may be more than there is. Add --low-memory, or lower --micro-batch-size or --top-k.")
     launched = "ACCELERATE_MIXED_PRECISION" in os.environ  # which `accelerate launch` sets
@@ -50,7 +52,7 @@ def memory_needs(inputs: Inputs, corpus: Corpus | None, processes: int) -> dict[
     args, model = inputs.args, inputs.model
     needs = memory_estimate(model, args, _passage_tokens(inputs, corpus), processes)
     if corpus is not None and (args.reads or set(inputs.questions) - {"train"}):
-        width = getattr(model, "retriever", model)._width
+        width = vector_width(retriever_in(model).config)
         needs["index"] = len(corpus) * width * np.dtype(inputs.index_kind["dtype"]).itemsize / processes
     return needs
 
@@ -58,10 +60,10 @@ def memory_needs(inputs: Inputs, corpus: Corpus | None, processes: int) -> dict[
 def _passage_tokens(inputs: Inputs, corpus: Corpus | None) -> dict[str, float]:
     """A passage's mean length for each encoder; without a corpus, half of what the encoder takes."""
     tokens = {
-        gauge.name: fmean(min(n, gauge.limit) for n in sampled_counts(corpus.table, gauge, 200))
+        part.name: fmean(min(n, part.passage_limit) for n in sampled_lengths(corpus.table, part, 200))
         if corpus
-        else gauge.limit / 2
-        for gauge in inputs.gauges
+        else part.passage_limit / 2
+        for part in (part.processor for part in parts_of(inputs.model))
     }
     if inputs.args.reads:
         config = inputs.model.config

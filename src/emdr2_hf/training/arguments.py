@@ -1,52 +1,77 @@
 """The settings of a run. Each is a flag of `emdr2 train` or `emdr2 pretrain`, and a key of a recipe."""
 
 import math
-from dataclasses import Field, dataclass, field, fields
+import numbers
+import os
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, Field, dataclass, field, fields
 from typing import Any
 
+from emdr2_hf._options import value_kind
 from emdr2_hf.errors import InputError, require_count, require_known
-from emdr2_hf.evaluation.scoring import metric_names
-from emdr2_hf.index.build import DTYPES
-from emdr2_hf.modeling.devices import PRECISIONS
-from emdr2_hf.modeling.lengths import SPLITS
+from emdr2_hf.metrics.text import METRICS
+from emdr2_hf.settings import PRECISIONS, SPLITTING, VECTOR_DTYPES
 
 PARTS = ("reader", "question_tower", "passage_tower")
 TASKS = ("qa", "mss", "ict", "dpr")
 READING = ("qa", "mss")
 TASK_DEFAULTS: dict[str, dict[str, Any]] = {
-    task: {} if task in READING else {"batch_size": 32, "metric": "recall@20"} for task in TASKS
+    task: {"batch_size": 8, "metric": "f1"} if task in READING else {"batch_size": 32, "metric": "recall@20"}
+    for task in TASKS
 }
 _DEFAULT_RATES = {"retriever": 5e-5, "reader": 2e-4, "lexical": 1e-2}
+_RIVALS = (("eval_questions", "holdout"), ("model", "retriever"), ("model", "reader"))
 _AT_LEAST_ONE = ("batch_size", "micro_batch_size", "max_steps", "keep_checkpoints", "timeout", "tag_passages")
 
 
-def _option(default: Any, help: str, tasks: tuple[str, ...] = TASKS, *, free: bool = False) -> Any:
-    """A `free` setting may change when a run is resumed. Data and models are compared by content, not by name."""
-    return field(default=default, metadata={"help": help, "tasks": tasks, "free": free})
+def _option(default: Any, help: str, tasks: tuple[str, ...] = TASKS, *, may_change: bool = False) -> Any:
+    """`may_change` says that a resumed run may have another value. Data and models are compared by their content."""
+    return field(default=default, metadata={"help": help, "tasks": tasks, "may_change": may_change})
 
 
-@dataclass(frozen=True, kw_only=True)
-class TrainingArguments:
-    task: str = _option("qa", "", ())
-    retriever: list[str] | None = _option(None, "encoder, pair of encoders or saved retriever to start from", free=True)
-    reader: str | None = _option(None, "seq2seq model or saved reader to start from", READING, free=True)
-    model: str | None = _option(None, "saved model to start from, in place of --retriever and --reader", free=True)
-    passages: str | None = _option(None, "passages or documents to index", free=True)
-    passage_columns: list[str] | None = _option(None, "names of their columns, as in text=body id=key", free=True)
+@dataclass
+class EMDR2TrainingArguments:
+    """How `EMDR2Trainer` trains. The fields are the flags of `emdr2 train` and `emdr2 pretrain`, whose help lists them.
+
+    Those that name a model or data, such as `model` and `train_questions`, serve where the trainer is given none.
+
+    Args:
+        output_dir: a new or empty folder, or that of the run to resume.
+        task: "qa" for questions and answers; "ict", "mss" or "dpr" to pre-train.
+        model_settings: settings such as `top_k` for a model that the trainer loads itself.
+
+    Example:
+        >>> args = EMDR2TrainingArguments("run", max_steps=200, holdout=100, freeze=["passage_tower"])
+    """
+
+    output_dir: str | None = _option(None, "new or empty folder, or that of the run to resume", may_change=True)
+    _: KW_ONLY
+    task: str = "qa"
+    model_settings: dict[str, Any] = field(default_factory=dict)
+    retriever: list[str] | None = _option(
+        None, "encoder, pair of encoders or saved retriever to start from", may_change=True
+    )
+    reader: str | None = _option(None, "seq2seq model or saved reader to start from", READING, may_change=True)
+    model: str | None = _option(
+        None, "saved model to start from, in place of --retriever and --reader", may_change=True
+    )
+    passages: str | None = _option(None, "passages or documents to index", may_change=True)
+    passage_columns: list[str] | None = _option(None, "names of their columns, as in text=body id=key", may_change=True)
     split: str = _option("auto", "auto splits the documents that an encoder would cut; never splits nothing")
-    index: str | None = _option(None, "saved index to start from", READING, free=True)
+    index: str | None = _option(None, "saved index to start from", READING, may_change=True)
     accept_index_mismatch: bool = _option(False, "use an index that another encoder made", READING)
     index_dtype: str | None = _option(None, "float32 or float16 (default: as the given index, else float32)")
-    train_questions: str | None = _option(None, "questions and answers to train on", ("qa", "dpr"), free=True)
-    eval_questions: str | None = _option(None, "questions scored at intervals, which choose the best model", free=True)
+    train_questions: str | None = _option(None, "questions and answers to train on", ("qa", "dpr"), may_change=True)
+    eval_questions: str | None = _option(
+        None, "questions scored at intervals, which choose the best model", may_change=True
+    )
     holdout: int = _option(0, "in place of --eval-questions, keep this many training questions aside", ("qa",))
-    test_questions: str | None = _option(None, "questions scored only before and after", free=True)
-    question_columns: list[str] | None = _option(None, "names of their columns, as in answers=gold", free=True)
-    output_dir: str | None = _option(None, "new or empty folder, or that of the run to resume", free=True)
+    test_questions: str | None = _option(None, "questions scored only before and after", may_change=True)
+    question_columns: list[str] | None = _option(None, "names of their columns, as in answers=gold", may_change=True)
 
-    batch_size: int = _option(8, "questions per optimiser step, over all processes")
+    batch_size: int = _option(None, "questions per optimiser step, over all processes")
     micro_batch_size: int | None = _option(
-        None, "questions per forward pass (default: as many as have 32 passages)", READING, free=True
+        None, "questions per forward pass (default: as many as have 32 passages)", READING, may_change=True
     )
     epochs: float = _option(1.0, "passes over the training examples")
     max_steps: int | None = _option(None, "number of optimiser steps, in place of --epochs")
@@ -66,22 +91,24 @@ class TrainingArguments:
     )
     async_refresh: bool = _option(False, "embed a snapshot while training goes on; swap at the next refresh", READING)
     refresh_devices: list[str] | None = _option(
-        None, "devices for that, taken in turn by a machine's processes (default: their own)", READING, free=True
+        None, "devices for that, taken in turn by a machine's processes (default: their own)", READING, may_change=True
     )
     eval_steps: int | None = _option(None, "steps between evaluations; 0 for only first and last (default: derived)")
-    metric: str = _option("f1", f"what makes a model the best: {', '.join(metric_names())}")
-    checkpoint_steps: int | None = _option(None, "steps between checkpoints (default: every ten minutes)", free=True)
-    keep_checkpoints: int = _option(2, "how many of the latest to keep, besides the best", free=True)
-    timeout: int = _option(1800, "seconds that processes wait to connect or to sum gradients", free=True)
-    log_with: list[str] | None = _option(None, "Accelerate trackers, such as tensorboard or wandb", free=True)
-    device: str = _option("auto", "auto, cpu, cuda, cuda:1 or mps", free=True)
-    precision: str | None = _option(
-        None, f"{', '.join(PRECISIONS)} (default: Accelerate's, else the model's own, else auto)", free=True
+    metric: str = _option(None, f"what makes a model the best: {', '.join(METRICS)}")
+    checkpoint_steps: int | None = _option(
+        None, "steps between checkpoints (default: every ten minutes)", may_change=True
     )
-    push_to_hub: bool = _option(False, "upload the finished model", free=True)
-    hub_model_id: str | None = _option(None, "repository to upload to (default: the folder's name)", free=True)
-    hub_private: bool = _option(False, "create the repository as private", free=True)
-    with_index: bool = _option(False, "upload the passages and their index too", READING, free=True)
+    keep_checkpoints: int = _option(2, "how many of the latest to keep, besides the best", may_change=True)
+    timeout: int = _option(1800, "seconds that processes wait to connect or to sum gradients", may_change=True)
+    log_with: list[str] | None = _option(None, "Accelerate trackers, such as tensorboard or wandb", may_change=True)
+    device: str = _option("auto", "auto, cpu, cuda, cuda:1 or mps", may_change=True)
+    precision: str | None = _option(
+        None, f"{', '.join(PRECISIONS)} (default: Accelerate's, else the model's own, else auto)", may_change=True
+    )
+    push_to_hub: bool = _option(False, "upload the finished model", may_change=True)
+    hub_model_id: str | None = _option(None, "repository to upload to (default: the folder's name)", may_change=True)
+    hub_private: bool = _option(False, "create the repository as private", may_change=True)
+    with_index: bool = _option(False, "upload the passages and their index too", may_change=True)
 
     language: str = _option("en", "of the passages, for finding sentences", ("ict", "mss"))
     keep_sentence: float = _option(0.1, "share of passages that keep the sentence asked about", ("ict",))
@@ -90,41 +117,45 @@ class TrainingArguments:
     tagger: str = _option("ner", "span tagger: ner, patterns or a plug-in", ("mss",))
     tagger_model: str = _option("dslim/bert-base-NER", "its token-classification model", ("mss",))
     tag_passages: int | None = _option(None, "tag a random sample (default: as many as --max-steps needs)", ("mss",))
-    tag_cache: str | None = _option(None, "folder for the tags (default: in Hugging Face's cache)", ("mss",), free=True)
-    tagged: str | None = _option(None, "pre-tagged JSON Lines, in place of a tagger", ("mss",), free=True)
+    tag_cache: str | None = _option(
+        None, "folder for the tags (default: in Hugging Face's cache)", ("mss",), may_change=True
+    )
+    tagged: str | None = _option(None, "pre-tagged JSON Lines, in place of a tagger", ("mss",), may_change=True)
 
     def __post_init__(self) -> None:
-        if (self.retriever or self.reader) if self.model else not (self.retriever and (self.reader or not self.reads)):
-            raise InputError(f"Give either --model, or --retriever{' and --reader' if self.reads else ''}.")
-        if self.holdout and self.eval_questions:
-            raise InputError("Give --eval-questions or --holdout, not both.")
+        require_known("task", self.task, TASKS)
+        own, defaults = options(self.task), TASK_DEFAULTS[self.task]
+        for option in filter(lambda option: option.metadata, fields(EMDR2TrainingArguments)):
+            value = defaults.get(option.name) if (given := getattr(self, option.name)) is None else given
+            setattr(self, option.name, option.default if value is None else _checked(option, value))
+            if option not in own and getattr(self, option.name) != option.default:
+                raise InputError(f"{option.name} does not apply to the task {self.task!r}.")
+        for first, second in _RIVALS:
+            if getattr(self, first) and getattr(self, second):
+                raise InputError(f"Give either --{first.replace('_', '-')} or --{second}, not both.")
+        self._check_values()
+
+    def _check_values(self) -> None:
         if self.refresh_devices and not self.async_refresh:
             raise InputError("--refresh-devices needs --async-refresh.")
-        for name, value in vars(self).items():
-            if type(value) is int:
-                require_count(name, value, int(name in _AT_LEAST_ONE))
-            if isinstance(value, float) and not 0 <= value < math.inf:
-                raise InputError(f"{name} must be a number of at least 0, not {value}.")
         if not self.epochs or max(self.warmup_ratio, self.keep_sentence, self.mask_share) > 1:
             raise InputError("epochs must be above 0, and warmup_ratio, keep_sentence and mask_share at most 1.")
-        require_known("metric", self.metric, [name for name in metric_names() if self.reads or "recall" in name])
+        require_known("metric", self.metric, [name for name in METRICS if self.task in READING or "recall" in name])
         require_known("precision", self.precision or "auto", PRECISIONS)
-        require_known("split", self.split, SPLITS)
-        require_known("index_dtype", self.index_dtype or DTYPES[0], DTYPES)
+        require_known("split", self.split, SPLITTING)
+        require_known("index_dtype", self.index_dtype or "float32", VECTOR_DTYPES)
         for part in self.freeze or ():
             require_known("part to freeze", part, PARTS)
-        if not any(map(self.trains, PARTS)):
+        if set(PARTS if self.task in READING else PARTS[1:]) <= set(self.freeze or ()):
             raise InputError("Every part is frozen or unused, so there is nothing to train.")
 
-    def require_data_and_folder(self) -> None:
-        needed = {"qa": "train_questions", "dpr": "train_questions", "ict": "passages"}.get(self.task)
-        for name in filter(None, (needed, "output_dir")):
-            if not getattr(self, name):
-                raise InputError(f"--{name.replace('_', '-')} is required.")
+
+class RunArguments(EMDR2TrainingArguments):
+    """A run's own copy of the arguments, with what follows from them."""
 
     @classmethod
-    def options(cls, task: str) -> list[Field[Any]]:
-        return [option for option in fields(cls) if task in option.metadata["tasks"]]
+    def of(cls, args: EMDR2TrainingArguments, **changes: Any) -> "RunArguments":
+        return cls(**{option.name: getattr(args, option.name) for option in fields(cls)} | changes)
 
     @property
     def reads(self) -> bool:
@@ -144,6 +175,33 @@ class TrainingArguments:
         choices = (getattr(self, f"{part}_learning_rate"), shared, _DEFAULT_RATES[part])
         return float(next(rate for rate in choices if rate is not None))
 
-    def binding(self) -> dict[str, Any]:
-        """The settings that a resumed run must share with the first."""
-        return {option.name: getattr(self, option.name) for option in fields(self) if not option.metadata["free"]}
+    def values(self, *, fixed_only: bool = False) -> dict[str, Any]:
+        """The task and every flag; or only those that a resumed run must share with the first."""
+        names = [f.name for f in fields(self) if f.metadata and not (fixed_only and f.metadata["may_change"])]
+        return {name: getattr(self, name) for name in ("task", *names)}
+
+
+def options(task: str) -> list[Field[Any]]:
+    """The fields that are flags of a task's command."""
+    return [option for option in fields(EMDR2TrainingArguments) if task in option.metadata.get("tasks", ())]
+
+
+def _checked(option: Field[Any], value: Any) -> Any:
+    """A value as its flag would give it. A list may come as its one item, and one of `key=value` as a dict."""
+    kind, many = value_kind(option)
+    if not many:
+        return _checked_item(option.name, kind, value)
+    items = [f"{key}={item}" for key, item in value.items()] if isinstance(value, Mapping) else value
+    return [_checked_item(option.name, kind, item) for item in (items if isinstance(items, list | tuple) else [items])]
+
+
+def _checked_item(name: str, kind: type, value: Any) -> Any:
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if kind is int:
+        require_count(name, value, int(name in _AT_LEAST_ONE))
+    elif kind is float:
+        if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+            raise InputError(f"{name} must be a number of at least 0, not {value!r}.")
+    elif not isinstance(value, kind):
+        raise InputError(f"{name} must be {'text' if kind is str else 'True or False'}, not {value!r:.60}.")
+    return kind(value)

@@ -10,7 +10,9 @@ from typing import Any
 from emdr2_hf._files import empty_folder, finish_writing, link, read_json, reading, require_format, staged, write_json
 from emdr2_hf.hub.layout import INDEX_FOLDER, MANIFEST_FILE
 from emdr2_hf.index.manifest import Manifest
-from emdr2_hf.modeling.saving import SavedModel
+from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
+from emdr2_hf.persistence.fingerprint import Fingerprint
+from emdr2_hf.training.tasks.base import Trainable
 from emdr2_hf.training.workspace import Workspace
 
 FORMAT_VERSION = 1
@@ -51,7 +53,7 @@ class Checkpoints:
         with reading(path):
             return State(**values)
 
-    def save(self, model: Any, state: State, save_optimizer: Callable[[Path], None]) -> Path:
+    def save(self, model: Trainable, state: State, save_optimizer: Callable[[Path], None]) -> Path:
         folder = self.write_model(model)
         (folder / TRAINING_FOLDER).mkdir()
         save_optimizer(folder / TRAINING_FOLDER)
@@ -64,14 +66,15 @@ class Checkpoints:
         name = f"step-{state.step}" + (f".{_order(earlier)[1] + 1}" if earlier else "")
         return folder.rename(self._workspace.checkpoints / name)
 
-    def write_model(self, model: SavedModel) -> Path:
+    def write_model(self, model: Trainable) -> Path:
         """The model in a scratch folder, with links to the run's index if it is a model that has one."""
         folder = self._unfinished
         empty_folder(folder)
-        model.save_pretrained(folder)
-        if hasattr(model, "retriever") and self._workspace.index.exists():
+        whole = isinstance(model, EMDR2ForOpenQA)
+        model.save_pretrained(folder, **{"with_index": False} if whole else {})
+        if whole and self._workspace.index.exists():
             link(self._workspace.index, folder / INDEX_FOLDER)
-            manifest, encoder = Manifest.load(folder / INDEX_FOLDER), model.retriever._fingerprint()
+            manifest, encoder = Manifest.load(folder / INDEX_FOLDER), Fingerprint(model.retriever).before_cast
             (folder / INDEX_FOLDER / MANIFEST_FILE).unlink()
             replace(manifest, stale_for=None if manifest.encoder == encoder else encoder).save(folder / INDEX_FOLDER)
         return folder
@@ -93,6 +96,11 @@ class Checkpoints:
     def _all(self) -> list[Path]:
         paths = self._workspace.checkpoints.glob("step-*")
         return sorted((path for path in paths if re.fullmatch(r"step-\d+(\.\d+)?", path.name)), key=_order)
+
+
+def load_weights(model: Trainable, folder: Path) -> None:
+    options = {"index": False} if isinstance(model, EMDR2ForOpenQA) else {}
+    model.load_state_dict(type(model).from_pretrained(folder, **options).state_dict())
 
 
 def _order(path: Path) -> tuple[int, int]:

@@ -1,20 +1,19 @@
 """Faults in the data that would waste a run. `emdr2 check` and training both report them."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from typing import Any
 
-import ahocorasick_rs
 from datasets import Dataset
 
 from emdr2_hf.index.corpus import Corpus
 from emdr2_hf.metrics.text import normal_words, spaced_tokens
-from emdr2_hf.modeling.base import require_tokenizer
+from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
+from emdr2_hf.processing.reader_inputs import ReaderProcessor
 
 _SEARCHED_PASSAGES = 200_000  # beyond this, looking for the answers would take minutes
 
 
-def problems(questions: Mapping[str, Dataset], corpus: Corpus | None, model: Any) -> list[str]:
+def problems(questions: Mapping[str, Dataset], corpus: Corpus | None, model: EMDR2ForOpenQA) -> list[str]:
     """`questions` may hold "train", "eval" and "test"."""
     searched = corpus if corpus is None or len(corpus) <= _SEARCHED_PASSAGES else None
     found = [] if searched is None else _passage_problems(searched)
@@ -25,7 +24,7 @@ def problems(questions: Mapping[str, Dataset], corpus: Corpus | None, model: Any
     return found
 
 
-def _question_problems(questions: Mapping[str, Dataset], corpus: Corpus | None, model: Any) -> list[str]:
+def _question_problems(questions: Mapping[str, Dataset], corpus: Corpus | None, model: EMDR2ForOpenQA) -> list[str]:
     columns = {name: rows.select_columns(["question", "answers", "place"])[:] for name, rows in questions.items()}
     keys = {name: [" ".join(normal_words(text)) for text in rows["question"]] for name, rows in columns.items()}
     found = _answers_in(corpus, [a for rows in columns.values() for gold in rows["answers"] for a in gold])
@@ -34,9 +33,9 @@ def _question_problems(questions: Mapping[str, Dataset], corpus: Corpus | None, 
         counts, trained = Counter(keys[name]), set(keys.get("train", ()) if name != "train" else ())
         targets = questions[name]["target"][:] if "target" in questions[name].column_names else [None] * len(keys[name])
         written = [[target] if target else gold for target, gold in zip(targets, rows["answers"], strict=True)]
-        lengths, unwritable = _spelling(model.reader, {answer for gold in written for answer in gold})
+        lengths, unwritable = _spelling(model.reader.processor, {answer for gold in written for answer in gold})
         limit = model.config.max_answer_length
-        asked, room = model.retriever._question_tokens(rows["question"]), model.config.retriever_max_length
+        asked, room = model.retriever.processor.question_tokens(rows["question"]), model.config.retriever_max_length
         faults = {
             f"fill the retriever's {room} tokens, so it may not see their end": [
                 len(q["input_ids"]) >= room for q in asked
@@ -74,18 +73,19 @@ def _answers_in(corpus: Corpus | None, answers: list[str]) -> set[str] | None:
     """The answers that occur, as `spaced_tokens` has them; None if they are not looked for."""
     if corpus is None:
         return None
-    wanted = sorted({spaced_tokens(answer) for answer in answers})
-    # The default automaton takes quadratic time to build for repeated words, and so does a copy of each match.
-    search = ahocorasick_rs.AhoCorasick(wanted, implementation=ahocorasick_rs.Implementation.NoncontiguousNFA)
-    matches = (search.find_matches_as_indexes(spaced_tokens(text), overlapping=True) for text in _texts(corpus))
-    return {wanted[number] for found in matches for number, _, _ in found}
+    # An answer is looked for only where its longest word is.
+    missing, found = defaultdict[str, set[str]](set), set[str]()
+    for answer in filter(str.strip, map(spaced_tokens, answers)):
+        missing[max(answer.split(), key=len)].add(answer)
+    for text in map(spaced_tokens, _texts(corpus)):
+        for word in missing.keys() & text.split():
+            found |= (here := {answer for answer in missing[word] if answer in text})
+            missing[word] -= here
+    return found
 
 
-def _spelling(reader: Any, answers: set[str]) -> tuple[dict[str, int], set[str]]:
+def _spelling(reader: ReaderProcessor, answers: set[str]) -> tuple[dict[str, int], set[str]]:
     """Each answer's number of tokens, and the answers that need the unknown token."""
-    listed = list(answers)
-    ids = dict(zip(listed, (r["input_ids"] for r in require_tokenizer(reader._text).answers(listed)), strict=True))
-    unknown = reader.tokenizer.unk_token_id
-    return {a: len(row) for a, row in ids.items()}, {
-        a for a, row in ids.items() if unknown is not None and unknown in row
-    }
+    ids, unknown = dict(zip(answers, reader.answer_ids(list(answers)), strict=True)), reader.text.tokenizer.unk_token_id
+    unwritable = {answer for answer, row in ids.items() if unknown is not None and unknown in row}
+    return {answer: len(row) for answer, row in ids.items()}, unwritable

@@ -3,27 +3,28 @@
 from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 
 from emdr2_hf._words import counted
 from emdr2_hf.errors import InputError
-from emdr2_hf.training.arguments import TrainingArguments
+from emdr2_hf.index.manifest import Manifest
+from emdr2_hf.training.arguments import RunArguments
 from emdr2_hf.training.ranks import Ranks
+from emdr2_hf.training.tasks.base import Trainable, retriever_in
 
 _PASSAGES_PER_PASS = 32
-_WINDOW, _SMALLEST_WINDOW = 64, 12  # questions; few, since a collapsed retriever's favourites move as it trains
+_WINDOW, _SMALLEST_WINDOW = 64, 12  # questions
 _COLLAPSED = 0.9
 
 
-def micro_batch_size(args: TrainingArguments, top_k: int) -> int:
+def micro_batch_size(args: RunArguments, top_k: int) -> int:
     return args.micro_batch_size or max(1, _PASSAGES_PER_PASS // max(1, top_k))
 
 
-def memory_estimate(model: Any, args: TrainingArguments, tokens: dict[str, float], processes: int) -> dict[str, float]:
+def memory_estimate(model: Trainable, args: RunArguments, tokens: dict[str, float], processes: int) -> dict[str, float]:
     """Bytes that a process needs, by use, in fp32. `tokens` is a passage's length for "retriever" and "reader"."""
-    retriever, questions = getattr(model, "retriever", model), -(-args.batch_size // processes)
+    retriever, questions = retriever_in(model), -(-args.batch_size // processes)
     if args.reads:
         passages = min(questions, micro_batch_size(args, model.config.top_k)) * max(1, model.config.top_k)
     else:
@@ -45,16 +46,29 @@ def memory_estimate(model: Any, args: TrainingArguments, tokens: dict[str, float
 
 
 class CollapseWatch:
-    """Warns, once, when nearly all recent hits are the same few passages, whatever the question."""
+    """Warns, once, when nearly all recent hits are the same few passages, whatever the question.
+
+    A collapsed retriever has other favourites in each new index. So a refresh ends the window, which is judged and
+    begun again, unless it is still too short to judge.
+    """
 
     def __init__(self, questions: int, ranks: Ranks) -> None:
         self._recent: deque[list[int]] = deque(maxlen=max(_SMALLEST_WINDOW, min(_WINDOW, questions)))
         self._ranks, self._warned = ranks, questions < _SMALLEST_WINDOW
+        self._index: Manifest | None = None
 
-    def note(self, hits: list[list[int]], passages: int) -> None:
+    def note(self, hits: list[list[int]], index: Manifest) -> None:
+        if index != self._index and len(self._recent) >= _SMALLEST_WINDOW:
+            self._judge(index.count)
+            self._recent.clear()
+        self._index = index
         self._recent.extend(hits)
-        few = 2 * max(map(len, hits))
-        if self._warned or len(self._recent) != self._recent.maxlen or passages < 2 * few:
+        if len(self._recent) == self._recent.maxlen:
+            self._judge(index.count)
+
+    def _judge(self, passages: int) -> None:
+        few = 2 * max(map(len, self._recent))
+        if self._warned or not few or passages < 2 * few:
             return
         counts = Counter(row for rows in self._recent for row in rows)
         top = counts.most_common(few)

@@ -1,6 +1,8 @@
 """What a run starts from: its questions, its model, its passages and their index."""
 
-from dataclasses import dataclass, replace
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,110 +12,135 @@ from emdr2_hf.components.objectives import objectives
 from emdr2_hf.data.columns import column_pairs
 from emdr2_hf.data.passages import load_passages
 from emdr2_hf.data.questions import read_questions
+from emdr2_hf.data.records import Source
 from emdr2_hf.errors import InputError
 from emdr2_hf.index.corpus import Corpus
-from emdr2_hf.index.passage_index import PassageIndex
-from emdr2_hf.modeling.lengths import Gauge, fitted, gauges, require_readable
+from emdr2_hf.index.store import IndexStore
+from emdr2_hf.interfaces import parts_of
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
 from emdr2_hf.modeling.retriever import EMDR2Retriever
-from emdr2_hf.training.arguments import TrainingArguments
+from emdr2_hf.persistence.loading import saved_model_type
+from emdr2_hf.persistence.records import WHOLE
+from emdr2_hf.processing.lengths import require_readable, split_to_fit
+from emdr2_hf.training.arguments import RunArguments
 from emdr2_hf.training.plan import hold_out
 from emdr2_hf.training.ranks import Ranks
+from emdr2_hf.training.tasks.base import Trainable
 from emdr2_hf.training.tasks.contrastive import load_labelled
+
+Sources = dict[str, Source]  # by "passages", "train", "eval" and "test"
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """`passages` are read by the first process alone. `args` has the retriever frozen if nothing is retrieved."""
+    """`index` is the one to start from. `passages` reads those that were given, if the run retrieves from them."""
 
-    args: TrainingArguments
-    model: Any
+    args: RunArguments
+    model: Trainable
     questions: dict[str, Dataset]
-    passages: Dataset | None
-    index: PassageIndex | None
-    has_corpus: bool
+    passages: Callable[[], Dataset] | None
+    index: IndexStore | None
+    reads_contexts: bool
 
     @property
-    def gauges(self) -> list[Gauge]:
-        return gauges(self.model.retriever, self.model.reader) if self.args.reads else gauges(self.model)
+    def has_corpus(self) -> bool:
+        return self.passages is not None or self.index is not None
 
     @property
     def index_kind(self) -> dict[str, Any]:
         """The options of `build_index`: those of the given index, if any."""
-        kind = self.index._manifest.kind if self.index else {"dtype": "float32"}
+        kind = self.index.manifest.kind if self.index else {"dtype": "float32"}
         return kind | {"dtype": self.args.index_dtype or kind["dtype"]}
 
     def corpus(self) -> Corpus:
         if self.index is not None:
-            return self.index._corpus
+            return self.index.corpus
         assert self.passages is not None
-        return Corpus(fitted(self.passages.data.table, self.gauges, self.args.split))
+        parts = [part.processor for part in parts_of(self.model)]
+        return Corpus(split_to_fit(self.passages().data.table, parts, self.args.split))
 
 
-def load_inputs(args: TrainingArguments, settings: dict[str, Any], ranks: Ranks, checking: bool = False) -> Inputs:
-    """`settings` override the model's config. Files are read, and so checked, before any model loads."""
-    questions = _load_questions(args, ranks)
-    passages = None
-    if args.passages and ranks.is_main:
-        passages = load_passages(args.passages, columns=column_pairs(args.passage_columns))
+def load_inputs(args: RunArguments, model: Trainable | None, sources: Sources, ranks: Ranks) -> Inputs:
+    """Files are read, and so checked, before any model loads. Only the first process reads the passages now."""
+    questions, passages = _load_questions(args, sources, ranks), None
+    if "passages" in sources:
+        columns = column_pairs(args.passage_columns)
+        passages = functools.cache(lambda: load_passages(sources["passages"], columns=columns))
+    read = passages() if passages and ranks.is_main else None
     ranks.gather(None)
-    given = bool(args.passages or args.index)
-    with_contexts = not given and args.task == "qa" and "ctxs" in next(iter(questions.values())).column_names
-    if with_contexts and (bare := [name for name, rows in questions.items() if "ctxs" not in rows.column_names]):
-        raise InputError(f"The training questions have ctxs, but the {bare[0]} questions have none. Give --passages.")
-    torch.manual_seed(args.seed)  # every process draws the same adapters
-    if not args.reads:
-        if not given and set(questions) - {"train"}:
-            raise InputError("Scoring a retriever needs --passages to retrieve from.")
-        retriever = EMDR2Retriever.from_backbones(args.model or args.retriever or [], **settings)
-        if retriever.config.lexical:
-            raise InputError("This task trains a dense retriever. Turn --lexical on in the stage after it.")
-        return Inputs(args, retriever, questions, passages, None, given)
+    given = bool(passages or args.index)
+    contexts = not given and args.task == "qa" and _have_contexts(questions)
+    if model is None:
+        model = _load_model(args, own_index=not (given or contexts))
+    if not isinstance(model, EMDR2ForOpenQA):
+        if args.reads:
+            raise InputError(f"The task {args.task!r} needs an EMDR2ForOpenQA. A retriever alone takes 'ict' or 'dpr'.")
+        return Inputs(args, model, questions, passages, None, contexts)
 
-    model = _load_model(args, settings, own_index=not (given or with_contexts))
-    require_readable(model.reader, questions.values(), answers=True)
+    if args.reads:
+        objectives.get(model.config.objective)
+        require_readable(model.reader.processor, questions.values(), answers=True)
     if args.index:
-        model.attach_index(args.index, passages=passages, accept_mismatch=args.accept_index_mismatch)
-    index, model.index = model.index, None
-    retrieves = model.config.top_k > 0 and not with_contexts
-    if (retrieves or args.task == "mss") and not (given or index or checking):
-        raise InputError("Give --passages or --index, or questions that have ctxs, or --top-k 0 for closed-book.")
-    if not retrieves:
-        if args.task == "mss" or (args.metric.startswith("recall") and not with_contexts):
+        model.attach_index(args.index, passages=read, accept_mismatch=args.accept_index_mismatch)
+    if contexts or (args.reads and not model.config.top_k):
+        frozen = sorted({*(args.freeze or ()), "question_tower", "passage_tower"})
+        return Inputs(RunArguments.of(args, freeze=frozen), model, questions, None, None, contexts)
+    index = model.index.store if model.index and (args.index or not passages) else None
+    return Inputs(args, model, questions, passages, index, contexts)
+
+
+def require_trainable(inputs: Inputs, needs_corpus: bool = True) -> None:
+    """Refuse inputs and settings that cannot make a run together."""
+    args, top_k = inputs.args, getattr(inputs.model.config, "top_k", None)
+    if args.reads and not top_k:
+        if args.task == "mss" or (args.metric.startswith("recall") and not inputs.reads_contexts):
             raise InputError("With --top-k 0 nothing is retrieved, which this task or metric needs.")
-        args = replace(args, freeze=sorted({*(args.freeze or ()), "question_tower", "passage_tower"}))
-    if args.trains_retriever and model.config.top_k == 1:
+    elif needs_corpus:
+        require_evidence(inputs)
+    if args.reads and args.trains_retriever and top_k == 1:
         raise InputError(
             "With --top-k 1 the retriever gets no gradient. Raise it, or --freeze question_tower passage_tower."
         )
-    return Inputs(args, model, questions, passages, index if retrieves else None, retrieves and bool(given or index))
 
 
-def _load_questions(args: TrainingArguments, ranks: Ranks) -> dict[str, Dataset]:
-    sources = {"train": args.train_questions, "eval": args.eval_questions, "test": args.test_questions}
-    columns = column_pairs(args.question_columns)
+def require_evidence(inputs: Inputs) -> None:
+    if inputs.has_corpus or inputs.reads_contexts or (inputs.args.task == "dpr" and set(inputs.questions) == {"train"}):
+        return
+    others = ", or --index, or questions that have ctxs, or --top-k 0 for closed-book" * (inputs.args.task == "qa")
+    raise InputError(f"There are no passages. Give a model that has an index, or --passages{others}.")
+
+
+def _have_contexts(questions: dict[str, Dataset]) -> bool:
+    bare = [name for name, rows in questions.items() if "ctxs" not in rows.column_names]
+    if bare and bare[0] != (first := next(iter(questions))):
+        raise InputError(f"The {first} questions have ctxs, but the {bare[0]} questions have none. Give --passages.")
+    return bool(questions) and not bare
+
+
+def _load_questions(args: RunArguments, sources: Sources, ranks: Ranks) -> dict[str, Dataset]:
+    names, columns = ("train", "eval", "test"), column_pairs(args.question_columns)
     questions = {
-        name: load_labelled(path, ranks) if (args.task, name) == ("dpr", "train") else read_questions(path, columns)
-        for name, path in sources.items()
-        if path
+        name: load_labelled(rows, ranks) if (args.task, name) == ("dpr", "train") else read_questions(rows, columns)
+        for name in names
+        if (rows := sources.get(name)) is not None
     }
     if args.holdout and "train" in questions:
         count = len(questions["train"])
         questions["train"], questions["eval"] = hold_out(questions["train"], args.holdout, args.seed)
         if not len(questions["train"]):
             raise InputError(f"--holdout {args.holdout} leaves none of the {count} questions to train on.")
-    return {name: questions[name] for name in sources if name in questions}
+    return {name: questions[name] for name in names if name in questions}
 
 
-def _load_model(args: TrainingArguments, settings: dict[str, Any], own_index: bool) -> EMDR2ForOpenQA:
-    if args.model:
-        options: dict[str, Any] = {
-            "index": None if own_index else False,
-            "accept_index_mismatch": args.accept_index_mismatch,
-        }
+def _load_model(args: RunArguments, own_index: bool) -> Trainable:
+    """The model that the arguments name. Only one whose own passages it trains on stays whole in `ict`."""
+    torch.manual_seed(args.seed)  # of any new adapters
+    if args.model and (args.reads or (args.task == "ict" and own_index and saved_model_type(args.model) == WHOLE)):
+        options: dict[str, Any] = args.model_settings | {"index": None if own_index else False}
+        options["accept_index_mismatch"] = args.accept_index_mismatch
         # Small updates vanish in 16-bit weights, so training keeps them in fp32 whatever it computes in.
-        model: EMDR2ForOpenQA = EMDR2ForOpenQA.from_pretrained(args.model, dtype="float32", **options, **settings)
-    else:
-        model = EMDR2ForOpenQA.from_backbones(args.retriever or [], str(args.reader), **settings)
-    objectives.get(model.config.objective)
-    return model
+        model: Trainable = EMDR2ForOpenQA.from_pretrained(args.model, dtype="float32", **options)
+        return model
+    if args.reads:
+        return EMDR2ForOpenQA.from_backbones(args.retriever or [], str(args.reader), **args.model_settings)
+    return EMDR2Retriever.from_backbones(args.model or args.retriever or [], **args.model_settings)

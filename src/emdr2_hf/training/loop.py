@@ -5,6 +5,7 @@ import math
 import shutil
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,43 +15,53 @@ from datasets import Dataset
 from tqdm.auto import tqdm
 
 from emdr2_hf._files import link
+from emdr2_hf.devices import pick_device
 from emdr2_hf.errors import InputError
 from emdr2_hf.evaluation.scoring import predict, score
 from emdr2_hf.hub.layout import INDEX_FOLDER
-from emdr2_hf.modeling.devices import pick_device
-from emdr2_hf.modeling.retrieval import Retrieval
-from emdr2_hf.training.checkpoints import TRAINING_FOLDER, Checkpoints, State
-from emdr2_hf.training.optimizer import Optimizer, trained_parts
+from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
+from emdr2_hf.retrieval.search import Retrieval
+from emdr2_hf.training.callbacks import Callbacks
+from emdr2_hf.training.checkpoints import TRAINING_FOLDER, Checkpoints, State, load_weights
+from emdr2_hf.training.optimizer import Groups, Optimizer, trained_parts
 from emdr2_hf.training.plan import Plan, global_batch
 from emdr2_hf.training.ranks import Stopped
 from emdr2_hf.training.refresh import Refresher
-from emdr2_hf.training.report import Results
-from emdr2_hf.training.tasks.base import Task
+from emdr2_hf.training.results import TrainingResults
+from emdr2_hf.training.tasks.base import Task, retriever_in
 from emdr2_hf.training.workspace import Workspace
 
 _NON_FINITE_STEPS = 3
 _CHECKPOINT_SECONDS = 600
 
 
-class Trainer:
+class Loop:
     """Trains a task's model from its start or from the last checkpoint, and leaves the best weights in it.
 
     `scored` may hold "eval" questions, which choose the best model, and "test" questions, which choose nothing.
     """
 
     def __init__(
-        self, task: Task, plan: Plan, scored: Mapping[str, Dataset], refresher: Refresher | None, workspace: Workspace
+        self,
+        task: Task,
+        trained: Groups,
+        plan: Plan,
+        scored: Mapping[str, Dataset],
+        refresher: Refresher | None,
+        workspace: Workspace,
+        callbacks: Callbacks,
     ) -> None:
         self._task, self._model, self._args, self._ranks = task, task.model, task.args, task.ranks
         self._plan, self._scored, self._refresher, self._workspace = plan, scored, refresher, workspace
-        self._retriever = getattr(self._model, "retriever", self._model)
-        self._optimizer = Optimizer(self._model, self._args, self._ranks)
+        self._retriever, self._callbacks = retriever_in(self._model), callbacks
+        self._keeps_index = refresher is not None and isinstance(self._model, EMDR2ForOpenQA)
+        self._optimizer = Optimizer(self._model, trained, self._args, self._ranks)
         self._checkpoints, self._state = Checkpoints(workspace), State()
         self._failures = 0
         self._saved: State | None = None
         self._started = self._saved_at = time.monotonic()
 
-    def train(self) -> Results:
+    def train(self) -> TrainingResults:
         try:
             with self._ranks.deferring_signals():
                 self._resume()
@@ -58,7 +69,7 @@ class Trainer:
                     self._run_steps()
                 except Stopped:
                     self._checkpoint()
-                    self._ranks.print(f"Stopped after step {self._state.step}. Repeat the command to resume.")
+                    self._ranks.log(f"Stopped after step {self._state.step}. Start it again to resume.")
                     raise
             return self._finish()
         finally:
@@ -67,6 +78,7 @@ class Trainer:
 
     def _run_steps(self) -> None:
         state, plan, ranks = self._state, self._plan, self._ranks
+        self._send("on_train_begin")
         self._between_steps()
         # Without smoothing, the time remaining includes the refreshes and evaluations so far.
         bar = tqdm(
@@ -74,11 +86,42 @@ class Trainer:
         )
         with bar:
             while state.step < plan.steps:
-                ranks.gather(None, may_stop=True)
+                if any(ranks.gather(self._callbacks.control.should_training_stop, may_stop=True)):
+                    self._end_early()
+                    return
+                self._send("on_step_begin")
                 losses = self._step(state.step + 1)
+                self._send("on_step_end")
                 bar.set_postfix({name.removesuffix("_loss"): f"{v:.3f}" for name, v in losses.items()}, refresh=False)
                 bar.update()
                 self._between_steps()
+                if self._callbacks.state.epoch.is_integer():
+                    self._send("on_epoch_end")
+
+    def _end_early(self) -> None:
+        """Make this step the last, and give it what the last one gets."""
+        self._ranks.log(f"A callback ended the run after step {self._state.step} of {self._plan.steps}.")
+        self._plan = replace(self._plan, steps=self._state.step)
+        if self._state.evaluated_step < self._state.step:
+            self._between_steps()
+
+    def _send(self, event: str, **values: Any) -> None:
+        self._show_state()
+        self._callbacks.send(event, **values)
+
+    def _log(self, values: dict[str, float], step: int) -> None:
+        self._ranks.accelerator.log(values, step=step)
+        self._show_state()
+        self._callbacks.log(values, step)
+
+    def _show_state(self) -> None:
+        state, shown, accelerator = self._state, self._callbacks.state, self._ranks.accelerator
+        shown.global_step, shown.max_steps = state.step, self._plan.steps
+        shown.epoch = state.step / math.ceil(len(self._task.examples) / self._args.batch_size)
+        shown.eval_steps = self._plan.eval_steps if "eval" in self._scored else 0
+        shown.best_global_step, shown.best_metric = state.best_step, state.best_scores.get(self._args.metric)
+        shown.is_world_process_zero = self._ranks.is_main
+        shown.is_local_process_zero = accelerator.is_local_main_process
 
     def _step(self, step: int) -> dict[str, float]:
         args, ranks, state = self._args, self._ranks, self._state
@@ -98,7 +141,8 @@ class Trainer:
             logged |= zip(("dense_weight", "lexical_weight"), self._retriever.score_weights.tolist(), strict=True)
         aged = args.reads and args.trains("passage_tower")
         age = {"index/age": step - 1 - state.index_step} if aged else {}
-        ranks.accelerator.log({f"train/{name}": value for name, value in logged.items()} | age, step=step)
+        previous, state.step = state.step, step
+        self._log({f"train/{name}": value for name, value in logged.items()} | age, step)
 
         finite = math.isfinite(logged["loss"] + (0 if ranks.accelerator.scaler else logged["grad_norm"]))
         self._failures = 0 if finite else self._failures + 1
@@ -107,10 +151,9 @@ class Trainer:
                 f"The loss or its gradient was not finite in the {self._failures} steps up to step {step}. "
                 "The checkpoints are untouched. Lower the learning rate, or use --precision bf16 or fp32."
             )
-        if finite and self._saved and self._saved.step == state.step:  # the newest checkpoint has proved sound
+        if finite and self._saved and self._saved.step == previous:  # the newest checkpoint has proved sound
             best = state.best_step if "eval" in self._scored else None
             ranks.on_main(lambda: self._checkpoints.prune(args.keep_checkpoints, best))
-        state.step = step
         return losses
 
     def _between_steps(self) -> None:
@@ -118,28 +161,40 @@ class Trainer:
         args, plan, state, step = self._args, self._plan, self._state, self._state.step
         if self._failures:
             return
+        control = self._callbacks.control
+        asked = self._ranks.gather((control.should_evaluate, control.should_save))
+        control.should_evaluate = control.should_save = False
+        evaluate, save = map(any, zip(*asked, strict=True))
         if step == 0:
-            if self._refresher and not (self._refresher.index and args.accept_index_mismatch):
-                self._refresh_if_stale(step)
-            for name in [name for name in self._scored if name not in state.before]:
-                state.before[name] = self._evaluate(name, step)
-                state.best_scores = state.before.get("eval", {})
+            self._score_start()
         elif args.reads and args.trains("passage_tower") and plan.refreshes_at(step):
             if args.async_refresh and step < plan.steps:
                 self._swap_and_snapshot(step)
             else:
                 self._refresh_if_stale(step)
-        if "eval" in self._scored and plan.evaluates_at(step) and state.evaluated_step < step:
-            scores = self._evaluate("eval", step)
-            state.evaluated_step = step
-            if scores[args.metric] > state.best_scores[args.metric]:
-                state.best_step, state.best_scores = step, scores
+        if "eval" in self._scored and (evaluate or plan.evaluates_at(step)) and state.evaluated_step < step:
+            self._compete(self._evaluate("eval", step))
         if args.checkpoint_steps is None:
             due = self._ranks.on_main(lambda: time.monotonic() - self._saved_at > _CHECKPOINT_SECONDS)
         else:
             due = args.checkpoint_steps > 0 and step % args.checkpoint_steps == 0
-        if due or step in (state.best_step, plan.steps):
+        if due or save or step in (state.best_step, plan.steps):
             self._checkpoint()
+
+    def _score_start(self) -> None:
+        if self._refresher and not (self._refresher.index and self._args.accept_index_mismatch):
+            self._refresh_if_stale(0)
+        for name in [name for name in self._scored if name not in self._state.before]:
+            self._state.before[name] = scores = self._evaluate(name, 0)
+            if name == "eval":
+                self._compete(scores)
+
+    def _compete(self, scores: dict[str, float]) -> None:
+        state, metric = self._state, self._args.metric
+        state.evaluated_step = state.step
+        if scores[metric] > state.best_scores.get(metric, -math.inf):
+            state.best_step, state.best_scores = state.step, scores
+        self._send("on_evaluate", metrics={f"eval_{name}": value for name, value in scores.items()})
 
     def _retrieval(self) -> Retrieval | None:
         if self._refresher is None or self._refresher.index is None:
@@ -153,7 +208,7 @@ class Trainer:
             return False
         self._state.snapshot_step = None
         self._refresher.start(self._retriever, progress=True)
-        self._ranks.accelerator.log(self._refresher.finish(), step=self._state.step)
+        self._log(self._refresher.finish(), self._state.step)
         self._state.index_step = step
         return True
 
@@ -163,7 +218,7 @@ class Trainer:
         if self._refresher is None or state.snapshot_step == step:
             return
         if (previous := state.snapshot_step) is not None:
-            self._ranks.accelerator.log(self._refresher.finish(), step=step)
+            self._log(self._refresher.finish(), step)
             state.index_step, state.snapshot_step = previous, None
             self._ranks.on_main(lambda: shutil.rmtree(snapshot(previous)))
         if step + self._plan.refresh_steps < self._plan.steps:  # the last refresh is never from a snapshot
@@ -174,24 +229,24 @@ class Trainer:
         assert self._refresher is not None
         accelerator, devices = self._ranks.accelerator, self._args.refresh_devices
         device = pick_device(devices[accelerator.local_process_index % len(devices)]) if devices else accelerator.device
-        self._refresher.start_from(self._workspace.snapshot(step), device, self._model._run_precision)
+        self._refresher.start_from(self._workspace.snapshot(step), device, self._model.run_precision)
         self._state.snapshot_step = step
 
     def _evaluate(self, name: str, step: int | None) -> dict[str, float]:
         ranks, questions = self._ranks, self._scored[name]
         if not self._args.reads:  # such a task has an index only to be scored
             self._refresh_if_stale(self._state.step)
-        model = self._model if self._args.reads else None
+        model = self._model if isinstance(self._model, EMDR2ForOpenQA) and self._args.reads else None
         predictions = predict(model, self._retrieval(), questions, progress=ranks.is_main, share=ranks.map)
         scores = score(predictions, questions)
         if step is not None:
-            ranks.accelerator.log({f"{name}/{key}": value for key, value in scores.items()}, step=step)
-            ranks.print(f"Step {step}, {name}: " + ", ".join(f"{key} {100 * v:.1f}" for key, v in scores.items()))
+            self._log({f"{name}/{key}": value for key, value in scores.items()}, step)
+            ranks.log(f"Step {step}, {name}: " + ", ".join(f"{key} {100 * v:.1f}" for key, v in scores.items()))
         return scores
 
     def _checkpoint(self) -> None:
         state, scaler, log = self._state, self._ranks.accelerator.scaler, self._workspace.log
-        unready = self._args.reads and self._refresher is not None and self._refresher.index is None
+        unready = self._keeps_index and self._refresher is not None and self._refresher.index is None
         if self._failures or unready or state == self._saved:
             return
         state.seconds, state.scaler = time.monotonic() - self._started, scaler.state_dict() if scaler else None
@@ -204,13 +259,14 @@ class Trainer:
 
         self._ranks.on_main(save)
         self._saved, self._saved_at = copy.deepcopy(state), time.monotonic()
+        self._send("on_save")
 
     def _resume(self) -> None:
         checkpoint = self._ranks.on_main(self._checkpoints.find)
         if checkpoint is not None:
             self._state = state = self._checkpoints.state(checkpoint)
             self._saved, self._started = copy.deepcopy(state), self._started - state.seconds
-            self._ranks.print(f"Resuming after step {state.step}.")
+            self._ranks.log(f"Resuming after step {state.step}.")
             self._restore(checkpoint)
             self._optimizer.load(checkpoint / TRAINING_FOLDER)
             if state.scaler and self._ranks.accelerator.scaler:
@@ -225,16 +281,16 @@ class Trainer:
                 link(checkpoint / TRAINING_FOLDER / "snapshot", self._workspace.snapshot(self._state.snapshot_step))
 
         self._ranks.on_main(rewind)
+        self._callbacks.recall(self._workspace.log)
         if self._state.snapshot_step is not None:
             self._start_worker(self._state.snapshot_step)
 
     def _restore(self, checkpoint: Path) -> None:
-        options: dict[str, Any] = {"index": False} if self._args.reads else {}
-        self._model.load_state_dict(type(self._model).from_pretrained(checkpoint, **options).state_dict())
-        if self._refresher and self._args.reads:
+        load_weights(self._model, checkpoint)
+        if self._refresher and self._keeps_index:
             self._refresher.adopt(checkpoint / INDEX_FOLDER)
 
-    def _finish(self) -> Results:
+    def _finish(self) -> TrainingResults:
         """Go back to the best weights, make the index match them, and score them."""
         state, plan, args = self._state, self._plan, self._args
         best = state.best_step if "eval" in self._scored else plan.steps
@@ -246,12 +302,12 @@ class Trainer:
                 )
             self._restore(checkpoint)
         after = dict(state.before) if best == 0 else {"eval": state.best_scores} if "eval" in self._scored else {}
-        if args.reads and args.trains("passage_tower") and self._refresh_if_stale(best):
+        if self._keeps_index and args.trains("passage_tower") and self._refresh_if_stale(best):
             after = {}  # they were scored on an index that lagged behind the weights
         after = {name: after.get(name) or self._evaluate(name, None) for name in self._scored}
         final = {f"final/{name}/{key}": value for name, scores in after.items() for key, value in scores.items()}
-        self._ranks.accelerator.log(final, step=plan.steps)
-        return Results(
+        self._log(final, plan.steps)
+        return TrainingResults(
             steps=plan.steps,
             best_step=best,
             refresh_steps=plan.refresh_steps,

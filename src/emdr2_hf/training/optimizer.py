@@ -3,6 +3,8 @@
 import copy
 import math
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,35 +13,45 @@ from safetensors.torch import load_file, save_file
 
 from emdr2_hf._files import reading, writing
 from emdr2_hf._words import counted
+from emdr2_hf.backbones.lora import trainable_parameters
 from emdr2_hf.errors import InputError
-from emdr2_hf.modeling.lora import trainable_parameters
-from emdr2_hf.training.arguments import TrainingArguments
+from emdr2_hf.training.arguments import RunArguments
 from emdr2_hf.training.ranks import Ranks
+from emdr2_hf.training.tasks.base import Trainable, retriever_in
 
+Groups = dict[str, list[torch.nn.Parameter]]  # by the name of their learning rate
 _FILE = "optimizer.safetensors"
 _UNREACHED_STEPS = 3  # LayerDrop and a mixture of experts leave some weights out of a single step
 
 
-def set_trainable(model: Any, args: TrainingArguments) -> dict[str, list[torch.nn.Parameter]]:
-    """Freeze what the run leaves frozen, and return the rest by the name of its learning rate."""
-    retriever = getattr(model, "retriever", model)
+@contextmanager
+def only_trained_weights(model: Trainable, args: RunArguments) -> Iterator[Groups]:
+    """Freeze for now what the run leaves frozen, and yield the rest. What the caller has frozen stays so."""
+    retriever = retriever_in(model)
     if args.trains("question_tower") != args.trains("passage_tower"):
         retriever.separate_towers()
-    model.requires_grad_(False)
-    fixed = _fixed_weights(model)
-    groups: dict[str, list[torch.nn.Parameter]] = {}
+    before = {parameter: parameter.requires_grad for parameter in model.parameters()}
+    free = {parameter for parameter, learns in before.items() if learns} - _fixed_weights(model)
+    wanted: Groups = {}
     for name, part in trained_parts(model, args).items():
-        # A shared tower comes twice.
-        parameters = [p for p in trainable_parameters(part) if not (p.requires_grad or p in fixed)]
-        groups.setdefault("reader" if name == "reader" else "retriever", []).extend(parameters)
-        for parameter in parameters:
-            parameter.requires_grad_(True)
+        wanted.setdefault("reader" if name == "reader" else "retriever", []).extend(trainable_parameters(part))
     if retriever.config.lexical and args.trains_retriever and args.reads:
-        groups["lexical"] = [retriever.mixture.requires_grad_(True)]
-    return groups
+        wanted["lexical"] = [retriever.mixture]
+    # A shared tower comes twice.
+    groups = {name: [p for p in dict.fromkeys(parameters) if p in free] for name, parameters in wanted.items()}
+    if not (trained := set().union(*groups.values())):
+        raise InputError("No weight that the run would train requires a gradient, so there is nothing to train.")
+    try:
+        for parameter in before:
+            parameter.requires_grad_(parameter in trained).grad = None
+        yield groups
+    finally:
+        model.eval()
+        for parameter, learns in before.items():
+            parameter.requires_grad_(learns).grad = None
 
 
-def _fixed_weights(model: Any) -> set[torch.nn.Parameter]:
+def _fixed_weights(model: Trainable) -> set[torch.nn.Parameter]:
     """Those that the architecture never trains, such as sinusoidal positions. Loading forgets which they are."""
     with torch.device("meta"):
         blank = type(model)(copy.deepcopy(model.config))
@@ -47,18 +59,18 @@ def _fixed_weights(model: Any) -> set[torch.nn.Parameter]:
     return {parameter for name, parameter in model.named_parameters() if name in fixed}
 
 
-def trained_parts(model: Any, args: TrainingArguments) -> dict[str, torch.nn.Module]:
-    retriever = getattr(model, "retriever", model)
+def trained_parts(model: Trainable, args: RunArguments) -> dict[str, torch.nn.Module]:
+    retriever = retriever_in(model)
     owners = {"reader": model, "question_tower": retriever, "passage_tower": retriever}
     return {name: getattr(owner, name) for name, owner in owners.items() if args.trains(name)}
 
 
 class Optimizer:
-    def __init__(self, model: Any, args: TrainingArguments, ranks: Ranks) -> None:
+    def __init__(self, model: Trainable, trained: Groups, args: RunArguments, ranks: Ranks) -> None:
         self._args, self._ranks, self._accelerator = args, ranks, ranks.accelerator
         groups: list[dict[str, Any]] = [
             {"params": members, "part": part, "weight_decay": args.weight_decay if decays else 0.0}
-            for part, parameters in set_trainable(model, args).items()
+            for part, parameters in trained.items()
             for decays in (True, False)
             if (members := [p for p in parameters if (p.ndim > 1) == decays])
         ]

@@ -8,7 +8,7 @@ import numpy as np
 from datasets import Dataset
 
 from emdr2_hf.metrics.text import normal_words
-from emdr2_hf.training.arguments import TrainingArguments
+from emdr2_hf.training.arguments import RunArguments
 
 _LONGEST_INTERVAL = 500  # the paper's, for both refreshes and evaluations
 _MOST_REFRESHES = 10
@@ -28,7 +28,7 @@ class Plan:
     eval_steps: int
 
     @classmethod
-    def make(cls, args: TrainingArguments, questions: int, passages: int, top_k: int) -> "Plan":
+    def make(cls, args: RunArguments, questions: int, passages: int, top_k: int) -> "Plan":
         steps = args.max_steps or math.ceil(args.epochs * math.ceil(questions / args.batch_size))
         refresh = args.refresh_steps if args.reads and args.trains("passage_tower") else 0
         if refresh is None:
@@ -49,7 +49,7 @@ class Plan:
     def refreshes_at(self, step: int) -> bool:
         return self._due(step, self.refresh_steps)
 
-    def refreshes(self, args: TrainingArguments) -> int:
+    def refreshes(self, args: RunArguments) -> int:
         """How many new indexes the run makes after the first. With a worker, the first due step only starts it."""
         due = sum(map(self.refreshes_at, range(1, self.steps + 1))) if args.trains("passage_tower") else 0
         return due - (args.async_refresh and due > 1)

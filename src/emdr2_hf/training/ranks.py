@@ -6,10 +6,10 @@ group, with its usual time-out, carries only the gradients, once all processes a
 """
 
 import functools
+import logging
 import os
 import signal
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -21,11 +21,12 @@ from accelerate import Accelerator, InitProcessGroupKwargs
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 from accelerate.utils import parse_flag_from_env
 from torch import distributed
-from tqdm.auto import tqdm
 
-from emdr2_hf.errors import InputError, require_known
-from emdr2_hf.modeling.devices import PRECISIONS, pick_device
-from emdr2_hf.training.arguments import TrainingArguments
+from emdr2_hf.devices import pick_device
+from emdr2_hf.errors import InputError, require_known, warn
+from emdr2_hf.internals import reset_accelerate
+from emdr2_hf.settings import PRECISIONS
+from emdr2_hf.training.arguments import RunArguments
 
 T = TypeVar("T")
 _SHARDING = {
@@ -39,7 +40,7 @@ class Stopped(SystemExit):
     """A signal asked the run to end. The exit status is the usual one for that signal."""
 
 
-def asked_precision(args: TrainingArguments) -> str | None:
+def asked_precision(args: RunArguments) -> str | None:
     """That of the flag, else that of `accelerate launch` and its config file."""
     launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "").lower()
     precision = args.precision or {"no": "fp32", "": None}.get(launched, launched)
@@ -48,7 +49,7 @@ def asked_precision(args: TrainingArguments) -> str | None:
 
 
 def start_accelerator(
-    args: TrainingArguments, trackers: Sequence[Any] = (), tracker_folder: Path | None = None
+    args: RunArguments, trackers: Sequence[Any] = (), tracker_folder: Path | None = None
 ) -> Accelerator:
     for tracker in args.log_with or ():
         require_known("tracker", tracker, LOGGER_TYPE_TO_CLASS)
@@ -67,6 +68,7 @@ def start_accelerator(
         torch.accelerator.set_device_index(device)
     on_cpu = device.type == "cpu"
     backend = "gloo" if on_cpu and launched else None  # naming one makes Accelerate expect a launcher
+    reset_accelerate(keep_processes=_connected())
     return Accelerator(
         cpu=on_cpu,  # without this, the processes that torchrun starts on a CPU would not connect
         mixed_precision="fp16" if asked_precision(args) == "fp16" else "no",  # for its scaler; the model does the rest
@@ -74,6 +76,15 @@ def start_accelerator(
         project_dir=tracker_folder,
         kwargs_handlers=[InitProcessGroupKwargs(backend=backend, timeout=timedelta(seconds=args.timeout))],
     )
+
+
+def _connected() -> bool:
+    return distributed.is_available() and distributed.is_initialized()
+
+
+def is_first_process() -> bool:
+    """For a call that should not wait for the others."""
+    return (distributed.get_rank() if _connected() else int(os.environ.get("RANK", 0))) == 0
 
 
 class Ranks:
@@ -112,6 +123,12 @@ class Ranks:
         rank = self.rank if rank is None else rank
         return slice(count * rank // self.count, count * (rank + 1) // self.count)
 
+    def share_weights(self, model: torch.nn.Module) -> None:
+        """Give every process the first one's weights. Each may have drawn its own adapters."""
+        self.gather(None)
+        for weight in model.parameters() if self.count > 1 else ():
+            distributed.broadcast(weight.data, 0)
+
     def sum_gradients(self, parameters: Sequence[torch.nn.Parameter]) -> set[int]:
         """Add up the processes' gradients, once a step. Unlike DDP, this lets their shares be unequal.
 
@@ -127,13 +144,13 @@ class Ranks:
             work.wait()
         return set.intersection(*missing)
 
-    def print(self, message: str) -> None:
+    def log(self, message: str) -> None:
         if self.is_main:
-            tqdm.write(message)
+            logging.getLogger(__package__).info("%s", message)
 
     def warn(self, message: str) -> None:
         if self.is_main:
-            warnings.warn(message, stacklevel=2)
+            warn(message)
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:

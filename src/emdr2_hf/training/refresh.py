@@ -1,5 +1,6 @@
 """The index of a run. Each process embeds its rows in a worker thread, and the first joins them into one folder."""
 
+import copy
 import json
 import shutil
 import threading
@@ -19,11 +20,15 @@ from emdr2_hf.errors import InputError
 from emdr2_hf.hub.layout import PASSAGES_FILE
 from emdr2_hf.index.build import BLOCK_ROWS, PassageEncoder, build_index, embed_rows
 from emdr2_hf.index.corpus import Corpus
-from emdr2_hf.index.passage_index import SCANNED_AT_ONCE, PassageIndex
+from emdr2_hf.index.passage_index import PassageIndex
+from emdr2_hf.index.store import SCANNED_AT_ONCE, IndexStore
 from emdr2_hf.index.vectors import append_vectors
+from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
 from emdr2_hf.modeling.retriever import EMDR2Retriever
+from emdr2_hf.persistence.fingerprint import Fingerprint, passage_encoder
 from emdr2_hf.training.ranks import Ranks
 from emdr2_hf.training.sharding import ShardedSearch
+from emdr2_hf.training.tasks.base import Trainable
 from emdr2_hf.training.workspace import Workspace
 
 
@@ -36,15 +41,17 @@ class _Job:
 
 
 class Refresher:
-    """All processes make the same calls. `kind` holds the options of `build_index`."""
+    """All processes make the same calls. `kind` holds the options of `build_index`. `model` is given each index."""
 
-    def __init__(self, corpus: Corpus, kind: dict[str, Any], workspace: Workspace, ranks: Ranks) -> None:
+    def __init__(
+        self, model: Trainable, corpus: Corpus, kind: dict[str, Any], workspace: Workspace, ranks: Ranks
+    ) -> None:
         self.corpus, self.kind = corpus, kind
-        self.index: PassageIndex | None = None
-        self._workspace, self._ranks = workspace, ranks
+        self.index: IndexStore | None = None
+        self._model, self._workspace, self._ranks = model, workspace, ranks
         self._job: _Job | None = None
 
-    def adopt(self, source: PassageIndex | Path) -> None:
+    def adopt(self, source: IndexStore | Path) -> None:
         """Use an existing index, or the one in a checkpoint."""
 
         def place() -> None:
@@ -52,7 +59,7 @@ class Refresher:
             if isinstance(source, Path):
                 link(source, self._workspace.index)
             else:
-                source._save(self._workspace.index, {PASSAGES_FILE: self._workspace.passages})
+                source.save(self._workspace.index, {PASSAGES_FILE: self._workspace.passages})
 
         self._ranks.gather(None)  # nobody is reading the old one
         self._ranks.on_main(place)
@@ -60,12 +67,14 @@ class Refresher:
 
     def is_stale(self, retriever: EMDR2Retriever) -> bool:
         index = self.index
-        return index is None or self._ranks.on_main(lambda: bool(retriever._differences(index._manifest.encoder)))
+        return index is None or self._ranks.on_main(
+            lambda: bool(Fingerprint(retriever).differences(index.manifest.encoder))
+        )
 
     def start(self, retriever: EMDR2Retriever, progress: bool) -> None:
         """Begin to embed. Until `finish`, the retriever must not change. A killed job's rows are not embedded again."""
         self.cancel()
-        encoder, dtype, cancelled = retriever._passage_encoder(), self.kind["dtype"], threading.Event()
+        encoder, dtype, cancelled = passage_encoder(retriever), self.kind["dtype"], threading.Event()
         name = xxhash.xxh3_64_hexdigest(
             json.dumps([encoder.fingerprint, self.corpus.digest, dtype, self._ranks.count]).encode()
         )
@@ -87,11 +96,11 @@ class Refresher:
         self._job = _Job(encoder, folder, worker.submit(work), cancelled)
         worker.shutdown(wait=False)
 
-    def start_from(self, snapshot: Path, device: torch.device, precision: str) -> None:
+    def start_from(self, snapshot: Path, device: torch.device, precision: str | None) -> None:
         """Begin to embed with a saved retriever, so that training can go on."""
         retriever = EMDR2Retriever.from_pretrained(snapshot)
         retriever.question_encoder = retriever.passage_tower  # the other tower would only take up room
-        self.start(retriever._run_on(device, precision), progress=False)
+        self.start(retriever.run_on(device, precision), progress=False)
 
     def check(self) -> None:
         """Raise the worker's error, if it has had one."""
@@ -131,6 +140,15 @@ class Refresher:
         shutil.rmtree(job.folder)
 
     def _open(self) -> None:
-        self.index = index = PassageIndex._open(self._workspace.index, self.corpus)
-        if self._ranks.count > 1 and index._vectors and not index._manifest.backend:
-            index._search = ShardedSearch(index._vectors.array, self._ranks)
+        self.index = index = IndexStore.open(self._workspace.index, self.corpus)
+        hand_over(self._model, index)
+        if self._ranks.count > 1 and index.vectors and not index.manifest.backend:
+            self.index = copy.copy(index)  # the model's own must work when one process searches alone
+            self.index.search = ShardedSearch(index.vectors.array, self._ranks)
+
+
+def hand_over(model: Trainable, index: IndexStore) -> None:
+    """Let a run's index succeed that of a model, if it is one that has an index."""
+    if isinstance(model, EMDR2ForOpenQA):
+        index.written = dict(model.index.store.written if model.index else {})
+        model.attach_index(PassageIndex(index), accept_mismatch=True)

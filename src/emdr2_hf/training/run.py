@@ -1,96 +1,140 @@
-"""A run from its settings: read the inputs, train, report."""
+"""A run from its inputs: claim the folder, train or resume, report."""
 
 import json
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import fields
 from typing import Any
 
 import xxhash
 from datasets import Dataset
 
+from emdr2_hf._files import current
+from emdr2_hf.configuration import settings_of
 from emdr2_hf.data.tables import as_dataset
-from emdr2_hf.hub.layout import MODEL_MANIFEST
+from emdr2_hf.hub.layout import INDEX_FOLDER, MODEL_MANIFEST
 from emdr2_hf.hub.upload import Repository
 from emdr2_hf.index.corpus import Corpus
-from emdr2_hf.modeling.devices import pick_device
-from emdr2_hf.modeling.fingerprint import weights_digest
+from emdr2_hf.index.store import IndexStore
+from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
+from emdr2_hf.persistence.fingerprint import weights_digest
+from emdr2_hf.persistence.loading import adopt_card
+from emdr2_hf.persistence.saving import upload_model
 from emdr2_hf.training.announce import announce
-from emdr2_hf.training.arguments import TrainingArguments
-from emdr2_hf.training.checkpoints import Checkpoints
-from emdr2_hf.training.guards import explaining_memory_errors
-from emdr2_hf.training.inputs import Inputs, load_inputs
-from emdr2_hf.training.loop import Trainer
+from emdr2_hf.training.callbacks import Callbacks
+from emdr2_hf.training.checkpoints import Checkpoints, load_weights
+from emdr2_hf.training.inputs import Inputs
+from emdr2_hf.training.loop import Loop
+from emdr2_hf.training.optimizer import Groups, only_trained_weights
 from emdr2_hf.training.plan import Plan
-from emdr2_hf.training.ranks import Ranks, asked_precision, start_accelerator
-from emdr2_hf.training.refresh import Refresher
-from emdr2_hf.training.report import Results, setbacks, summary, write_report
+from emdr2_hf.training.ranks import Ranks, asked_precision
+from emdr2_hf.training.refresh import Refresher, hand_over
+from emdr2_hf.training.report import write_report
+from emdr2_hf.training.results import TrainingResults, setbacks, summary
 from emdr2_hf.training.tasks.base import Task
 from emdr2_hf.training.tasks.contrastive import InverseCloze, LabelledPassages
 from emdr2_hf.training.tasks.masked_spans import MaskedSpans
 from emdr2_hf.training.tasks.reading import QuestionAnswering
 from emdr2_hf.training.tasks.tagging import tagged_sentences
-from emdr2_hf.training.tracking import JsonLinesTracker
 from emdr2_hf.training.workspace import Workspace
 
 _SAME_MATHEMATICS = ("low_memory", "fast_path", "precision")
 
 
-def run_training(args: TrainingArguments, settings: dict[str, Any]) -> Results:
-    """Start the run, resume it, or show its results if it has finished. `settings` override the model's config."""
-    args.require_data_and_folder()
-    workspace = Workspace(Path(str(args.output_dir)))
-    for device in args.refresh_devices or ():
-        pick_device(device)
-    ranks = Ranks(start_accelerator(args, [JsonLinesTracker(workspace.log)], workspace.folder / "trackers"))
-    with ranks.failing_together(), workspace.claimed(ranks), explaining_memory_errors():
-        inputs = load_inputs(args, settings, ranks)
-        corpus = workspace.share_corpus(ranks, inputs.corpus) if inputs.has_corpus else None
-        task = _task(inputs, corpus, ranks)
-        ranks.on_main(lambda: workspace.identify(_identity(inputs, corpus, task)))
-        name = args.hub_model_id or workspace.folder.resolve().name
-        if args.push_to_hub:  # what would stop the upload shows now, not after the training
-            name = ranks.on_main(lambda: Repository.writable(name, args.hub_private or None).name)
-        if finished := ranks.on_main(workspace.results):
-            ranks.print("This run has finished already.")
-            results = Results.from_dict(finished)
-        else:
-            results = _train(inputs, corpus, task, workspace, name)
-        ranks.print(f"\n{summary(results, args.metric)}\n\nSaved to {workspace.folder}")
+class Run:
+    """Made by all the processes, in a workspace that they have claimed."""
+
+    def __init__(self, inputs: Inputs, workspace: Workspace, ranks: Ranks, callbacks: Callbacks) -> None:
+        self._inputs, self._args, self._model = inputs, inputs.args, inputs.model
+        self._workspace, self._ranks, self._callbacks = workspace, ranks, callbacks
+        self._corpus = workspace.share_corpus(ranks, inputs.corpus) if inputs.has_corpus else None
+        self._task = _task(inputs, self._corpus, ranks)
+
+    def complete(self) -> TrainingResults:
+        """Start the run, resume it, or take up its results if it has finished. The model ends as the one saved."""
+        args, model, ranks, folder = self._args, self._model, self._ranks, self._workspace.folder
+        # Small updates vanish in 16-bit weights.
+        ranks.share_weights(model.float().run_on(ranks.accelerator.device, asked_precision(args)).eval())
+        with self._remembering_the_start() as start, only_trained_weights(model, args) as trained:
+            ranks.on_main(lambda: self._workspace.identify(self._identity(start, trained)))
+            name = args.hub_model_id or folder.resolve().name
+            if args.push_to_hub:  # what would stop the upload shows now, not after the training
+                name = ranks.on_main(lambda: Repository.writable(name, args.hub_private or None).name)
+            if finished := ranks.on_main(self._workspace.results):
+                ranks.log("This run has finished already.")
+                results = TrainingResults(**{field.name: finished[field.name] for field in fields(TrainingResults)})
+                load_weights(model, folder)
+            else:
+                results = self._train(trained, name)
+        if has_index := current(folder, MODEL_MANIFEST).exists():
+            hand_over(model, IndexStore.open(current(folder, INDEX_FOLDER)))
+        adopt_card(model, current(folder))
+        model.name_or_path = str(folder)
+        ranks.log(f"\n{summary(results, args.metric)}\n\nSaved to {folder}")
         for setback in setbacks(results, args.metric):
             ranks.warn(setback)
         if args.push_to_hub:
-            ranks.on_main(lambda: _push(type(inputs.model), workspace.folder, name, args))
-    for tracker in ranks.accelerator.trackers:
-        tracker.finish()
-    return results
+            ranks.on_main(lambda: self._push(name, has_index))
+        if not finished:
+            self._callbacks.send("on_train_end")
+        ranks.gather(None)  # nobody reads the folder any more
+        return results
 
+    def _train(self, trained: Groups, name: str) -> TrainingResults:
+        args, model, ranks, inputs, corpus = self._args, self._model, self._ranks, self._inputs, self._corpus
+        scored = {key: rows for key, rows in inputs.questions.items() if key != "train"}
+        checkpoints, refresher = Checkpoints(self._workspace), None
+        if corpus is not None and (isinstance(model, EMDR2ForOpenQA) or scored):
+            refresher = Refresher(model, corpus, inputs.index_kind, self._workspace, ranks)
+            if inputs.index and inputs.index.manifest.kind == refresher.kind and not ranks.on_main(checkpoints.find):
+                refresher.adopt(inputs.index)
+        plan = Plan.make(args, len(self._task.examples), len(corpus or ()), model.config.top_k if args.reads else 0)
+        loop = Loop(self._task, trained, plan, scored, refresher, self._workspace, self._callbacks)
+        ranks.on_main(lambda: announce(inputs, corpus, self._task, plan))
+        settings = (settings_of(model.config) | args.values()).items()
+        ranks.accelerator.init_trackers("emdr2", {k: v for k, v in settings if isinstance(v, int | float | str)})
+        results = loop.train()
 
-def _train(inputs: Inputs, corpus: Corpus | None, task: Task, workspace: Workspace, name: str) -> Results:
-    args, ranks, model = inputs.args, task.ranks, inputs.model
-    model._run_on(ranks.accelerator.device, asked_precision(args))
-    scored = {key: rows for key, rows in inputs.questions.items() if key != "train"}
-    refresher = None
-    if corpus is not None and (args.reads or scored):
-        refresher = Refresher(corpus, inputs.index_kind, workspace, ranks)
-        usable = inputs.index and inputs.index._manifest.kind == refresher.kind
-        if inputs.index and usable and not ranks.on_main(Checkpoints(workspace).find):
-            refresher.adopt(inputs.index)
-    plan = Plan.make(args, len(task.examples), len(corpus or ()), model.config.top_k if args.reads else 0)
-    trainer = Trainer(task, plan, scored, refresher, workspace)
-    ranks.on_main(lambda: announce(inputs, corpus, task, plan))
-    logged = {
-        key: value for key, value in (_settings(model) | vars(args)).items() if isinstance(value, int | float | str)
-    }
-    ranks.accelerator.init_trackers("emdr2", config=logged)
-    results = trainer.train()
+        def publish() -> None:
+            folder = checkpoints.write_model(model)
+            write_report(folder, name, results, model, args, ranks.count)
+            checkpoints.publish(folder)
 
-    def publish() -> None:
-        checkpoints = Checkpoints(workspace)
-        folder = checkpoints.write_model(model)
-        write_report(folder, name, results, model, args, ranks.count)
-        checkpoints.publish(folder)
+        ranks.on_main(publish)
+        return results
 
-    ranks.on_main(publish)
-    return results
+    @contextmanager
+    def _remembering_the_start(self) -> Iterator[dict[str, Any]]:
+        """Yield what a run records of its model. One that this run has changed still counts as the one it was."""
+        model, folder = self._model, self._workspace.folder.resolve()
+        digest, settings = weights_digest(model), settings_of(model.config)
+        adapted = any(value for name, value in settings.items() if name.endswith("lora_rank"))
+        # Runs in model format 1 recorded a digest of adapters that began with noise, which no model matches now.
+        start = {"starting weights" + " and adapters" * adapted: digest, "shared_towers": settings["shared_towers"]}
+        start = model.history.runs.get((folder, digest), start)
+        try:
+            yield {name: value for name, value in settings.items() if name not in _SAME_MATHEMATICS} | start
+        finally:
+            with suppress(RuntimeError):  # a device that has failed must not hide its error
+                model.history.runs[folder, weights_digest(model)] = start
+
+    def _identity(self, start: dict[str, Any], trained: Groups) -> dict[str, Any]:
+        return {
+            **self._args.values(fixed_only=True),
+            **start,
+            **dict.fromkeys(("eval questions", "test questions")),
+            **{f"{name} questions": _digest(rows) for name, rows in self._inputs.questions.items()},
+            "number of examples": len(self._task.examples),
+            "number of trained weights": sum(weight.numel() for group in trained.values() for weight in group),
+            "passages": self._corpus.digest if self._corpus else None,
+        }
+
+    def _push(self, name: str, has_index: bool) -> None:
+        repository, with_index = Repository(name, private=self._args.hub_private or None), self._args.with_index
+        url = upload_model(self._model, repository, self._workspace.folder, with_index and has_index)
+        self._ranks.log(f"Uploaded to {url}")
+        if has_index and not with_index:
+            self._ranks.log("The passages and their index were not uploaded; --with-index uploads them.")
 
 
 def _task(inputs: Inputs, corpus: Corpus | None, ranks: Ranks) -> Task:
@@ -105,38 +149,9 @@ def _task(inputs: Inputs, corpus: Corpus | None, ranks: Ranks) -> Task:
     return MaskedSpans(inputs.model, tagged_sentences(corpus, args, ranks), args, ranks)
 
 
-def _settings(model: Any) -> dict[str, Any]:
-    return {name: getattr(model.config, name) for name in model.config.settings}
-
-
-def _identity(inputs: Inputs, corpus: Corpus | None, task: Task) -> dict[str, Any]:
-    settings = {name: value for name, value in _settings(inputs.model).items() if name not in _SAME_MATHEMATICS}
-    adapted = any(value for name, value in settings.items() if name.endswith("lora_rank"))
-    content = {f"{name} questions": _digest(rows) for name, rows in inputs.questions.items()}
-    return {
-        **inputs.args.binding(),
-        **settings,
-        **dict.fromkeys(("eval questions", "test questions")),
-        **content,
-        "number of examples": len(task.examples),
-        "passages": corpus.digest if corpus else None,
-        # Runs in model format 1 recorded a digest of adapters that began with noise, which no model matches now.
-        "starting weights" + " and adapters" * adapted: weights_digest(inputs.model),
-    }
-
-
 def _digest(rows: Dataset) -> str:
     digest = xxhash.xxh3_128()
     for row in rows:
         texts = [passage["text"] for passage in row.get("ctxs") or row.get("passages") or ()]
         digest.update(json.dumps([row["question"], row.get("answers"), row.get("target"), texts]).encode())
     return digest.hexdigest()
-
-
-def _push(kind: Any, folder: Path, name: str, args: TrainingArguments) -> None:
-    model = kind.from_pretrained(folder, **({"index": False} if args.reads else {}))
-    has_index = (folder / MODEL_MANIFEST).exists()
-    repository = Repository(name, private=args.hub_private or None)
-    print(f"Uploaded to {model._upload(repository, folder, with_index=args.with_index and has_index)}")
-    if has_index and not args.with_index:
-        print("The passages and their index were not uploaded; --with-index uploads them.")

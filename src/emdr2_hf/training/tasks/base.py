@@ -1,18 +1,25 @@
 """The interface between a task and the loop."""
 
 from abc import ABC, abstractmethod
-from typing import Any
 
 import numpy as np
 from datasets import Dataset
 
-from emdr2_hf.modeling.retrieval import Retrieval
-from emdr2_hf.training.arguments import TrainingArguments
+from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
+from emdr2_hf.modeling.retriever import EMDR2Retriever
+from emdr2_hf.retrieval.search import Retrieval
+from emdr2_hf.training.arguments import RunArguments
 from emdr2_hf.training.ranks import Ranks
+
+Trainable = EMDR2ForOpenQA | EMDR2Retriever
+
+
+def retriever_in(model: Trainable) -> EMDR2Retriever:
+    return model.retriever if isinstance(model, EMDR2ForOpenQA) else model
 
 
 class Task(ABC):
-    def __init__(self, model: Any, examples: Dataset, args: TrainingArguments, ranks: Ranks) -> None:
+    def __init__(self, model: Trainable, examples: Dataset, args: RunArguments, ranks: Ranks) -> None:
         self.model, self.examples, self.args, self.ranks = model, examples, args, ranks
 
     @abstractmethod

@@ -1,4 +1,7 @@
-"""Tasks for the retriever alone: each question must pick its own passage from those of the global batch."""
+"""Tasks for the retriever alone: each question must pick its own passage from those of the global batch.
+
+Only the vectors compete. A hybrid retriever's BM25 term and its weights stay as they are.
+"""
 
 import math
 from abc import abstractmethod
@@ -15,14 +18,14 @@ from emdr2_hf._words import counted
 from emdr2_hf.data.cells import required_text
 from emdr2_hf.data.limits import QUESTION_CHARACTERS, require_question_length
 from emdr2_hf.data.questions import clean_contexts
-from emdr2_hf.data.records import read_records
+from emdr2_hf.data.records import Source, describe, read_records
 from emdr2_hf.data.splitting import sentence_spans
 from emdr2_hf.data.tables import build_dataset
 from emdr2_hf.errors import InputError
-from emdr2_hf.modeling.retrieval import Retrieval
 from emdr2_hf.outputs import Passage
+from emdr2_hf.retrieval.search import Retrieval
 from emdr2_hf.training.ranks import Ranks
-from emdr2_hf.training.tasks.base import Task
+from emdr2_hf.training.tasks.base import Task, retriever_in
 
 
 class Contrastive(Task):
@@ -31,7 +34,7 @@ class Contrastive(Task):
         """A question, and its own passage followed by any hard negatives."""
 
     def backward(self, rows: list[int], random: np.random.Generator, retrieval: Retrieval | None) -> dict[str, float]:
-        retriever, ranks = self.model, self.ranks
+        retriever, ranks = retriever_in(self.model), self.ranks
         questions, groups = zip(*(self.example(self.examples[row], random) for row in rows), strict=True)
         share, vectors = ranks.share(len(rows)), []
         if own := list(groups[share]):
@@ -82,13 +85,13 @@ class LabelledPassages(Contrastive):
         return record["question"], [Passage(id=p["id"], title=p["title"], text=p["text"]) for p in (positive, *chosen)]
 
 
-def load_labelled(path: str, ranks: Ranks) -> Dataset:
+def load_labelled(source: Source, ranks: Ranks) -> Dataset:
     """DPR's training JSON, as a `question` and `passages`: the positive, then the hard negatives."""
     skipped = 0
 
     def rows() -> Iterator[dict[str, Any]]:
         nonlocal skipped
-        for place, record in read_records(path):
+        for place, record in read_records(source):
             if "positive_ctxs" not in record:
                 raise InputError(f"{place}: no 'positive_ctxs'. DPR training needs DPR's training JSON.")
             positives, negatives = (
@@ -100,9 +103,8 @@ def load_labelled(path: str, ranks: Ranks) -> Dataset:
                 require_question_length(f"{place}: the question", question)
                 yield {"question": question, "passages": [positives[0], *negatives]}
 
-    dataset = build_dataset(path, rows())
+    dataset = build_dataset(describe(source), rows())
     if skipped:
-        ranks.warn(
-            f"{path}: skipped {counted(skipped, 'question that has', 'questions that have')} no positive passage."
-        )
+        share = counted(skipped, "question that has", "questions that have")
+        ranks.warn(f"{describe(source)}: skipped {share} no positive passage.")
     return dataset

@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 
 from emdr2_hf.data.limits import QUESTION_CHARACTERS
-from emdr2_hf.modeling.processing import Marked, TextEncoder
-from emdr2_hf.modeling.reader_inputs import no_room, question_lengths
-from emdr2_hf.training.tasks.reading import Example, QuestionAnswering
+from emdr2_hf.processing.tokens import TextEncoder, WithSpecialTokens
+from emdr2_hf.training.tasks.reading import Question, QuestionAnswering
 
 
 class MaskedSpans(QuestionAnswering):
@@ -15,12 +14,12 @@ class MaskedSpans(QuestionAnswering):
 
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
-        reader, retriever = self.model.reader.tokenizer, self.model.retriever.question_tokenizer
+        reader, retriever = self.model.reader.processor.text.tokenizer, self.model.retriever.question_tokenizer
         vocabulary = reader.get_vocab()
         self._sentinels = [token for n in range(100) if (token := f"<extra_id_{n}>") in vocabulary]
         self._reader_mask, self._retriever_mask = (tokenizer.mask_token or "_" for tokenizer in (reader, retriever))
 
-    def example(self, record: dict[str, Any], random: np.random.Generator) -> Example:
+    def example(self, record: dict[str, Any], random: np.random.Generator) -> Question:
         sentence = record["sentence"]
         spans = choose_spans(sentence, record["spans"], self.args.mask_share, random)[: len(self._sentinels) or None]
         margin = len(sentence)
@@ -33,27 +32,25 @@ class MaskedSpans(QuestionAnswering):
             )
         return example
 
-    def _masked(self, sentence: str, spans: list[list[int]], row: int) -> Example:
-        reader, retriever = self.model.reader._text, self.model.retriever._question_text
+    def _masked(self, sentence: str, spans: list[list[int]], row: int) -> Question:
+        reader, retriever = self.model.reader.processor.text, self.model.retriever.processor.questions
         hidden = [reader.literal(sentence[start:end]) for start, end in spans]
         if self._sentinels:
             marks = self._sentinels[: len(spans)]
             answer = " ".join(f"{mark} {text}" for mark, text in zip(marks, hidden, strict=True))
         else:
             marks, answer = [self._reader_mask] * len(spans), "; ".join(hidden)
-        return Example(
+        return Question(
             question=_with_marks(reader, sentence, spans, marks),
             query=_with_marks(retriever, sentence, spans, [self._retriever_mask] * len(spans)),
-            answer=Marked(answer[:QUESTION_CHARACTERS].strip()),
+            answer=WithSpecialTokens(answer[:QUESTION_CHARACTERS].strip()),
             excluded=row,
         )
 
-    def _fits(self, example: Example) -> bool:
-        reader = self.model.reader
-        (length,) = question_lengths(reader._text, reader.config, [example.question])
-        return max(len(example.question), len(example.query)) <= QUESTION_CHARACTERS and not no_room(
-            reader.config, length
-        )
+    def _fits(self, example: Question) -> bool:
+        reader = self.model.reader.processor
+        (length,) = reader.question_lengths([example.question])
+        return max(len(example.question), len(example.query)) <= QUESTION_CHARACTERS and not reader.no_room(length)
 
 
 def choose_spans(sentence: str, spans: list[list[int]], share: float, random: np.random.Generator) -> list[list[int]]:
@@ -63,7 +60,7 @@ def choose_spans(sentence: str, spans: list[list[int]], share: float, random: np
     return sorted(shuffled[: 1 + int((words < share * words[-1]).sum())])
 
 
-def _with_marks(encoder: TextEncoder, sentence: str, spans: list[list[int]], marks: list[str]) -> Marked:
+def _with_marks(encoder: TextEncoder, sentence: str, spans: list[list[int]], marks: list[str]) -> WithSpecialTokens:
     edges = [0, *(edge for span in spans for edge in span), len(sentence)]
     kept = (encoder.literal(sentence[start:end]) for start, end in zip(edges[::2], edges[1::2], strict=True))
-    return Marked("".join(text + mark for text, mark in zip(kept, [*marks, ""], strict=True)).strip())
+    return WithSpecialTokens("".join(text + mark for text, mark in zip(kept, [*marks, ""], strict=True)).strip())

@@ -23,7 +23,7 @@ from emdr2_hf.data.splitting import sentence_spans
 from emdr2_hf.data.tables import as_dataset, build_dataset, read_table, write_tables
 from emdr2_hf.errors import InputError
 from emdr2_hf.index.corpus import Corpus
-from emdr2_hf.training.arguments import TrainingArguments
+from emdr2_hf.training.arguments import RunArguments
 from emdr2_hf.training.ranks import Ranks
 
 _SCHEMA = pa.schema({"row": pa.int64(), "sentence": pa.string(), "spans": pa.list_(pa.list_(pa.int64()))})
@@ -31,14 +31,14 @@ _FILE_ROWS, _TAGGED_AT_ONCE = 4096, 128  # passages
 _SENTENCE_WORDS = range(4, 81)  # a shorter sentence gives no clue, and a longer one leaves a passage no room
 
 
-def tagged_sentences(corpus: Corpus, args: TrainingArguments, ranks: Ranks) -> Dataset:
+def tagged_sentences(corpus: Corpus, args: RunArguments, ranks: Ranks) -> Dataset:
     table = _from_file(args.tagged, corpus) if args.tagged else _from_tagger(corpus, args, ranks)
     if not len(table):
         raise InputError("No sentence of the passages has a span to mask. Try another --tagger.")
     return as_dataset(table)
 
 
-def _from_tagger(corpus: Corpus, args: TrainingArguments, ranks: Ranks) -> pa.Table:
+def _from_tagger(corpus: Corpus, args: RunArguments, ranks: Ranks) -> pa.Table:
     make_tagger = span_taggers.get(args.tagger)
     tagger = functools.cache(lambda: make_tagger(args.tagger_model, ranks.accelerator.device))
     wanted = args.tag_passages or (args.max_steps * args.batch_size if args.max_steps else len(corpus))

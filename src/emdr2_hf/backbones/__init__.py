@@ -1,0 +1,1 @@
+"""Starting from other projects' encoders and seq2seq models."""

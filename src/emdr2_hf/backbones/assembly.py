@@ -1,0 +1,96 @@
+"""What `from_backbones` does: a part's config worked out from its backbones, and the part built around them."""
+
+import copy
+import math
+import os
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from emdr2_hf._files import StrPath
+from emdr2_hf.backbones.loading import encoder_class, is_saved_model, load_encoder, load_seq2seq
+from emdr2_hf.backbones.options import encoder_options, origins, sort_keywords
+from emdr2_hf.backbones.projection import add_projection, load_projection
+from emdr2_hf.backbones.sentence_models import SentenceModel, read_sentence_model
+from emdr2_hf.configuration import EMDR2FiDReaderConfig, EMDR2RetrieverConfig, position_limit
+from emdr2_hf.devices import warn_of_fp16
+from emdr2_hf.errors import InputError
+from emdr2_hf.processing.tokens import TextEncoder
+
+Part = TypeVar("Part", bound=PreTrainedModel)
+
+
+def assemble_retriever(kind: type[Part], source: StrPath | Sequence[StrPath], keywords: dict[str, Any]) -> Part:
+    settings, options = sort_keywords(keywords, EMDR2RetrieverConfig.settings)
+    names = [os.fspath(name) for name in ([source] if isinstance(source, str | os.PathLike) else source)]
+    if len(names) not in (1, 2) or (len(names) == 2 and settings.get("shared_towers")):
+        raise InputError("Name one encoder, or a question encoder and a passage encoder that are not shared.")
+    backbones = list(zip(names, encoder_options(options, len(names)), strict=True))
+    if len(names) == 1 and is_saved_model(names[0], **backbones[0][1]):
+        return kind.from_pretrained(names[0], **({"dtype": "float32"} | backbones[0][1]), **settings)
+    # The weights are cast after loading, so that an index of the same encoder in fp32 is known to fit.
+    dtype = None if options.get("dtype") == "auto" else options.get("dtype")
+    loaded = [_load_tower(name, own | {"dtype": "float32"} if dtype else own) for name, own in backbones]
+    towers, encoders, extras = map(list, zip(*loaded, strict=True))
+    if towers[0].config.hidden_size != towers[-1].config.hidden_size or extras[0].projections != extras[-1].projections:
+        raise InputError(f"{' and '.join(names)} give vectors of different widths, or differ in their Dense modules.")
+    settings = _retriever_settings(towers, extras[-1], settings)
+    if not settings["shared_towers"] and len(towers) == 1:
+        towers.append(copy.deepcopy(towers[0]))
+    config = EMDR2RetrieverConfig(
+        question_encoder=towers[0].config,
+        passage_encoder=towers[1].config if len(towers) == 2 else None,
+        projections=extras[0].projections or None,
+        **origins(backbones),
+        **settings,
+    )
+    model = kind(config, _towers=towers)
+    for tower, extra in zip(towers, (extras[0], extras[-1]), strict=False):
+        load_projection(tower, extra.weights)  # only now, since post_init draws new ones
+    model.processor.encoders = {"question_tokenizer": encoders[0], "passage_tokenizer": encoders[-1]}
+    if dtype:
+        model.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype)
+    warn_of_fp16(model.dtype)
+    return model.eval()
+
+
+def assemble_reader(kind: type[Part], source: StrPath, keywords: dict[str, Any]) -> Part:
+    name, (settings, options) = os.fspath(source), sort_keywords(keywords, EMDR2FiDReaderConfig.settings)
+    if is_saved_model(name, **options):
+        return kind.from_pretrained(source, **({"dtype": "float32"} | options), **settings)
+    seq2seq, tokenizer = load_seq2seq(name, **options)
+    config = EMDR2FiDReaderConfig(
+        seq2seq=seq2seq.config,
+        untied_head=seq2seq.get_output_embeddings().weight is not seq2seq.get_input_embeddings().weight,
+        **origins([(name, options)]),
+        **({"reader_max_length": min(512, position_limit(seq2seq.config))} | settings),
+    )
+    model = kind(config, _seq2seq=seq2seq)
+    model.processor.encoders = {"reader_tokenizer": TextEncoder(tokenizer)}
+    warn_of_fp16(model.dtype)
+    return model.eval()
+
+
+def new_tower(config: PreTrainedConfig, projections: list[dict[str, Any]] | None) -> PreTrainedModel:
+    auto, arguments = encoder_class(config)
+    tower = auto.from_config(config, trust_remote_code=False, **arguments)
+    add_projection(tower, projections)
+    return tower
+
+
+def _load_tower(name: str, options: dict[str, Any]) -> tuple[PreTrainedModel, TextEncoder, SentenceModel]:
+    tower, tokenizer = load_encoder(name, **options)
+    sentence_model = read_sentence_model(name, tokenizer, options)
+    add_projection(tower, sentence_model.projections)
+    return tower, TextEncoder(tokenizer), sentence_model
+
+
+def _retriever_settings(towers: list[PreTrainedModel], extra: SentenceModel, given: dict[str, Any]) -> dict[str, Any]:
+    """The caller's settings, over those that the encoders were trained with."""
+    own = {"shared_towers": False, "retriever_max_length": 256} | extra.settings
+    own["retriever_max_length"] = min(own["retriever_max_length"], *(position_limit(t.config) for t in towers))
+    own["shared_towers"] &= len(towers) == 1
+    width = extra.projections[-1]["width"] if extra.projections else towers[0].config.hidden_size
+    return {"retriever_temperature": 0.05 if (own | given).get("normalize") else math.sqrt(width)} | own | given

@@ -1,0 +1,124 @@
+"""Loading encoders and seq2seq models from the Hub or from disk, with the settings that they were trained with."""
+
+import inspect
+from typing import Any
+
+import transformers
+from torch import nn
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForSeq2SeqLM,
+    AutoModelForTextEncoding,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+
+from emdr2_hf._words import counted
+from emdr2_hf.errors import InputError
+from emdr2_hf.hub.folders import hub_options, require_folder_or_repository
+from emdr2_hf.hub.vetting import drop_code_references
+from emdr2_hf.internals import forget_tie, keep_renamed_weights
+
+Loaded = tuple[PreTrainedModel, PreTrainedTokenizerBase]
+_TOKENS = ("decoder_start_token_id", "bos_token_id", "eos_token_id", "pad_token_id", "forced_bos_token_id")
+# FiD wraps T5's encoder, and each of the encoder's blocks, in a module of its own.
+_FID_KEYS = {r"^encoder\.encoder\.": "encoder.", r"\.module\.layer\.": ".layer."}
+
+
+def encoder_class(config: PreTrainedConfig) -> tuple[Any, dict[str, Any]]:
+    """The class that gives a config's token states, and its arguments. BERT's pooler is left out: nothing uses it."""
+    mapping = transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
+    auto = AutoModelForTextEncoding if type(config) in mapping else AutoModel
+    model_class = (mapping if auto is AutoModelForTextEncoding else transformers.MODEL_MAPPING)[type(config)]
+    has_pooler = "add_pooling_layer" in inspect.signature(model_class).parameters
+    return auto, {"add_pooling_layer": False} if has_pooler else {}
+
+
+def load_encoder(name: str, **options: Any) -> Loaded:
+    config = _load_config(name, options)
+    if config.model_type == "dpr":
+        if config.projection_dim:
+            raise InputError(f"{name} projects its vectors (projection_dim), which is not supported.")
+        bert = transformers.BertConfig(
+            **{k: v for k, v in config.to_dict().items() if k not in ("model_type", "architectures")}
+        )
+        renames = {r"^(ctx|question)_encoder\.bert_model\.": ""}
+        config, options = bert, options | {"key_mapping": renames}
+    auto, arguments = encoder_class(config)
+    model = _load_weights(auto, name, config=config, **arguments, **options)
+    if model.config.is_encoder_decoder:
+        raise InputError(f"{name} is an encoder-decoder model. The retriever needs an encoder, such as BERT.")
+    return model, _load_tokenizer(name, options)
+
+
+def load_seq2seq(name: str, **options: Any) -> Loaded:
+    config = _load_config(name, options)
+    if type(config) not in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
+        raise InputError(
+            f"{name} is a {config.model_type} model. The reader must be a seq2seq model, such as T5 or BART."
+        )
+    renames = {"key_mapping": _FID_KEYS} if config.model_type == "t5" else {}
+    model = _load_weights(AutoModelForSeq2SeqLM, name, config=config, **renames, **options)
+    # Its special tokens alone: the beams and minimum lengths of a summariser do not suit short answers.
+    model.generation_config = GenerationConfig(**{key: getattr(model.generation_config, key, None) for key in _TOKENS})
+    return model, _load_tokenizer(name, options)
+
+
+def untie_head(model: PreTrainedModel) -> None:
+    """Give the output layer a weight of its own, for good."""
+    head = model.get_output_embeddings()
+    forget_tie(model, next(f"{name}.weight" for name, module in model.named_modules() if module is head))
+    if head.weight is model.get_input_embeddings().weight:
+        head.weight = nn.Parameter(head.weight.detach().clone())
+
+
+def is_saved_model(name: str, **options: Any) -> bool:
+    """Whether this package saved the model."""
+    return str(_load_config(name, options).model_type).startswith("emdr2")
+
+
+def _file_options(options: dict[str, Any]) -> dict[str, Any]:
+    return hub_options(options) | {"subfolder": options.get("subfolder", ""), "trust_remote_code": False}
+
+
+def _load_config(name: str, options: dict[str, Any]) -> PreTrainedConfig:
+    require_folder_or_repository(name)
+    try:
+        config = AutoConfig.from_pretrained(name, **_file_options(options))
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot load the model {name}: {error}") from error
+    drop_code_references(vars(config))
+    return config
+
+
+def _load_tokenizer(name: str, options: dict[str, Any]) -> PreTrainedTokenizerBase:
+    tokenizer = AutoTokenizer.from_pretrained(name, truncation_side="right", **_file_options(options))
+    drop_code_references(tokenizer.init_kwargs)
+    # Without its files a tokenizer still loads, and maps every word to the unknown token.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise InputError(
+            f"{name} has no tokenizer files. Add those of the model that it was trained from: "
+            f"AutoTokenizer.from_pretrained(...).save_pretrained({name!r})."
+        )
+    return tokenizer
+
+
+def _load_weights(auto: Any, name: str, **options: Any) -> PreTrainedModel:
+    # transformers would report the unused heads, and advise on Flan-T5's untied one. Missing weights matter.
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity(max(verbosity, transformers.logging.ERROR))
+    try:
+        model, report = auto.from_pretrained(name, output_loading_info=True, **({"dtype": "float32"} | options))
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(
+            f"{name} lacks {counted(len(missing), 'weight')} of a {type(model).__name__}, such as {missing[0]}."
+        )
+    keep_renamed_weights(model)
+    model.config.name_or_path = ""  # it would be saved, and a local path is nobody else's business
+    return model

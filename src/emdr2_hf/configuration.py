@@ -1,0 +1,173 @@
+"""The three configs. Each setting lives in the part that uses it, and `EMDR2Config` forwards to the parts."""
+
+import copy
+import difflib
+import importlib
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from transformers import AutoConfig, PreTrainedConfig
+
+from emdr2_hf._files import require_format
+from emdr2_hf.components.decoders import decoders
+from emdr2_hf.components.poolers import poolers
+from emdr2_hf.errors import InputError, warn
+from emdr2_hf.index.lexical import require_language
+from emdr2_hf.settings import RULES, OpenQASettings, ReaderSettings, RetrieverSettings, setting_fields
+
+FORMAT_VERSION = 2
+AUTO_OVERRIDES = "_overrides"  # in a config that AutoConfig has just read, the settings that its caller gave
+
+
+class _Config(PreTrainedConfig):
+    settings: ClassVar[tuple[str, ...]] = ()  # the keywords that from_backbones takes
+    _default_backbones: ClassVar[dict[str, str]] = {}  # model types; a backbone without one may be None
+
+    format_version: int = FORMAT_VERSION
+    content_digest: str | None = None  # of the weights, the index and the generation settings that it was saved with
+    weights_variant: str | None = None
+
+    if TYPE_CHECKING:  # transformers writes it, from the fields
+
+        def __init__(self, **kwargs: Any) -> None: ...
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        importlib.import_module("emdr2_hf.modeling.open_qa")  # AutoModel is about to ask for this config's model
+        require_format("This model", self.format_version, FORMAT_VERSION)
+        self.format_version = FORMAT_VERSION  # what version 1 lacks has its default
+        for key in set(kwargs) - set(self.settings):
+            if close := difflib.get_close_matches(key, self.settings, n=1, cutoff=0.85):
+                warn(f"{key!r} is no setting, and has no effect. Did you mean {close[0]!r}?")
+        # A parent resets the attention implementation of its sub-configs, which makes a model that already uses
+        # one of them ignore its padding mask. So the parent is shown copies.
+        live = {key: sub for key in self.sub_configs if isinstance(sub := getattr(self, key), PreTrainedConfig)}
+        for key in self.sub_configs:
+            setattr(self, key, copy.deepcopy(live[key]) if key in live else self._sub_config(key))
+        forwarded = {key: kwargs.pop(key) for key in self.settings if key in kwargs}
+        super().__post_init__(**kwargs)
+        for key, value in ({} if "attn_implementation" in kwargs else live).items():
+            setattr(self, key, value)
+        for key, value in forwarded.items():
+            setattr(self, key, value)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.settings:
+            RULES[name](name, value)
+        super().__setattr__(name, value)
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        overrides = {key: kwargs[key] for key in cls.settings if key in kwargs}
+        result = super().from_dict(config_dict, **kwargs)
+        if "name_or_path" in kwargs:  # which AutoConfig adds
+            setattr(result[0] if isinstance(result, tuple) else result, AUTO_OVERRIDES, overrides)
+        return result
+
+    def to_dict(self) -> dict[str, Any]:
+        return {key: value for key, value in super().to_dict().items() if key != AUTO_OVERRIDES}
+
+    def _sub_config(self, key: str) -> PreTrainedConfig | None:
+        """A part's config from its saved values, or its default."""
+        kind, values = self.sub_configs[key], copy.deepcopy(getattr(self, key) or {})
+        if kind is not AutoConfig:
+            return kind(**values)
+        model_type = values.pop("model_type", self._default_backbones.get(key))
+        return model_type and AutoConfig.for_model(model_type, **values)
+
+
+class EMDR2RetrieverConfig(_Config, RetrieverSettings):
+    """Settings of `EMDR2Retriever`. docs/reference.md describes each."""
+
+    model_type = "emdr2_retriever"
+    base_config_key = "retriever"
+    sub_configs: ClassVar[dict[str, Any]] = {"question_encoder": AutoConfig, "passage_encoder": AutoConfig}
+    _default_backbones: ClassVar[dict[str, str]] = {"question_encoder": "bert"}
+    settings = tuple(setting_fields(RetrieverSettings))
+
+    question_encoder: Any = None
+    passage_encoder: Any = None  # None while the towers are shared
+    projections: list[dict[str, Any]] | None = None  # Dense layers after the pooling: width, bias and activation
+    base_models: list[str] | None = None
+    base_places: list[dict[str, str]] | None = None  # the revision and the subfolder of each
+    passage_tower_digest: str | None = None  # of the weights as saved, for a model that is cast while loading
+
+
+class EMDR2FiDReaderConfig(_Config, ReaderSettings):
+    """Settings of `EMDR2FiDReader`. docs/reference.md describes each."""
+
+    model_type = "emdr2_fid_reader"
+    base_config_key = "reader"
+    sub_configs: ClassVar[dict[str, Any]] = {"seq2seq": AutoConfig}
+    _default_backbones: ClassVar[dict[str, str]] = {"seq2seq": "t5"}
+    settings = tuple(setting_fields(ReaderSettings))
+
+    seq2seq: Any = None
+    base_models: list[str] | None = None
+    base_places: list[dict[str, str]] | None = None
+    untied_head: bool = False  # T5's own config always claims a tied head, even for Flan-T5 and mT5
+
+
+class EMDR2Config(_Config, OpenQASettings):
+    """Settings of `EMDR2ForOpenQA`. The retriever's and the reader's can be read and set here too."""
+
+    model_type = "emdr2"
+    sub_configs: ClassVar[dict[str, Any]] = {"retriever": EMDR2RetrieverConfig, "reader": EMDR2FiDReaderConfig}
+    settings = tuple(setting_fields())
+
+    retriever: Any = None
+    reader: Any = None
+
+
+def _forward_to_parts(name: str, parts: list[str]) -> property:
+    def write(config: EMDR2Config, value: Any) -> None:
+        for part in parts:
+            setattr(getattr(config, part), name, value)
+
+    return property(lambda config: getattr(getattr(config, parts[0]), name), write)
+
+
+for _name in EMDR2Config.settings:
+    if _parts := [key for key, part in EMDR2Config.sub_configs.items() if _name in part.settings]:
+        setattr(EMDR2Config, _name, _forward_to_parts(_name, _parts))
+
+
+for _config in (EMDR2RetrieverConfig, EMDR2FiDReaderConfig, EMDR2Config):
+    AutoConfig.register(_config.model_type, _config, exist_ok=True)
+
+
+def settings_of(config: _Config) -> dict[str, Any]:
+    return {name: getattr(config, name) for name in config.settings}
+
+
+def vector_width(config: EMDR2RetrieverConfig) -> int:
+    return int(config.projections[-1]["width"] if config.projections else config.question_encoder.hidden_size)
+
+
+def require_consistent(config: EMDR2RetrieverConfig | EMDR2FiDReaderConfig) -> None:
+    """Raise InputError for a part's settings that do not fit together, or that name a plug-in which is not there."""
+    if isinstance(config, EMDR2FiDReaderConfig):
+        decoders.get(config.decoding)
+        _require_length("reader_max_length", config.reader_max_length, config.seq2seq)
+        return
+    if config.shared_towers != (config.passage_encoder is None):
+        raise InputError("shared_towers is chosen in from_backbones. Later, call retriever.separate_towers().")
+    poolers.get(config.pooling)
+    for encoder in filter(None, (config.question_encoder, config.passage_encoder)):
+        _require_length("retriever_max_length", config.retriever_max_length, encoder)
+    if config.lexical is not None:
+        require_language(config.lexical_language)
+
+
+def position_limit(backbone: PreTrainedConfig) -> int:
+    """The most tokens that a backbone can read."""
+    positions = getattr(backbone, "max_position_embeddings", None)
+    if not positions or positions < 0:
+        return 2**31
+    # RoBERTa and its relatives count positions from 2.
+    return (
+        positions - 2 if any(name in backbone.model_type for name in ("roberta", "mpnet", "camembert")) else positions
+    )
+
+
+def _require_length(name: str, value: int, backbone: PreTrainedConfig) -> None:
+    if value > position_limit(backbone):
+        raise InputError(f"{name} is {value}, but this {backbone.model_type} reads {position_limit(backbone)} tokens.")

@@ -1,0 +1,114 @@
+"""Where, in what precision and in what mode a model computes."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+
+from emdr2_hf.errors import InputError, require_known, warn
+from emdr2_hf.settings import PRECISIONS
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def pick_device(name: str = "auto") -> torch.device:
+    present = torch.accelerator.current_accelerator(check_available=True)
+    if name == "auto":
+        return present or torch.device("cpu")
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise InputError(f"Unknown device {name!r}. Use auto, cpu, cuda, cuda:1 or mps.") from None
+    if device.type != "cpu" and (
+        present is None or present.type != device.type or (device.index or 0) >= torch.accelerator.device_count()
+    ):
+        raise InputError(f"The device {name} is not available to this installation of torch.")
+    return device
+
+
+def pick_precision(device: torch.device, name: str | None = "auto") -> str:
+    """For "auto": bf16 where the hardware has it, else fp32. Emulated bf16 is far slower than fp32."""
+    require_known("precision", name := name or "auto", PRECISIONS)
+    if name != "auto":
+        return name
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
+    if device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512":
+        features = torch.cpu.get_capabilities()
+        return "bf16" if features.get("avx512_bf16") or features.get("amx_bf16") else "fp32"
+    return "fp32"
+
+
+def warn_of_fp16(dtype: torch.dtype, precision: str | None = None) -> None:
+    if dtype == torch.float16 or precision == "fp16":
+        warn("T5 overflows in float16, which gives empty answers and NaN losses. Use bf16 or fp32.")
+
+
+def on_device(batch: dict[str, torch.Tensor], device: torch.device) -> dict[str, torch.Tensor]:
+    return {name: tensor.to(device) for name, tensor in batch.items()}
+
+
+@contextmanager
+def computing(device: torch.device, precision: str | None) -> Iterator[None]:
+    """The context of every pass through a backbone. A precision of None leaves it to the caller's own autocast."""
+    dtype = _DTYPES.get(pick_precision(device, precision)) if precision else None
+    autocast = torch.autocast(device.type, dtype=dtype, enabled=dtype is not None) if precision else nullcontext()
+    with autocast, without_cudnn_attention:
+        yield
+
+
+@contextmanager
+def inference(model: torch.nn.Module) -> Iterator[None]:
+    """No gradients and no dropout, whatever mode the model is in."""
+    training = [module for module in model.modules() if module.training]
+    try:
+        for module in training:
+            module.training = False
+        with without_gradients():
+            yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+@contextmanager
+def without_gradients() -> Iterator[None]:
+    """`torch.no_grad` for use inside autocast.
+
+    Autocast keeps the weights that it has cast. Some releases of torch reuse those of a pass without gradients in
+    the next pass, whose gradient then never reaches the weights.
+    """
+    recording = torch.is_grad_enabled()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        if recording:
+            torch.clear_autocast_cache()
+
+
+class _WithoutCudnnAttention:
+    """cuDNN's attention makes a plan for each new shape, and passages without padding have ever new ones.
+
+    torch's switch is one for all threads, so the first to enter turns it off and the last to leave restores it.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._inside, self._before = threading.Lock(), 0, True
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._inside:
+                self._before = torch.backends.cuda.cudnn_sdp_enabled()
+                torch.backends.cuda.enable_cudnn_sdp(False)
+            self._inside += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            if not self._inside:
+                torch.backends.cuda.enable_cudnn_sdp(self._before)
+
+
+without_cudnn_attention = _WithoutCudnnAttention()

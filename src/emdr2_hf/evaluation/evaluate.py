@@ -1,0 +1,199 @@
+"""Scoring a model or its predictions, and comparing it with others on the same questions."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset
+
+from emdr2_hf._files import StrPath
+from emdr2_hf.data.questions import read_questions
+from emdr2_hf.data.records import Source
+from emdr2_hf.errors import InputError, require_count, require_known
+from emdr2_hf.evaluation import files
+from emdr2_hf.evaluation.analysis import analyse
+from emdr2_hf.evaluation.baselines import bm25_predictions, index_alike, untrained
+from emdr2_hf.evaluation.report import EvaluationReport
+from emdr2_hf.evaluation.scoring import Prediction, predict, read_ranked
+from emdr2_hf.hub.folders import require_folder_or_repository
+from emdr2_hf.metrics.text import RECALL_DEPTHS
+from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
+from emdr2_hf.persistence.indexes import require_index
+from emdr2_hf.processing.lengths import require_readable
+from emdr2_hf.retrieval.scorers import temperature
+from emdr2_hf.retrieval.search import Retrieval
+from emdr2_hf.settings import BASELINES, require_top_k
+
+Run = EMDR2ForOpenQA | StrPath
+Runs = dict[str, list[Prediction]]
+
+
+def evaluate_model(
+    model: Run | None = None,
+    dataset: Source | None = None,
+    *,
+    baselines: Sequence[str] = (),
+    compare: Sequence[Run] | Mapping[str, Run] = (),
+    recall_at: Sequence[int] = RECALL_DEPTHS,
+    sweep_k: Sequence[int] = (),
+    columns: Mapping[str, str] | None = None,
+    predictions: StrPath | None = None,
+    save_report: StrPath | None = None,
+    save_predictions: StrPath | None = None,
+    save_retrieval: StrPath | None = None,
+    device: str | None = None,
+    precision: str | None = None,
+    **loading: Any,
+) -> EvaluationReport:
+    """Score a model with intervals, and compare it with others on the same questions.
+
+    Args:
+        model: a model, or the folder or Hub repository of one.
+        dataset: whatever `load_questions` takes. Questions with `ctxs` are answered from them, unless `index` is given.
+        baselines: "bm25" for keyword search alone, and "untrained" for the model's backbones.
+        compare: other models, their folders, or files of predictions; as a list, or as a dict that names them.
+        recall_at: the depths at which recall is measured.
+        sweep_k: also answer from so many passages.
+        columns: as in `load_questions`.
+        predictions: a file of answers to score, in place of `model` and `dataset`.
+        save_report: a file for `EvaluationReport.save`. Like the next two, it is checked before the work.
+        save_predictions: a file for the answers, as JSON Lines.
+        save_retrieval: a file for the hits, as DPR's and FiD's JSON.
+        device: as in `run_on`. By default, a model that is given stays where it is, and others join it.
+        precision: as in `run_on`.
+        **loading: keywords of `from_pretrained`, such as `index` or `top_k`, for a model that is given by name.
+
+    Returns:
+        The report. Its `scores` run from 0 to 1.
+
+    Example:
+        >>> report = evaluate_model(model, "questions.csv", baselines=["bm25"])
+        >>> print(report.scores["f1"], report.compared["bm25"]["paired"]["recall@1"]["p"])
+    """
+    baselines, recall_at, sweep_k = map(_listed, (baselines, recall_at, sweep_k))
+    extras = dataset is not None or baselines or sweep_k or save_predictions or save_retrieval
+    if (model is not None or extras) if predictions else (model is None or dataset is None):
+        raise InputError("Give a model and questions; or predictions, which can only be scored and compared.")
+    _check_choices(baselines, recall_at, sweep_k)
+    name, source = _name(predictions or model, "model"), predictions or dataset
+    others = _other_runs(compare, [name, *baselines])
+    outputs = [save_predictions, save_retrieval, save_report, save_report and Path(save_report).with_suffix(".json")]
+    files.require_writable([Path(path) for path in outputs if path], list(filter(_is_file, [source, *others.values()])))
+
+    questions = read_questions(source, columns)
+    searches = bool(loading.get("index")) or "ctxs" not in questions.column_names
+    live = model if isinstance(model, EMDR2ForOpenQA) else None
+    study = _Study(questions, searches, max([*recall_at, *sweep_k]), device, precision, live)
+    from_files = {name: predictions} if predictions else {}
+    from_files |= {label: run for label, run in others.items() if isinstance(run, str | os.PathLike) and _is_file(run)}
+    runs = {label: files.read_predictions(os.fspath(path), questions, columns) for label, path in from_files.items()}
+    sweep: dict[int, list[Prediction]] = {}
+    if model is not None:
+        opened = study.open(model, **loading)
+        if not opened.config.top_k and (save_retrieval or sweep_k):
+            raise InputError("With --top-k 0 nothing is retrieved, which --save-retrieval and --sweep-k need.")
+        own, rivals = study.with_baselines(opened, baselines, save_predictions, save_retrieval)
+        runs, sweep = {name: own} | rivals | runs, study.sweep(opened, own, sweep_k)
+    runs |= {label: study.predict(study.open(run)) for label, run in others.items() if label not in runs}
+    folder = live.name_or_path if live else name
+    report = EvaluationReport(analyse(runs, sweep, questions, recall_at), Path(folder, "log.jsonl") if folder else None)
+    if save_report:
+        report.save(save_report)
+    return report
+
+
+@dataclass(frozen=True)
+class _Study:
+    """What all the runs of one evaluation share."""
+
+    questions: Dataset
+    searches: bool
+    depth: int
+    device: str | None
+    precision: str | None
+    live: EMDR2ForOpenQA | None
+
+    def open(self, run: Run, **loading: Any) -> EMDR2ForOpenQA:
+        if not isinstance(run, EMDR2ForOpenQA):
+            index = loading.pop("index", None) or (None if self.searches else False)
+            return self._placed(EMDR2ForOpenQA.from_pretrained(run, index=index, **loading))
+        if loading:
+            raise InputError(
+                f"{next(iter(loading))!r} is for a model that is given by name. Set it on this one itself."
+            )
+        return self._placed(run) if self.device or self.precision else run
+
+    def predict(self, model: EMDR2ForOpenQA) -> list[Prediction]:
+        require_readable(model.reader.processor, [self.questions], answers=False)
+        if not (model.config.top_k and self.searches):
+            return predict(model, None, self.questions, self.depth)
+        retrieval = Retrieval(model.retriever, require_index(model), model.config.neighbor_padding)
+        return predict(model, retrieval, self.questions, self.depth)
+
+    def with_baselines(
+        self, model: EMDR2ForOpenQA, names: Sequence[str], answers: StrPath | None, hits: StrPath | None
+    ) -> tuple[list[Prediction], Runs]:
+        """The model's predictions, which are written to the given files at once, and its baselines'."""
+        # What may fail comes before the long work.
+        runs = {"bm25": bm25_predictions(model, self.questions, self.depth)} if "bm25" in names else {}
+        start = untrained(model) if "untrained" in names else None
+        own = self.predict(model)
+        if answers:
+            files.write_predictions(Path(answers), self.questions, own)
+        if hits:
+            files.write_retrieval(Path(hits), self.questions, own, temperature(model.retriever.config))
+        if start is not None:
+            self._placed(start)
+            if model.index is not None and self.searches:
+                index_alike(start, model)
+            runs["untrained"] = self.predict(start)
+        return own, runs
+
+    def sweep(self, model: EMDR2ForOpenQA, own: list[Prediction], depths: Sequence[int]) -> dict[int, list[Prediction]]:
+        ranked = [prediction.ranked for prediction in own]
+        return {
+            k: own if k == model.config.top_k else read_ranked(model, self.questions, ranked, k) for k in sorted(depths)
+        }
+
+    def _placed(self, model: EMDR2ForOpenQA) -> EMDR2ForOpenQA:
+        if self.live is None:
+            return model.run_on(self.device or "auto", self.precision)
+        precision = self.precision or self.live.run_precision or self.live.config.precision or "fp32"
+        return model.run_on(self.device or self.live.device, precision)
+
+
+def _listed(values: Any) -> list[Any]:
+    return list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+
+
+def _is_file(source: object) -> bool:
+    return isinstance(source, str | os.PathLike) and os.path.isfile(source)  # noqa: PTH113, since it never raises
+
+
+def _name(run: object, default: str) -> str:
+    if not isinstance(run, EMDR2ForOpenQA | str | os.PathLike):
+        raise InputError(f"Only an EMDR2ForOpenQA, or the name of one, can be evaluated, not a {type(run).__name__}.")
+    return default if isinstance(run, EMDR2ForOpenQA) else os.fspath(run)
+
+
+def _check_choices(baselines: Sequence[str], recall_at: Sequence[int], sweep_k: Sequence[int]) -> None:
+    for baseline in baselines:
+        require_known("baseline", baseline, BASELINES)
+    for depth in recall_at or [0]:
+        require_count("--recall-at", depth)
+    for depth in sweep_k:
+        require_top_k(depth)
+
+
+def _other_runs(compare: Sequence[Run] | Mapping[str, Run], taken: list[str]) -> dict[str, Run]:
+    runs = list(compare.values()) if isinstance(compare, Mapping) else _listed(compare)
+    names = [_name(run, f"model {number}") for number, run in enumerate(runs, 2)]
+    names = list(map(str, compare)) if isinstance(compare, Mapping) else names
+    if len({*taken, *names}) < len(taken) + len(names):
+        raise InputError("A run or a baseline is named twice. Write a folder of a baseline's name as ./NAME.")
+    for run in runs:
+        if not (isinstance(run, EMDR2ForOpenQA) or _is_file(run)):
+            require_folder_or_repository(run)
+    return dict(zip(names, runs, strict=True))

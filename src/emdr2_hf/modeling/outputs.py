@@ -1,0 +1,34 @@
+"""What the models' `forward` returns."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+from transformers.utils import ModelOutput
+
+
+@dataclass
+class RetrieverOutput(ModelOutput):
+    """Scores [questions, K], question vectors [questions, width] and passage vectors [questions, K, width]."""
+
+    scores: Tensor | None = None
+    question_embeddings: Tensor | None = None
+    passage_embeddings: Tensor | None = None
+
+
+@dataclass
+class ReaderOutput(ModelOutput):
+    """The mean loss per answer token, and logits [questions, answer tokens, vocabulary]."""
+
+    loss: Tensor | None = None
+    logits: Tensor | None = None
+
+
+@dataclass
+class OpenQAOutput(ModelOutput):
+    """`loss` is `reader_loss + retriever_loss`. `retrieval_log_probs` is log p(passage | question), [questions, K]."""
+
+    loss: Tensor | None = None
+    reader_loss: Tensor | None = None
+    retriever_loss: Tensor | None = None
+    logits: Tensor | None = None
+    retrieval_log_probs: Tensor | None = None

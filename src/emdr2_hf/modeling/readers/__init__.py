@@ -1,0 +1,1 @@
+"""What the model asks of a reader, and how Fusion-in-Decoder gives it."""

@@ -1,0 +1,41 @@
+"""What a reader wrote, as answers that can be checked against their sources."""
+
+from dataclasses import replace
+from typing import Any
+
+import regex
+
+from emdr2_hf.modeling.readers.base import Reading
+from emdr2_hf.outputs import NO_PASSAGE, Answer, Passage
+
+# A word of a script that has spaces between words, or any other character.
+_UNIT = regex.compile(r"(?V1)[\w--[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]]+|\S")
+
+
+def make_answers(reading: Reading, groups: list[list[Passage]], floor: float | None) -> list[Answer]:
+    shares: Any = reading.reliance or [[None] * len(group) for group in groups]
+    answers = []
+    for text, score, group, row in zip(reading.texts, reading.scores, groups, shares, strict=True):
+        shown = None if floor is not None and score < floor else text
+        sources = [
+            replace(passage, reliance=share, answer_offsets=find_offsets(shown or "", passage.text))
+            for passage, share in zip(group, row, strict=False)
+            if passage is not NO_PASSAGE
+        ]
+        answers.append(Answer(text=shown, score=score, passages=sources))
+    return answers
+
+
+def find_offsets(answer: str, text: str) -> tuple[tuple[int, int], ...]:
+    """Where the text holds the answer as whole words, whatever their case and spacing."""
+    wanted = [unit.casefold() for unit in _UNIT.findall(answer)]
+    if not wanted:
+        return ()
+    # With one character for each word, str.find does the search, in linear time even on repeated words.
+    codes, units = {unit: chr(n) for n, unit in enumerate(dict.fromkeys(wanted), 1)}, list(_UNIT.finditer(text))
+    needle, haystack = "".join(codes[unit] for unit in wanted), "".join(codes.get(u[0].casefold(), "\0") for u in units)
+    offsets, end = [], 0
+    while (start := haystack.find(needle, end)) >= 0:
+        end = start + len(needle)
+        offsets.append((units[start].start(), units[end - 1].end()))
+    return tuple(offsets)

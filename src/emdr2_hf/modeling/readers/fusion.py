@@ -1,0 +1,89 @@
+"""Fusion-in-Decoder as a `Reader`: passages are encoded one by one, and the decoder attends to all of them."""
+
+import math
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from emdr2_hf.components.decoders import Decoded, decoders
+from emdr2_hf.devices import computing, inference, on_device, without_gradients
+from emdr2_hf.interfaces import Seq2SeqReader
+from emdr2_hf.modeling.fast.stock_engine import StockEngine
+from emdr2_hf.modeling.fast.t5_engine import T5Engine
+from emdr2_hf.modeling.readers.base import Likelihoods, Reading
+from emdr2_hf.modeling.readers.evidence import Evidence, token_log_probs
+from emdr2_hf.modeling.readers.generation import Generation, start_token
+from emdr2_hf.processing.batches import Batch, Example, reader_batch
+
+
+class FusionInDecoder:
+    def __init__(self, reader: Seq2SeqReader) -> None:
+        self._reader, self._model, self._config = reader, reader.seq2seq, reader.config
+
+    def answer(self, examples: list[Example], log_prior: Tensor, **options: Any) -> Reading:
+        batch, cut = reader_batch(self._reader.processor, examples)
+        batch = on_device(batch, self._model.device)
+        decoded = self.decode(batch["input_ids"], batch["attention_mask"], log_prior, **options)
+        texts = self._reader.processor.text.tokenizer.batch_decode(decoded.ids, skip_special_tokens=True)
+        reliance = None if decoded.reliance is None else decoded.reliance.tolist()
+        return Reading([text.strip() for text in texts], decoded.scores.tolist(), reliance, cut)
+
+    def likelihoods(self, batch: Batch, log_prior: Tensor, needs: Collection[str]) -> Likelihoods:
+        labels, learns = batch["labels"], "passage_likelihoods_with_grad" in needs
+        ids, alone, logits, attention = self.decoder_inputs(labels), None, None, None
+        with self.computing():
+            evidence = single = self.encode(batch["input_ids"], batch["attention_mask"], log_prior)
+            if learns or "passage_likelihoods" in needs:
+                with nullcontext() if learns else without_gradients():
+                    if "single_input_ids" in batch:
+                        single = self.encode(batch["single_input_ids"], batch.get("single_attention_mask"), None)
+                    alone = single.passage_log_likelihoods(ids, labels)
+            if "attention_logits" in needs:
+                with inference(self._model):
+                    attention = evidence.attention_logits(ids[:, :1])
+            if "fused_loss" in needs:
+                logits = evidence.logits(ids)
+        return Likelihoods(alone, None if logits is None else token_log_probs(logits, labels), logits, attention)
+
+    def computing(self) -> AbstractContextManager[None]:
+        return computing(self._model.device, self._reader.run_precision or self._config.precision)
+
+    def encode(self, input_ids: Tensor, attention_mask: Tensor | None, log_prior: Tensor | None) -> Evidence:
+        attention_mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
+        if input_ids.ndim == 2:
+            input_ids, attention_mask = input_ids[:, None], attention_mask[:, None]
+        engine = T5Engine if self._config.fast_path and T5Engine.supports(self._model) else StockEngine
+        prior = torch.zeros(input_ids.shape[:2], device=input_ids.device)
+        if log_prior is not None and self._config.prior_weight:
+            prior = self._config.prior_weight * log_prior.detach().to(prior)
+        return Evidence.encode(engine(self._model, self._config.low_memory), input_ids, attention_mask, prior)
+
+    def decoder_inputs(self, labels: Tensor) -> Tensor:
+        if hasattr(self._model, "prepare_decoder_input_ids_from_labels"):
+            shifted: Tensor = self._model.prepare_decoder_input_ids_from_labels(labels=labels)
+            return shifted
+        return functional.pad(labels[:, :-1].clamp(min=0), (1, 0), value=start_token(self._model.generation_config))
+
+    @contextmanager
+    def writing(self, *inputs: Any, **options: Any) -> Iterator[Generation]:
+        """The ways to answer from the inputs of `encode`, with those options of `generate`."""
+        with self.computing(), inference(self._model):
+            yield Generation(self.encode(*inputs), self._config.max_answer_length, options)
+
+    def decode(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None,
+        log_prior: Tensor | None,
+        decoding: str | None = None,
+        **options: Any,
+    ) -> Decoded:
+        rule = decoders.get(self._config.decoding if decoding is None else decoding)
+        with self.writing(input_ids, attention_mask, log_prior, **options) as generation:
+            absent = torch.tensor(generation.evidence.lengths, device=generation.evidence.bias.device) == 0
+            prior = torch.zeros_like(absent) if log_prior is None else log_prior.to(absent.device)
+            return rule(generation.decoding_input(prior.float().masked_fill(absent, -math.inf).log_softmax(1)))

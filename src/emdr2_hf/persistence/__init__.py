@@ -1,0 +1,1 @@
+"""Saving, loading and uploading a model as one self-contained folder."""

@@ -1,0 +1,132 @@
+"""Writing a model's folder, and uploading it."""
+
+import json
+import logging
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from transformers import PreTrainedModel
+
+from emdr2_hf._files import staged
+from emdr2_hf.configuration import require_consistent
+from emdr2_hf.errors import InputError, require_known, warn
+from emdr2_hf.hub.card import model_card, renamed
+from emdr2_hf.hub.layout import CARD_FILE, CONFIG_FILE, INDEX_FOLDER, MODEL_INDEX_FILES, MODEL_MANIFEST, model_files
+from emdr2_hf.hub.upload import Repository
+from emdr2_hf.interfaces import parts_of, reader_of, retriever_of
+from emdr2_hf.persistence.fingerprint import Fingerprint, weights_digest
+from emdr2_hf.persistence.indexes import save_index
+from emdr2_hf.persistence.records import (
+    WHOLE,
+    records,
+    replaced_files,
+    require_nothing_lost,
+    saved_config,
+    saved_variant,
+    setting,
+)
+
+_SAVE_OPTIONS = ("max_shard_size", "state_dict", "variant")
+_PUSH_OPTIONS = ("private", "token", "commit_message", "commit_description", "revision", "create_pr", "replace_card")
+
+
+def push_model(model: PreTrainedModel, repo_id: str, options: dict[str, Any], with_index: bool = False) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        return str(save_model(model, Path(folder), True, True, options | {"repo_id": repo_id}, with_index))
+
+
+def save_model(
+    model: PreTrainedModel,
+    folder: Path,
+    is_main_process: bool,
+    push: bool,
+    options: dict[str, Any],
+    with_index: bool | None = None,
+) -> str | None:
+    """`save_pretrained`. With `push`, it returns the commit's URL."""
+    for key in options:
+        require_known("option", key, (*_SAVE_OPTIONS, *_PUSH_OPTIONS, "repo_id", "overwrite"))
+    if not is_main_process:
+        return None
+    name = options.get("repo_id", folder.resolve().name)
+    repository = Repository(name, **{key: options[key] for key in _PUSH_OPTIONS if key in options}) if push else None
+    name = repository.name if repository else name
+    if model.config.model_type != WHOLE and not options.get("overwrite"):
+        _require_no_whole_model(model, folder, saved_config(folder))
+        _require_no_whole_model(model, name, repository.read(CONFIG_FILE) if repository else None)
+    _write(model, folder, name, options, with_index)
+    if repository is None:
+        return None
+    if getattr(model, "index", None) and not with_index:
+        logging.getLogger(__name__).warning(
+            "The passages and their index were not uploaded; with_index=True uploads them."
+        )
+    return upload_model(model, repository, folder, bool(with_index))
+
+
+def upload_model(model: PreTrainedModel, repository: Repository, folder: Path, with_index: bool) -> str:
+    """Upload the folder that the model was saved to."""
+    files = [CARD_FILE, *model_files(None, model.config.weights_variant, saved_variant(repository.read(CONFIG_FILE)))]
+    if with_index:
+        return repository.upload(folder, [*files, *MODEL_INDEX_FILES])
+    earlier = repository.read(MODEL_MANIFEST) if model.config.model_type == WHOLE else None
+    if earlier is None or Fingerprint(model.retriever).values in map(json.loads(earlier).get, ("encoder", "stale_for")):
+        return repository.upload(folder, files)
+    url = repository.upload(folder, files, removed=MODEL_INDEX_FILES)
+    warn(
+        f"The index in {repository.name} did not fit the new weights, so the same commit removed it. It stays in "
+        "the repository's history."
+    )
+    return url
+
+
+def base_models(model: PreTrainedModel) -> list[str]:
+    return [name for part in parts_of(model) for name in part.config.base_models or ()]
+
+
+def _write(model: PreTrainedModel, folder: Path, name: str, options: dict[str, Any], with_index: bool | None) -> None:
+    config, whole, index = model.config, model.config.model_type == WHOLE, getattr(model, "index", None)
+    with staged(folder, replaced_files(folder, options.get("variant"), whole)) as staging:
+        fingerprint = _write_parts(model, staging)
+        if whole and fingerprint:
+            save_index(model, fingerprint, folder, staging, with_index)
+        weights = weights_digest(model)
+        config.content_digest = xxhash.xxh3_128_hexdigest(b"".join([weights.encode(), *records(staging).values()]))
+        config.weights_variant = options.get("variant")
+        PreTrainedModel.save_pretrained(model, staging, **{k: options[k] for k in _SAVE_OPTIONS if k in options})
+        written = records(staging)
+        if not options.get("overwrite"):
+            require_nothing_lost(folder, model.history, index, written)
+        if not (folder / CARD_FILE).exists():
+            card, described = model.history.card or ("", None)
+            card = card if described == weights else model_card(type(model).__name__, name, base_models(model))
+            (staging / CARD_FILE).write_text(renamed(card, name), encoding="utf-8")
+    model.history.records[folder.resolve()] = written
+    if index:
+        index.store.written.pop(folder.resolve() / INDEX_FOLDER, None)
+
+
+def _write_parts(model: PreTrainedModel, folder: Path) -> Fingerprint | None:
+    """Write what is not among the weights, and return the retriever's fingerprint."""
+    for part in parts_of(model):
+        require_consistent(part.config)
+        part.config.dtype = part.dtype
+        for name in part.processor.folders:
+            part.processor.encoder(name).tokenizer.save_pretrained(folder / name)
+    if (reader := reader_of(model)) is not None:
+        reader.generation_config.save_pretrained(folder)
+    if (retriever := retriever_of(model)) is None:
+        return None
+    fingerprint = Fingerprint(retriever)
+    retriever.config.passage_tower_digest = fingerprint.values["weights"]
+    return fingerprint
+
+
+def _require_no_whole_model(part: PreTrainedModel, place: object, config: bytes | None) -> None:
+    if setting(config, "model_type") == WHOLE:
+        raise InputError(
+            f"{place} holds a whole model, whose other part this {type(part).__name__} would remove. "
+            "Choose another place, or give overwrite=True."
+        )

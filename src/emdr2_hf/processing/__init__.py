@@ -1,0 +1,1 @@
+"""From text to tensors: templates, lengths and batches."""

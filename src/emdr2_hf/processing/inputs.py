@@ -1,0 +1,85 @@
+"""A caller's questions, answers and passages, checked and in one form."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from emdr2_hf._words import counted
+from emdr2_hf.data.cells import as_text
+from emdr2_hf.data.limits import require_question_length
+from emdr2_hf.data.passages import clean_passage
+from emdr2_hf.errors import InputError
+from emdr2_hf.outputs import Passage
+from emdr2_hf.processing.tokens import WithSpecialTokens
+from emdr2_hf.settings import require_top_k
+
+PassageLike = str | Mapping[str, Any] | Passage
+_ONE_PASSAGE = (str, Mapping, Passage)
+
+
+def text_list(name: str, texts: Any) -> list[str]:
+    """One text or several as a list, none of them empty."""
+    listed = list(texts) if isinstance(texts, Iterable) and not isinstance(texts, str | Mapping) else [texts]
+    for number, text in enumerate(listed, 1):
+        if not isinstance(text, str) or not text.strip():
+            raise InputError(f"The {name} must be a non-empty string; {name} {number} is {text!r:.60}.")
+        as_text(f"{name.capitalize()} {number}", "the text", text)
+        require_question_length(f"{name.capitalize()} {number}", text)
+    return [text if isinstance(text, WithSpecialTokens) else str(text).strip() for text in listed]
+
+
+def answer_list(answers: str | Iterable[str] | None, questions: int) -> list[str]:
+    listed = [] if answers is None else text_list("answer", answers)
+    if answers is not None and len(listed) != questions:
+        raise InputError(f"Got {counted(questions, 'question')} but {counted(len(listed), 'answer')}.")
+    return listed
+
+
+def depth_list(top_k: Any, questions: int) -> list[int]:
+    """Each question's K, from one for all or one for each."""
+    depths = list(top_k) if isinstance(top_k, Iterable) and not isinstance(top_k, str) else [top_k] * questions
+    if len(depths) != questions:
+        raise InputError(f"Got {counted(questions, 'question')} but {counted(len(depths), 'value')} of top_k.")
+    for depth in depths:
+        require_top_k(depth)
+    return [int(depth) for depth in depths]
+
+
+def as_passages(passages: Iterable[PassageLike]) -> list[Passage]:
+    if isinstance(passages, _ONE_PASSAGE) or not isinstance(passages, Iterable):
+        raise InputError("Give passages as a list, even if there is only one.")
+    return [_as_passage(number, passage) for number, passage in enumerate(passages)]
+
+
+def passage_groups(passages: Sequence[Any], questions: int) -> list[list[Passage]]:
+    """Each question's passages, from one list per question or one list for all of them."""
+    passages = list(passages) if isinstance(passages, Iterator) else passages
+    if (
+        isinstance(passages, _ONE_PASSAGE)
+        or not isinstance(passages, Iterable)
+        or any(isinstance(item, _ONE_PASSAGE) for item in passages)
+    ):
+        groups = [as_passages(passages)] * questions
+    else:
+        groups = [as_passages(group) for group in passages]
+    if not groups or not all(groups):
+        raise InputError("Every question needs at least one passage.")
+    if len(groups) != questions:
+        raise InputError(f"Got {counted(questions, 'question')} but {counted(len(groups), 'list')} of passages.")
+    return groups
+
+
+def _as_passage(number: int, passage: PassageLike) -> Passage:
+    if isinstance(passage, Passage):
+        return passage
+    place = f"passage {number + 1}"
+    if not isinstance(passage, str | Mapping):
+        raise InputError(f"{place}: expected a string, a dict or a Passage, not {passage!r:.60}.")
+    row = clean_passage(place, {"text": passage} if isinstance(passage, str) else dict(passage), str(number))
+    core = {key: row.pop(key) for key in ("id", "title", "text")}
+    try:
+        score = None if (given := row.pop("score", None)) is None else float(given)
+    except (TypeError, ValueError):
+        raise InputError(f"{place}: the score must be a number, not {given!r:.60}.") from None
+    results = {"metadata", "reliance", "answer_offsets"}  # the other keys of Passage.to_dict
+    nested = set(row) <= results and isinstance(row.get("metadata"), dict)
+    return Passage(**core, score=score, metadata=row["metadata"] if nested else row)

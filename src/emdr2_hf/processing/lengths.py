@@ -1,0 +1,95 @@
+"""How well texts fit the encoders: the measure that splitting uses, and reports of what is cut off."""
+
+from collections.abc import Iterable, Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from datasets import Dataset
+
+from emdr2_hf._words import counted
+from emdr2_hf.data.limits import QUESTION_CHARACTERS
+from emdr2_hf.data.splitting import split_documents
+from emdr2_hf.errors import InputError, require_known, warn
+from emdr2_hf.outputs import Passage
+from emdr2_hf.processing.reader_inputs import ReaderProcessor
+from emdr2_hf.processing.tokens import Processor
+from emdr2_hf.settings import SPLITTING
+
+_SAMPLE = 50_000
+_FAULTS_SHOWN = 20
+
+
+def split_to_fit(passages: pa.Table, parts: Sequence[Processor], splitting: str | bool | None) -> pa.Table:
+    """The passages, split where they are too long unless `splitting` is "never". What will be cut off is reported."""
+    splitting = "never" if not splitting else "auto" if splitting is True else splitting
+    require_known("split", splitting, SPLITTING)
+    checked, remedy = passages, 'Use split="auto" to keep it.'
+    if splitting == "auto":
+        passages = split_documents(
+            passages, lambda *columns: list(map(max, zip(*(_fullness(part, *columns) for part in parts), strict=True)))
+        )
+        # After splitting, only a very long title can overflow.
+        long = pc.greater(pc.binary_length(passages["title"]), min(part.passage_limit for part in parts) // 2)
+        checked, remedy = passages.filter(long), "Shorten their titles."
+    for part in parts if len(checked) else ():
+        lengths = sampled_lengths(checked, part)
+        if cut := sum(length > part.passage_limit for length in lengths):
+            about = "" if len(lengths) == len(checked) else "About "
+            share = counted(cut * len(checked) // len(lengths), "passage exceeds", "passages exceed")
+            warn(f"{about}{share} the {part.name}'s {part.passage_limit} tokens, so text is lost. {remedy}")
+    return passages
+
+
+def _fullness(part: Processor, titles: list[str], texts: list[str]) -> list[float]:
+    """Above 1 for what does not fit. A title that leaves hardly any room is not held against its text."""
+    distinct, limit = list(dict.fromkeys(titles)), part.passage_limit
+    fixed = dict(zip(distinct, part.passage_lengths(distinct, [""] * len(distinct)), strict=True))
+    lengths = zip(titles, part.passage_lengths(titles, texts), strict=True)
+    return [(length - fixed[title]) / max(limit - fixed[title], limit / 8) for title, length in lengths]
+
+
+def sampled_lengths(passages: pa.Table, part: Processor, most: int = _SAMPLE) -> list[int]:
+    """Token counts of all the passages, or of about `most` that are spread over a larger corpus."""
+    stride, lengths = -(-len(passages) // most), []
+    for batch in passages.select(["title", "text"]).to_batches(512 * stride):
+        lengths += (
+            part.passage_lengths(*(column.to_pylist()[::stride] for column in batch.columns)) if len(batch) else []
+        )
+    return lengths
+
+
+def report_full_passages(reader: ReaderProcessor, passages: list[Passage]) -> None:
+    """Warn of the caller's passages that fill the reader's input. Those of an index were reported when it was built."""
+    if count := len({(passage.title, passage.text) for passage in passages}):
+        warn(
+            f"{counted(count, 'given passage fills', 'given passages fill')} the reader's "
+            f"{reader.config.reader_max_length} tokens, and any more text is cut off. "
+            'index_passages with split="auto" splits long passages.'
+        )
+
+
+def report_long_answers(reader: ReaderProcessor, answers: list[str]) -> None:
+    limit = reader.config.max_answer_length
+    if cut := sum(len(ids) > limit for ids in reader.answer_ids(answers)):
+        share = counted(cut, "answer exceeds", "answers exceed")
+        warn(f"{share} max_answer_length, {limit} tokens, and the rest is cut off.")
+
+
+def require_readable(reader: ReaderProcessor, question_sets: Iterable[Dataset], answers: bool) -> None:
+    """Refuse now, by their `place`, the rows that would stop a run when it came to them."""
+    faults = []
+    for rows in question_sets:
+        columns = [name for name in ("place", "question", "answers", "target") if name in rows.column_names]
+        for batch in rows.select_columns(columns).iter(1000):
+            lengths = reader.question_lengths(batch["question"])
+            targets = batch.get("target") or [None] * len(lengths)
+            for place, length, gold, target in zip(batch["place"], lengths, batch["answers"], targets, strict=True):
+                if fault := reader.no_room(length):
+                    faults.append(f"{place}: the question {fault}.")
+                if answers and (size := max(map(len, [*gold, target or ""]))) > QUESTION_CHARACTERS:
+                    faults.append(
+                        f"{place}: an answer has {size:,} characters, above the limit of {QUESTION_CHARACTERS:,}."
+                    )
+    if faults:
+        more = [f"And {len(faults) - _FAULTS_SHOWN:,} more."] * (len(faults) > _FAULTS_SHOWN)
+        raise InputError("\n".join([*faults[:_FAULTS_SHOWN], *more]))

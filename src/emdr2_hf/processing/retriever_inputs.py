@@ -1,0 +1,59 @@
+"""The retriever's token ids."""
+
+from emdr2_hf.outputs import Passage
+from emdr2_hf.processing.tokens import Processor, TextEncoder, Tokens
+from emdr2_hf.settings import PAIR, RetrieverSettings
+
+
+class RetrieverProcessor(Processor):
+    name = "retriever"
+
+    def __init__(self, config: RetrieverSettings) -> None:
+        super().__init__()
+        self.config = config
+
+    @property
+    def folders(self) -> list[str]:
+        return ["question_tokenizer"] if self.config.shared_towers else ["question_tokenizer", "passage_tokenizer"]
+
+    @property
+    def questions(self) -> TextEncoder:
+        return self.encoder("question_tokenizer")
+
+    @property
+    def passages(self) -> TextEncoder:
+        return self.encoder("passage_tokenizer")
+
+    @property
+    def passage_limit(self) -> int:
+        return self.config.retriever_max_length
+
+    def passage_lengths(self, titles: list[str], texts: list[str]) -> list[int]:
+        return [len(row["input_ids"]) for row in self.passage_tokens(titles, texts, cut=False)]
+
+    def question_tokens(self, questions: list[str]) -> list[Tokens]:
+        encoder, config = self.questions, self.config
+        settings = (config.lowercase, config.retriever_max_length)
+        keys = [(config.question_prefix + encoder.literal(question), settings) for question in questions]
+        rows = encoder.recent.get(keys, lambda new: self._tokens(encoder, [text for text, _ in new]))
+        return [{"input_ids": row["input_ids"]} for row in rows]
+
+    def passage_tokens(self, titles: list[str], texts: list[str], cut: bool = True) -> list[Tokens]:
+        encoder, prefix, template = self.passages, self.config.passage_prefix, self.config.passage_format
+        if template == PAIR:
+            columns = [[prefix + encoder.literal(title) for title in titles], list(map(encoder.literal, texts))]
+        else:
+            pairs = zip(titles, texts, strict=True)
+            columns = [[prefix + encoder.fill(template if a.strip() else "{text}", title=a, text=b) for a, b in pairs]]
+        return self._tokens(encoder, *columns, cut=cut) if texts else []
+
+    def cached_passage_tokens(self, passages: list[Passage]) -> list[Tokens]:
+        """For the hits of a batch, which come again. Indexing sees each passage once, and keeps none."""
+        config = self.config
+        settings = (config.passage_format, config.passage_prefix, config.lowercase, config.retriever_max_length)
+        keys = [(passage.title, passage.text, settings) for passage in passages]
+        return self.passages.cache.get(keys, lambda new: self.passage_tokens([k[0] for k in new], [k[1] for k in new]))
+
+    def _tokens(self, encoder: TextEncoder, *columns: list[str], cut: bool = True) -> list[Tokens]:
+        cased = [list(map(encoder.lower, column)) for column in columns] if self.config.lowercase else columns
+        return encoder(*cased, truncation=cut, max_length=self.config.retriever_max_length if cut else None)

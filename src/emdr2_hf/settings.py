@@ -1,0 +1,141 @@
+"""A model's settings, and what each must be. This imports no large library, so that a command's help is instant."""
+
+import math
+import string
+from collections.abc import Callable
+from dataclasses import Field, dataclass, fields
+from functools import partial
+from typing import Any
+
+from emdr2_hf.errors import InputError, require_count, require_known
+
+PAIR = "pair"
+MAX_TOP_K = 10_000
+PRECISIONS = ("auto", "fp32", "bf16", "fp16")
+BASELINES = ("bm25", "untrained")
+SPLITTING = ("auto", "never")
+VECTOR_DTYPES = ("float32", "float16")
+
+
+@dataclass(kw_only=True, repr=False, eq=False)
+class RetrieverSettings:
+    shared_towers: bool = True
+    pooling: str = "cls"
+    normalize: bool = False
+    lowercase: bool = False
+    question_prefix: str = ""
+    passage_prefix: str = ""
+    passage_format: str = PAIR
+    retriever_max_length: int = 256
+    retriever_temperature: float = 1.0
+    lexical: str | None = None
+    lexical_language: str = "english"
+    retriever_lora_rank: int = 0
+    low_memory: bool = False
+    precision: str | None = None
+
+
+@dataclass(kw_only=True, repr=False, eq=False)
+class ReaderSettings:
+    reader_template: str = "question: {question} title: {title} context: {text}"
+    closed_book_template: str = "question: {question}"
+    reader_max_length: int = 512
+    max_answer_length: int = 32
+    prior_weight: float = 1.0
+    decoding: str = "fused"
+    reader_lora_rank: int = 0
+    fast_path: bool = True
+    low_memory: bool = False
+    precision: str | None = None
+
+
+@dataclass(kw_only=True, repr=False, eq=False)
+class OpenQASettings:
+    top_k: int = 8
+    objective: str = "emdr2"
+    passage_mass: float = 1.0
+    min_score: float | None = None
+    neighbor_padding: bool = False
+    neighbors_in_likelihoods: bool = False
+
+
+def setting_fields(*kinds: type) -> dict[str, Field[Any]]:
+    """The settings of these classes, or of all three, by name."""
+    kinds = kinds or (OpenQASettings, RetrieverSettings, ReaderSettings)
+    return {field.name: field for kind in kinds for field in fields(kind)}
+
+
+def _check_template(name: str, template: str, required: set[str]) -> None:
+    allowed = required | ({"title"} if "text" in required else set())
+    try:
+        # A field's format, as in {text:>9}, makes it another field: it could reach into objects, or fill the memory.
+        parts = string.Formatter().parse(template)
+        used = {f"{field}{spec}{conversion or ''}" for _, field, spec, conversion in parts if field is not None}
+    except ValueError as error:
+        raise InputError(f"{name} is not a valid template: {error}.") from None
+    if not required <= used <= allowed:
+        needed = " and ".join(f"{{{field}}}" for field in sorted(required))
+        raise InputError(f"{name} must hold {needed}, and no field but {', '.join(sorted(allowed))}: {template!r}.")
+
+
+def require_top_k(value: Any) -> None:
+    require_count("top_k", value, 0)
+    if value > MAX_TOP_K:
+        raise InputError(f"top_k is {value:,}, above the limit of {MAX_TOP_K:,}.")
+
+
+def require_min_score(value: Any) -> None:
+    if value is not None and not (isinstance(value, int | float) and value <= 0):
+        raise InputError(f"min_score is a log-probability, at most 0, not {value!r}. For 20%, give math.log(0.2).")
+
+
+def require_mass(value: float) -> None:
+    _require_number("passage_mass", value, positive=True)
+    if value > 1:
+        raise InputError(f"passage_mass is a share of the probability, at most 1, not {value}.")
+
+
+def _require_number(name: str, value: Any, *, positive: bool) -> None:
+    number = isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+    if not number or value < 0 or (positive and value == 0):
+        raise InputError(f"{name} must be a number {'above' if positive else 'of at least'} 0, not {value!r}.")
+
+
+def _require_type(kind: type, name: str, value: Any) -> None:
+    if not isinstance(value, kind):
+        raise InputError(f"{name} must be {'text' if kind is str else 'a bool'}, not {value!r}.")
+
+
+def _require_template(required: set[str], name: str, value: Any) -> None:
+    _require_type(str, name, value)
+    if (name, value) != ("passage_format", PAIR):
+        _check_template(name, value, required)
+
+
+def _require_choice(choices: list[str], name: str, value: Any) -> None:
+    if value is not None:
+        require_known(name, value, choices)
+
+
+# What each setting must be by itself. It is checked whenever it is set.
+RULES: dict[str, Callable[[str, Any], None]] = {
+    name: partial(_require_type, field.type)
+    for name, field in setting_fields().items()
+    if field.type is bool or field.type is str
+} | {
+    "passage_format": partial(_require_template, {"text"}),
+    "reader_template": partial(_require_template, {"question", "text"}),
+    "closed_book_template": partial(_require_template, {"question"}),
+    "retriever_max_length": partial(require_count, minimum=8),
+    "reader_max_length": partial(require_count, minimum=8),
+    "max_answer_length": partial(require_count, minimum=2),
+    "retriever_lora_rank": partial(require_count, minimum=0),
+    "reader_lora_rank": partial(require_count, minimum=0),
+    "retriever_temperature": partial(_require_number, positive=True),
+    "prior_weight": partial(_require_number, positive=False),
+    "lexical": partial(_require_choice, ["bm25"]),
+    "precision": partial(_require_choice, ["auto", "fp32", "bf16"]),
+    "top_k": lambda _, value: require_top_k(value),
+    "passage_mass": lambda _, value: require_mass(value),
+    "min_score": lambda _, value: require_min_score(value),
+}

@@ -1,0 +1,35 @@
+"""A call imports only what it needs, and transformers still finds our classes. Each needs a new interpreter."""
+
+from processes import run_python
+
+
+def test_help_and_light_calls_import_no_large_library_and_the_registrations_follow_later(saved):
+    code = """
+import contextlib, sys
+def absent(*names):
+    assert not set(names) & set(sys.modules), set(names) & set(sys.modules)
+import emdr2_hf
+from emdr2_hf.cli.main import main
+for command in ("", "train", "pretrain mss", "index", "evaluate", "ask", "serve", "export", "check", "demo", "doctor"):
+    with contextlib.suppress(SystemExit):
+        main([*command.split(), "--help"])
+assert emdr2_hf.metrics.f1("a fox", "fox") == 1 and emdr2_hf.EMDR2TrainingArguments("run").batch_size == 8
+absent("torch", "transformers", "datasets", "numpy", "pyarrow", "huggingface_hub")
+assert len(emdr2_hf.load_questions([{"question": "Why?", "answer": "so"}])) == 1
+absent("torch", "transformers")
+import transformers
+assert transformers.AutoModel.from_pretrained(sys.argv[1]).answer("Why?").passages
+absent("evaluate", "matplotlib", "bm25s", "peft", "emdr2_hf.training.loop", "emdr2_hf.evaluation.scoring")
+assert transformers.pipeline("open-qa", model=sys.argv[1])("Why?")["passages"]
+"""
+    assert run_python(code, saved).count("usage: emdr2") == 11
+
+
+def test_the_registrations_also_reach_a_transformers_that_came_first(saved):
+    code = """
+import sys
+from transformers import AutoModel, pipeline
+import emdr2_hf
+print(type(pipeline("open-qa", model=sys.argv[1]).model).__name__, type(AutoModel.from_pretrained(sys.argv[1])).__name__)
+"""
+    assert run_python(code, saved).split() == ["EMDR2ForOpenQA"] * 2
