@@ -75,16 +75,9 @@ class _Handler(BaseHTTPRequestHandler):
         if path == "/api/validate-yaml":
             return self.reply({})
         if path == "/api/repos/create":
-            asked = json.loads(body)
-            name = f"{asked.get('organization') or 'me'}/{asked['name']}"
             if not writes:
                 return self.reply({"error": "No right to write"}, 403 if token else 401)
-            if (name, "main") in hub.heads:  # its visibility stays as it is
-                return self.reply({"error": "You already created this model repo", "url": f"{hub.url}/{name}"}, 409)
-            hub.commit(name, {})
-            if asked.get("private") or asked.get("visibility") == "private":
-                hub.private.add(name)
-            return self.reply({"url": f"{hub.url}/{name}"})
+            return self.create(json.loads(body))
         route = re.fullmatch(r"(?:/api/models)?(?:/api)?(?:/datasets)?/([^/]+/[^/]+)/?([\w-]*)/?([^/]*)/?(.*)", path)
         name, action, revision, file = route.groups() if route else ("",) * 4
         if (name, "main") not in hub.heads or (name in hub.private and token not in ("dummy", "reader")):
@@ -101,6 +94,15 @@ class _Handler(BaseHTTPRequestHandler):
         return self.act(name, action, revision, sha, file, body)
 
     do_HEAD = do_POST = do_GET
+
+    def create(self, asked):
+        hub, name = self.server, f"{asked.get('organization') or 'me'}/{asked['name']}"
+        if (name, "main") in hub.heads:  # its visibility stays as it is
+            return self.reply({"error": "You already created this model repo", "url": f"{hub.url}/{name}"}, 409)
+        hub.commit(name, {})
+        if asked.get("private") or asked.get("visibility") == "private":
+            hub.private.add(name)
+        return self.reply({"url": f"{hub.url}/{name}"})
 
     def act(self, name, action, revision, sha, file, body):
         hub, files = self.server, self.server.commits[sha]

@@ -30,6 +30,7 @@ def test_the_registrations_also_reach_a_transformers_that_came_first(saved):
 import sys
 from transformers import AutoModel, pipeline
 import emdr2_hf
-print(type(pipeline("open-qa", model=sys.argv[1]).model).__name__, type(AutoModel.from_pretrained(sys.argv[1])).__name__)
+for model in (pipeline("open-qa", model=sys.argv[1]).model, AutoModel.from_pretrained(sys.argv[1])):
+    print(type(model).__name__)
 """
     assert run_python(code, saved).split() == ["EMDR2ForOpenQA"] * 2

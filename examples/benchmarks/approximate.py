@@ -1,5 +1,6 @@
 """What `passage_mass` saves and costs: EM and F1 on a random sample of questions, and time beside the baseline."""
 
+import argparse
 import json
 import random
 from pathlib import Path
@@ -8,7 +9,7 @@ from statistics import fmean, stdev
 import torch
 
 from contenders import Plain
-from emdr2_hf import load_questions, metrics
+from emdr2_hf import EMDR2ForOpenQA, load_questions, metrics
 from measure import hardware, indexed_model, measure, model_parser, table
 
 
@@ -24,8 +25,11 @@ def main(argv: list[str] | None = None) -> None:
     model, masses = indexed_model(flags, top_k=flags.top_k), [1.0, *flags.mass]
     rows = load_questions(flags.questions).to_list()
     random.Random(0).shuffle(rows)
-    rows = rows[: flags.count]
+    for report in (report_times, report_scores):
+        report(flags, model, masses, rows[: flags.count])
 
+
+def report_times(flags: argparse.Namespace, model: EMDR2ForOpenQA, masses: list[float], rows: list[dict]) -> None:
     def answerer(reader: object, mass: float) -> object:
         return lambda question: reader.answer(question, passage_mass=mass)
 
@@ -50,6 +54,8 @@ def main(argv: list[str] | None = None) -> None:
         lines = [[name, f"{time:.2f}", f"{spent['plain'] / time:.1f}x"] for name, time in spent.items()]
         print(table(["Answer", "s", "Speed-up"], lines), flush=True)
 
+
+def report_scores(flags: argparse.Namespace, model: EMDR2ForOpenQA, masses: list[float], rows: list[dict]) -> None:
     with flags.answers.open("a+", encoding="utf-8") as file:
         file.seek(0)
         done = {(entry["question"], entry["mass"]): entry for entry in map(json.loads, file)}

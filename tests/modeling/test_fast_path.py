@@ -91,7 +91,7 @@ def test_no_text_is_tokenised_twice(make_model, monkeypatch, template):
     )
 
     def counting(self, *columns, **options):
-        seen.extend((self, text) for column in columns or [options["text_target"]] for text in column)
+        seen.extend((self, text) for column in columns or [options["text_target"]] for text in column if text)
         return call(self, *columns, **options)
 
     monkeypatch.setattr(TextEncoder, "__call__", counting)

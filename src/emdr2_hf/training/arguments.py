@@ -22,11 +22,16 @@ TASK_DEFAULTS: dict[str, dict[str, Any]] = {
 _DEFAULT_RATES = {"retriever": 5e-5, "reader": 2e-4, "lexical": 1e-2}
 _RIVALS = (("eval_questions", "holdout"), ("model", "retriever"), ("model", "reader"))
 _AT_LEAST_ONE = ("batch_size", "micro_batch_size", "max_steps", "keep_checkpoints", "timeout", "tag_passages")
+_TASKS_OF: dict[Field[Any], tuple[str, ...]] = {}
+_FIXED: list[Field[Any]] = []
 
 
 def _option(default: Any, help: str, tasks: tuple[str, ...] = TASKS, *, may_change: bool = False) -> Any:
     """`may_change` says that a resumed run may have another value. Data and models are compared by their content."""
-    return field(default=default, metadata={"help": help, "tasks": tasks, "may_change": may_change})
+    option = field(default=default, metadata={"help": help})  # HfArgumentParser would trip over other metadata
+    _TASKS_OF[option] = tasks
+    _FIXED.extend([option] * (not may_change))
+    return option
 
 
 @dataclass
@@ -125,7 +130,7 @@ class EMDR2TrainingArguments:
     def __post_init__(self) -> None:
         require_known("task", self.task, TASKS)
         own, defaults = options(self.task), TASK_DEFAULTS[self.task]
-        for option in filter(lambda option: option.metadata, fields(EMDR2TrainingArguments)):
+        for option in _TASKS_OF:
             value = defaults.get(option.name) if (given := getattr(self, option.name)) is None else given
             setattr(self, option.name, option.default if value is None else _checked(option, value))
             if option not in own and getattr(self, option.name) != option.default:
@@ -177,13 +182,12 @@ class RunArguments(EMDR2TrainingArguments):
 
     def values(self, *, fixed_only: bool = False) -> dict[str, Any]:
         """The task and every flag; or only those that a resumed run must share with the first."""
-        names = [f.name for f in fields(self) if f.metadata and not (fixed_only and f.metadata["may_change"])]
-        return {name: getattr(self, name) for name in ("task", *names)}
+        return {"task": self.task} | {f.name: getattr(self, f.name) for f in (_FIXED if fixed_only else _TASKS_OF)}
 
 
 def options(task: str) -> list[Field[Any]]:
     """The fields that are flags of a task's command."""
-    return [option for option in fields(EMDR2TrainingArguments) if task in option.metadata.get("tasks", ())]
+    return [option for option, tasks in _TASKS_OF.items() if task in tasks]
 
 
 def _checked(option: Field[Any], value: Any) -> Any:
