@@ -2,8 +2,7 @@
 
 It takes the flags of `emdr2 train`, and runs alone or under `accelerate launch` and `torchrun`:
 
-    python examples/train.py --retriever sentence-transformers/all-MiniLM-L6-v2 --reader google/flan-t5-small
-        --lexical bm25 --passages handbook/ --train-questions questions.csv --holdout 100 --output-dir run
+    python examples/train.py --passages handbook/ --train-questions questions.csv --holdout 100 --output-dir run
 """
 
 import logging
@@ -21,11 +20,13 @@ def load_model(args: EMDR2TrainingArguments) -> EMDR2ForOpenQA:
             args.model,
             index=False if args.passages or args.index else None,  # the trainer will index or attach those
             accept_index_mismatch=args.accept_index_mismatch,
+            reranker=args.reranker,
             **args.model_settings,  # flags such as --top-k and --lexical
         )
-    if not (args.retriever and args.reader):
-        raise InputError("Give either --model, or --retriever and --reader.")
-    return EMDR2ForOpenQA.from_backbones(args.retriever, args.reader, **args.model_settings)
+    named = {name: value for name in ("retriever", "reranker", "reader") if (value := getattr(args, name))}
+    if args.retriever and args.reader and not args.preset:
+        return EMDR2ForOpenQA.from_backbones(**named, **args.model_settings)
+    return EMDR2ForOpenQA.from_preset(args.preset or "small", **named, **args.model_settings)
 
 
 def main() -> None:

@@ -47,6 +47,7 @@ def backbone(tmp_path_factory):
 def make_model(backbone):
     def make(retriever="minilm", reader="flan", passages=tiny.PASSAGES, **settings):
         settings = {"top_k": 3, "max_answer_length": 12} | settings
+        settings |= {"reranker": backbone(settings["reranker"])} if "reranker" in settings else {}
         model = EMDR2ForOpenQA.from_backbones(backbone(retriever), backbone(reader), **settings)
         if passages is not None:
             model.index_passages(passages)

@@ -7,8 +7,10 @@ import torch
 
 import approximate
 import operators
+import ranking
 import speed
 from contenders import Ours, Plain
+from emdr2_hf import evaluate_model
 from tiny import ASKED, GOLD
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -56,3 +58,15 @@ def test_approximate_resumes(flags, capsys, tmp_path):
         approximate.main([*flags, "--top-k=4", f"--count={count}", "--timed=1", f"--answers={tmp_path}/answers"])
     assert "| 1.0 | 4.0 |" in capsys.readouterr().out
     assert len((tmp_path / "answers").read_text().splitlines()) == 6
+
+
+def test_ranking_gives_the_models_recall_and_resumes(make_model, files, capsys, tmp_path):
+    model = make_model(lexical="bm25", scorers=["sentence_bm25"], reranker="cross", rerank_top_k=4)
+    model.save_pretrained(tmp_path / "qa")
+    data = [f"--questions={files['questions']}", f"--train-questions={files['questions']}", f"--output-dir={tmp_path}"]
+    for _ in range(2):
+        ranking.main([str(tmp_path / "qa"), *data])
+    expected = 100 * evaluate_model(model, files["questions"]).scores["recall@1"]
+    assert capsys.readouterr().out.count(f"the preset | {expected:.1f} |") == 2
+    lines = (tmp_path / "logits.jsonl").read_text().splitlines()
+    assert len(lines) == len(set(lines))

@@ -5,9 +5,11 @@ import doctest
 import inspect
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
+from transformers import GenerationConfig
 
 import emdr2_hf
 import tiny
@@ -44,9 +46,13 @@ for page in pages:
 def run_pages(backbone, tmp_path_factory):
     tmp_path = tmp_path_factory.mktemp("docs")
     hub, start = Hub(), tmp_path / "start"
+    brief = shutil.copytree(backbone("flan"), tmp_path / "brief")  # any token ends its answer, which saves a minute
+    ends = list(range(1, json.loads((brief / "config.json").read_text())["vocab_size"]))
+    GenerationConfig(decoder_start_token_id=0, pad_token_id=0, eos_token_id=ends).save_pretrained(brief)
     folders = {
         "sentence-transformers/all-MiniLM-L6-v2": backbone("minilm"),
-        "google/flan-t5-small": backbone("flan"),
+        "google/flan-t5-small": brief,
+        "cross-encoder/ms-marco-MiniLM-L6-v2": backbone("cross"),
         "distilbert/distilbert-base-uncased": backbone("distilbert"),
         "dslim/bert-base-NER": tiny.token_classifier(tmp_path / "ner"),
     }

@@ -91,6 +91,7 @@ BUILDERS = {
     "mt5": lambda: _t5(transformers.MT5ForConditionalGeneration, untied=True),
     "bart": _bart,
     "pegasus": lambda: _bart(transformers.PegasusForConditionalGeneration),
+    "cross": lambda: _encoder(transformers.BertForSequenceClassification, num_labels=1, **_ENCODER),
 }
 
 

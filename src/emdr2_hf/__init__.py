@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from emdr2_hf.components.objectives import ObjectiveInput as ObjectiveInput
     from emdr2_hf.components.objectives import objectives as objectives
     from emdr2_hf.components.poolers import poolers as poolers
+    from emdr2_hf.components.scorers import ScorerInput as ScorerInput
+    from emdr2_hf.components.scorers import scorers as scorers
     from emdr2_hf.components.taggers import span_taggers as span_taggers
     from emdr2_hf.configuration import EMDR2Config as EMDR2Config
     from emdr2_hf.configuration import EMDR2FiDReaderConfig as EMDR2FiDReaderConfig
@@ -48,6 +50,7 @@ _NAMES = {
     "components.decoders": ["Decoded", "DecodingInput", "decoders"],
     "components.objectives": ["ObjectiveInput", "objectives"],
     "components.poolers": ["poolers"],
+    "components.scorers": ["ScorerInput", "scorers"],
     "components.taggers": ["span_taggers"],
     "configuration": ["EMDR2Config", "EMDR2FiDReaderConfig", "EMDR2RetrieverConfig"],
     "data.passages": ["load_passages"],

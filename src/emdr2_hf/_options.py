@@ -22,6 +22,16 @@ def model_options(*kinds: type) -> list[Field[Any]]:
     return [option for name, option in setting_fields(*kinds).items() if name != "precision"]
 
 
+def named_number(text: str) -> tuple[str, float]:
+    name, _, number = text.rpartition("=")
+    return name, float(number)
+
+
+class _AsDict(argparse.Action):
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        setattr(namespace, self.dest, dict(values))
+
+
 def add_flags(parser: Any, options: Iterable[Field[Any]], defaults: dict[str, Any] | None = None) -> None:
     """A flag for each field. One that is not given is absent from the parsed namespace."""
     for option in options:
@@ -35,6 +45,7 @@ def add_flags(parser: Any, options: Iterable[Field[Any]], defaults: dict[str, An
             "metavar": {str: "TEXT", int: "N"}.get(kind, "X"),
         }
         shape = {"action": argparse.BooleanOptionalAction} if kind is bool else shape
+        shape |= {"action": _AsDict, "metavar": "NAME=X"} if kind is named_number else {}
         parser.add_argument(f"--{option.name.replace('_', '-')}", default=argparse.SUPPRESS, help=text, **shape)
 
 
@@ -69,17 +80,26 @@ def read_recipe(path: Path, options: Iterable[Field[Any]]) -> dict[str, Any]:
 def value_kind(option: Field[Any]) -> tuple[Any, bool]:
     """The type of a field's values, and whether it holds a list of them."""
     kind: Any = typing.get_args(option.type)[0] if isinstance(option.type, types.UnionType) else option.type
+    if typing.get_origin(kind) is dict:
+        return named_number, True
     return (typing.get_args(kind)[0], True) if typing.get_origin(kind) is list else (kind, False)
 
 
 def _convert(option: Field[Any], value: Any) -> Any:
     kind, many = value_kind(option)
+    value = (
+        [f"{name}={item}" for name, item in value.items()]
+        if kind is named_number and isinstance(value, dict)
+        else value
+    )
     items = value if many and isinstance(value, list) else [value]
     try:
         if not all(isinstance(item, str) for item in items):
             raise ValueError
-        converted = [yaml.SafeLoader.bool_values[item.lower()] if kind is bool else kind(item) for item in items]
+        converted: Any = [yaml.SafeLoader.bool_values[item.lower()] if kind is bool else kind(item) for item in items]
     except (ValueError, KeyError):
-        wanted = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}[kind]
+        wanted = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}.get(
+            kind, "names with numbers"
+        )
         raise InputError(f"{option.name} must be {wanted}, not {value!r}.") from None
-    return converted if many else converted[0]
+    return dict(converted) if kind is named_number else converted if many else converted[0]

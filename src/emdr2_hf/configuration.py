@@ -10,11 +10,12 @@ from transformers import AutoConfig, PreTrainedConfig
 from emdr2_hf._files import require_format
 from emdr2_hf.components.decoders import decoders
 from emdr2_hf.components.poolers import poolers
-from emdr2_hf.errors import InputError, warn
+from emdr2_hf.components.scorers import scorers
+from emdr2_hf.errors import InputError, require_known, warn
 from emdr2_hf.index.lexical import require_language
-from emdr2_hf.settings import RULES, OpenQASettings, ReaderSettings, RetrieverSettings, setting_fields
+from emdr2_hf.settings import OWN_TERMS, RULES, OpenQASettings, ReaderSettings, RetrieverSettings, setting_fields
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 AUTO_OVERRIDES = "_overrides"  # in a config that AutoConfig has just read, the settings that its caller gave
 
 
@@ -33,7 +34,7 @@ class _Config(PreTrainedConfig):
     def __post_init__(self, **kwargs: Any) -> None:
         importlib.import_module("emdr2_hf.modeling.open_qa")  # AutoModel is about to ask for this config's model
         require_format("This model", self.format_version, FORMAT_VERSION)
-        self.format_version = FORMAT_VERSION  # what version 1 lacks has its default
+        self.format_version = FORMAT_VERSION  # what an earlier version lacks has its default
         for key in set(kwargs) - set(self.settings):
             if close := difflib.get_close_matches(key, self.settings, n=1, cutoff=0.85):
                 warn(f"{key!r} is no setting, and has no effect. Did you mean {close[0]!r}?")
@@ -79,12 +80,16 @@ class EMDR2RetrieverConfig(_Config, RetrieverSettings):
 
     model_type = "emdr2_retriever"
     base_config_key = "retriever"
-    sub_configs: ClassVar[dict[str, Any]] = {"question_encoder": AutoConfig, "passage_encoder": AutoConfig}
+    sub_configs: ClassVar[dict[str, Any]] = dict.fromkeys(
+        ("question_encoder", "passage_encoder", "cross_encoder"), AutoConfig
+    )
     _default_backbones: ClassVar[dict[str, str]] = {"question_encoder": "bert"}
     settings = tuple(setting_fields(RetrieverSettings))
 
     question_encoder: Any = None
     passage_encoder: Any = None  # None while the towers are shared
+    cross_encoder: Any = None  # the re-ranker's, if there is one
+    reranker_base: dict[str, str] | None = None  # its repository as "name", and any revision and subfolder
     projections: list[dict[str, Any]] | None = None  # Dense layers after the pooling: width, bias and activation
     base_models: list[str] | None = None
     base_places: list[dict[str, str]] | None = None  # the revision and the subfolder of each
@@ -115,6 +120,7 @@ class EMDR2Config(_Config, OpenQASettings):
 
     retriever: Any = None
     reader: Any = None
+    preset: str | None = None  # the one that it came from, whose training settings suit it
 
 
 def _forward_to_parts(name: str, parts: list[str]) -> property:
@@ -142,6 +148,10 @@ def vector_width(config: EMDR2RetrieverConfig) -> int:
     return int(config.projections[-1]["width"] if config.projections else config.question_encoder.hidden_size)
 
 
+def reranks(config: EMDR2RetrieverConfig) -> bool:
+    return config.cross_encoder is not None and config.rerank_top_k > 0
+
+
 def require_consistent(config: EMDR2RetrieverConfig | EMDR2FiDReaderConfig) -> None:
     """Raise InputError for a part's settings that do not fit together, or that name a plug-in which is not there."""
     if isinstance(config, EMDR2FiDReaderConfig):
@@ -153,8 +163,14 @@ def require_consistent(config: EMDR2RetrieverConfig | EMDR2FiDReaderConfig) -> N
     poolers.get(config.pooling)
     for encoder in filter(None, (config.question_encoder, config.passage_encoder)):
         _require_length("retriever_max_length", config.retriever_max_length, encoder)
-    if config.lexical is not None:
+    if config.lexical or config.scorers:
         require_language(config.lexical_language)
+    for name in config.scorers or ():
+        scorers.get(name)
+    for name in set(config.initial_weights or ()) - {*OWN_TERMS, *(config.scorers or ())}:
+        require_known("term in initial_weights", name, [*OWN_TERMS, *scorers.names()])
+    if config.cross_encoder is not None:
+        _require_length("reranker_max_length", config.reranker_max_length, config.cross_encoder)
 
 
 def position_limit(backbone: PreTrainedConfig) -> int:

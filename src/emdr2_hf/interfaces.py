@@ -1,11 +1,12 @@
 """What retrieval and saving, which the models call, need from the models."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
 from torch import Tensor, dtype
+from torch.nn import ParameterDict
 from transformers import GenerationConfig, PreTrainedModel
 
 from emdr2_hf.configuration import EMDR2FiDReaderConfig, EMDR2RetrieverConfig
@@ -31,15 +32,19 @@ class Retriever(Protocol):
     processor: RetrieverProcessor
     history: History
     dtype: dtype
+    reranker: PreTrainedModel | None
+    mixture: Tensor
+    term_factors: ParameterDict
 
     @property
     def question_tower(self) -> PreTrainedModel: ...
     @property
     def passage_tower(self) -> PreTrainedModel: ...
     @property
-    def score_weights(self) -> Tensor: ...
+    def term_weights(self) -> dict[str, float]: ...
     def embed_questions(self, questions: Iterable[str]) -> Tensor: ...
     def embed_passages(self, passages: Iterable[PassageLike]) -> Tensor: ...
+    def rerank(self, questions: Iterable[str], passages: Sequence[Any]) -> Tensor: ...
 
 
 class Seq2SeqReader(Protocol):

@@ -11,6 +11,8 @@ class Passage:
 
     Attributes:
         score: the retriever's score for the question; None if the passage was not retrieved.
+        scores: the terms of that score by name, before their weights: "dense", "bm25", each scorer's, and "reranker"
+            if the passage was among those re-ranked.
         reliance: in an answer's passages, how much the reader relied on this one. The shares add up to 1.
         answer_offsets: in an answer's passages, each (start, end) at which `text` holds the answer.
     """
@@ -19,6 +21,7 @@ class Passage:
     title: str
     text: str
     score: float | None = None
+    scores: dict[str, float] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)
     reliance: float | None = None
     answer_offsets: tuple[tuple[int, int], ...] = ()

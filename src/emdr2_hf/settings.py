@@ -12,7 +12,8 @@ from emdr2_hf.errors import InputError, require_count, require_known
 PAIR = "pair"
 MAX_TOP_K = 10_000
 PRECISIONS = ("auto", "fp32", "bf16", "fp16")
-BASELINES = ("bm25", "untrained")
+BASELINES = ("bm25", "untrained", "stack")
+OWN_TERMS = ("dense", "bm25", "reranker")  # of a passage's score; the others come from plug-ins
 SPLITTING = ("auto", "never")
 VECTOR_DTYPES = ("float32", "float16")
 
@@ -30,7 +31,12 @@ class RetrieverSettings:
     retriever_temperature: float = 1.0
     lexical: str | None = None
     lexical_language: str = "english"
+    scorers: list[str] | None = None
+    initial_weights: dict[str, float] | None = None
+    rerank_top_k: int = 20
+    reranker_max_length: int = 512
     retriever_lora_rank: int = 0
+    reranker_lora_rank: int = 0
     low_memory: bool = False
     precision: str | None = None
 
@@ -52,6 +58,8 @@ class ReaderSettings:
 @dataclass(kw_only=True, repr=False, eq=False)
 class OpenQASettings:
     top_k: int = 8
+    pool_size: int = 0
+    pool_picks: int = 2
     objective: str = "emdr2"
     passage_mass: float = 1.0
     min_score: float | None = None
@@ -78,10 +86,10 @@ def _check_template(name: str, template: str, required: set[str]) -> None:
         raise InputError(f"{name} must hold {needed}, and no field but {', '.join(sorted(allowed))}: {template!r}.")
 
 
-def require_top_k(value: Any) -> None:
-    require_count("top_k", value, 0)
+def require_top_k(value: Any, name: str = "top_k") -> None:
+    require_count(name, value, 0)
     if value > MAX_TOP_K:
-        raise InputError(f"top_k is {value:,}, above the limit of {MAX_TOP_K:,}.")
+        raise InputError(f"{name} is {value:,}, above the limit of {MAX_TOP_K:,}.")
 
 
 def require_min_score(value: Any) -> None:
@@ -117,6 +125,21 @@ def _require_choice(choices: list[str], name: str, value: Any) -> None:
         require_known(name, value, choices)
 
 
+def _require_scorers(name: str, value: Any) -> None:
+    listed = [] if value is None else value
+    if not isinstance(listed, list | tuple) or not all(isinstance(item, str) for item in listed):
+        raise InputError(f'{name} must be a list of names, such as ["sentence_bm25"], not {value!r:.60}.')
+    if len({*listed, *OWN_TERMS}) < len(listed) + len(OWN_TERMS):
+        raise InputError(f"{name} names one twice, or one of {', '.join(OWN_TERMS)}, which are no plug-ins: {value!r}.")
+
+
+def _require_weights(name: str, value: Any) -> None:
+    if not isinstance(value, dict | None):
+        raise InputError(f'{name} must map terms to numbers, as in {{"bm25": 0.5}}, not {value!r:.60}.')
+    for term, weight in (value or {}).items():
+        _require_number(f"The weight of {term}", weight, positive=True)
+
+
 # What each setting must be by itself. It is checked whenever it is set.
 RULES: dict[str, Callable[[str, Any], None]] = {
     name: partial(_require_type, field.type)
@@ -135,7 +158,12 @@ RULES: dict[str, Callable[[str, Any], None]] = {
     "prior_weight": partial(_require_number, positive=False),
     "lexical": partial(_require_choice, ["bm25"]),
     "precision": partial(_require_choice, ["auto", "fp32", "bf16"]),
-    "top_k": lambda _, value: require_top_k(value),
+    "reranker_max_length": partial(require_count, minimum=8),
+    "reranker_lora_rank": partial(require_count, minimum=0),
+    "pool_picks": partial(require_count, minimum=0),
+    "scorers": _require_scorers,
+    "initial_weights": _require_weights,
+    **dict.fromkeys(("top_k", "rerank_top_k", "pool_size"), lambda name, value: require_top_k(value, name)),
     "passage_mass": lambda _, value: require_mass(value),
     "min_score": lambda _, value: require_min_score(value),
 }

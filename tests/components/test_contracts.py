@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import torch
 
-from emdr2_hf import EMDR2ForOpenQA, InputError, decoders, objectives, poolers, search_backends, span_taggers
+from emdr2_hf import EMDR2ForOpenQA, InputError, decoders, objectives, poolers, scorers, search_backends, span_taggers
 from processes import COMMAND, ROOT, Child, run_python
 from tiny import ASKED, GOLD, PASSAGES, token_classifier
 
-REGISTRIES = [objectives, poolers, decoders, search_backends, span_taggers]
+REGISTRIES = [objectives, poolers, scorers, decoders, search_backends, span_taggers]
 
 
 @pytest.mark.parametrize("registry", REGISTRIES)
@@ -26,8 +26,9 @@ def test_an_unknown_name_lists_the_known_and_a_taken_one_is_refused(registry):
 
 
 @pytest.mark.parametrize("name", objectives.names())
-def test_an_objective_trains_the_retriever_and_adds_up_over_parts_of_a_batch(make_model, name):
-    model, depths = make_model(objective=name), [2, 5, 3]
+@pytest.mark.parametrize("settings", [{}, {"reranker": "cross", "rerank_top_k": 6, "pool_size": 8}])
+def test_an_objective_trains_the_retriever_and_adds_up_over_parts_of_a_batch(make_model, name, settings):
+    model, depths = make_model(objective=name, **settings), [2, 5, 3]
     batch = model.prepare(ASKED[:3], GOLD[:3], depths)
     whole, totals = model(**batch), {"num_questions": 3, "num_answer_tokens": int((batch["labels"] >= 0).sum())}
     parts = [model(**model.prepare(*example), **totals).loss for example in zip(ASKED, GOLD, depths, strict=False)]
@@ -43,6 +44,16 @@ def test_a_pooler_ignores_padding_and_is_saved_by_name(make_model, tmp_path, nam
     model.save_pretrained(tmp_path)
     alone = torch.cat([model.retriever.embed_passages([passage]) for passage in PASSAGES])
     torch.testing.assert_close(EMDR2ForOpenQA.from_pretrained(tmp_path).retriever.embed_passages(PASSAGES), alone)
+
+
+@pytest.mark.parametrize("name", scorers.names())
+def test_a_scorer_ignores_the_other_candidates_and_is_saved_by_name(make_model, tmp_path, name):
+    model = make_model(scorers=[name])
+    model.save_pretrained(tmp_path)
+    found = EMDR2ForOpenQA.from_pretrained(tmp_path).retrieve(ASKED[0], 12)
+    assert found == model.retrieve(ASKED[0], 12)
+    (alone,) = model.retrieve(ASKED[0], where={"id": found[0].id})
+    assert alone.scores[name] == pytest.approx(found[0].scores[name])
 
 
 @pytest.mark.parametrize("reader", ["flan", "bart"])

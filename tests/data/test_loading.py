@@ -3,6 +3,7 @@ import gzip
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 from datasets import Dataset
 from hypothesis import given
@@ -180,3 +181,16 @@ def test_what_the_csv_module_writes_is_read_back(tmp_path_factory, texts, delimi
 )
 def test_public_files_load_whole(real_data, load, name, rows):
     assert len(load(real_data / name)) == rows
+
+
+def test_a_data_frame_reads_as_the_rows_that_it_was_made_from():
+    squad = [{"question": "Why?", "answers": {"text": ["so", "thus"], "answer_start": [0, 3]}}]
+    assert load_questions(Dataset.from_list(squad).to_pandas())["answers"][:] == [["so", "thus"]]
+    years = pd.DataFrame({"question": ["A?", "B?"], "answer": [1990, None]}).dropna()
+    assert load_questions(years)["answers"][:] == [["1990"]]
+    frame = pd.DataFrame({"id": ["x", "y"], "title": ["T", None], "text": ["a", "b"], "share": [0.5, None]})
+    expected = [
+        {"id": "x", "title": "T", "text": "a", "share": 0.5},
+        {"id": "y", "title": "", "text": "b", "share": None},
+    ]
+    assert load_passages(frame).to_list() == load_passages(frame.set_index("id")).to_list() == expected

@@ -51,7 +51,7 @@ def test_baselines_errors_and_the_sweep_agree_with_the_api(train, emdr2, model, 
     answers = list(zip(trained.answer(tiny.ASKED), tiny.GOLD, strict=True))
     held = [any(gold in p.text for p in a.passages) for a, gold in answers if not metrics.exact_match(a.text, gold)]
     counts = {kind: row["count"] for kind, row in found["errors"].items()}
-    assert counts == {"not retrieved": held.count(False), "retrieved but misread": held.count(True)}
+    assert counts == {"not retrieved": 0, "ranked out": held.count(False), "retrieved but misread": held.count(True)}
     alone = [
         metrics.f1(answer.text, gold) for answer, gold in zip(trained.answer(tiny.ASKED, 1), tiny.GOLD, strict=True)
     ]

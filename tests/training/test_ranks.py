@@ -19,6 +19,7 @@ MODES = {
     "passage": "--freeze passage_tower",
     "retriever": "--freeze question_tower passage_tower",
     "hybrid": "--lexical bm25 --async-refresh --max-steps 6 --neighbor-padding",
+    "reranker": "--reranker {cross} --rerank-top-k 4 --pool-size 6 --fit-weights 12 --holdout 2 --max-steps 2",
 }
 EACH = """
 import json, sys, torch
@@ -37,7 +38,7 @@ def commands(train_command, backbone, files, tmp_path_factory):
         if mode == "ict":
             flags = f"--retriever {backbone('minilm')} --passages {files['passages']} --batch-size 5 --max-steps 3"
             return folder, ["pretrain", "ict", *flags.split(), "--no-dropout", "--output-dir", str(folder)]
-        return folder, train_command(folder, f"--no-dropout {MODES[mode].format(**files)}")
+        return folder, train_command(folder, f"--no-dropout {MODES[mode].format(**files, cross=backbone('cross'))}")
 
     for count in (2, 3):
         for child in ranks(count, EACH, json.dumps([command(mode, count)[1] for mode in (*MODES, "ict")]), count):

@@ -15,15 +15,16 @@ LONG = "--max-steps 10 --refresh-steps 3 --checkpoint-steps 1"
     [
         "--holdout 2 --eval-steps 4",
         "--async-refresh",
-        "--lexical bm25 --low-memory",
+        "--lexical bm25 --low-memory --reranker {cross} --rerank-top-k 4 --pool-size 6 --fit-weights 12",
         "--freeze question_tower --reader-lora-rank 2",
     ],
 )
-def test_a_run_killed_between_refreshes_ends_as_an_unbroken_one(train, train_command, tmp_path, flags):
+def test_a_run_killed_between_refreshes_ends_as_an_unbroken_one(train, train_command, backbone, tmp_path, flags):
+    flags = flags.format(cross=backbone("cross"))
     command = train_command(tmp_path / "broken", f"{LONG} {flags}")
     for step in (5, 9):
         Child(at_step(step, KILL), *command).wait(-signal.SIGKILL)
-    assert len(list((tmp_path / "broken/checkpoints").iterdir())) <= 4  # two, the newest, and the best
+    assert len(list((tmp_path / "broken/checkpoints").iterdir())) <= 5  # two, the newest, the best and the first
     assert "Resuming after step 8" in train(f"{LONG} {flags}", "broken").out
     train(f"{LONG} {flags}", "whole")
     assert_same_run(tmp_path / "broken", tmp_path / "whole", exact=True)

@@ -11,6 +11,7 @@ import transformers
 from datasets import Dataset
 from huggingface_hub import ModelCard
 
+import tiny
 from emdr2_hf import (
     EarlyStoppingCallback,
     EMDR2ForOpenQA,
@@ -119,6 +120,57 @@ def test_after_ctrl_c_the_same_model_resumes_and_a_finished_run_gives_its_weight
         second.train()
 
 
+def test_a_failed_attempt_is_undone_when_it_is_tried_again_with_other_settings(trainer, tmp_path):
+    failing = trainer(learning_rate=1.0, callbacks=[At(2, lambda _: 1 / 0)])
+    with pytest.raises(ZeroDivisionError):
+        failing.train()
+    trainer(model=failing.model).train(), trainer("clean").train()
+    assert_same_run(tmp_path / "python", tmp_path / "clean", exact=True)
+
+
+def test_a_refused_run_leaves_the_model_fit_for_the_right_one(trainer):
+    trainer().train()
+    with pytest.raises(InputError, match="differs in: freeze"):
+        (wrong := trainer(freeze="passage_tower")).train()
+    assert trainer(model=wrong.model).train().steps == 4
+
+
+def test_a_given_index_serves_a_resumed_run_and_is_not_forced_on_the_model(trainer, saved):
+    run = trainer(index=saved, eval_dataset=QUESTIONS, callbacks=[At(1, interrupt)])
+    run.model.add_passages(["The new one."])
+    run.evaluate()
+    assert len(run.model.index) == 13
+    with pytest.raises(KeyboardInterrupt), pytest.warns(UserWarning, match=r"other passages \(13\), and now .* \(12\)"):
+        run.train()
+    assert run.train().steps == 4
+
+
+def test_the_output_folder_is_guarded_as_any_saved_model_is(trainer, tmp_path):
+    (run := trainer(test_questions=tiny.write_rows(tmp_path / "test.jsonl", QUESTIONS))).train()
+    other = EMDR2ForOpenQA.from_pretrained(tmp_path / "python")
+    next(other.reader.parameters()).data.mul_(2)
+    with pytest.warns(UserWarning, match="scores may be of other weights"):
+        other.save_pretrained(tmp_path / "python")
+    with pytest.raises(InputError, match="has changed"):
+        run.save_model()
+    with pytest.raises(InputError, match="other weights are in"):
+        run.train()
+    with pytest.raises(InputError, match="has changed"):
+        run.save_model()
+    with pytest.raises(InputError, match="belongs to a saved model"):
+        evaluate_model(other, QUESTIONS, save_report=tmp_path / "python/results.html")
+    run.save_model(overwrite=True)
+    assert run.train().steps == 4
+
+
+def test_evaluate_searches_the_passages_that_the_arguments_name(trainer, files, tmp_path):
+    asked = [row | {"ctxs": ["It is so."]} for row in QUESTIONS]
+    (run := trainer(data=asked, eval_dataset=asked, passages=files["passages"], max_steps=1)).train()
+    assert run.evaluate()["eval_recall@20"] == 1
+    run.args.passages = tiny.write_rows(tmp_path / "few.jsonl", PASSAGES[:3])
+    assert run.evaluate()["eval_recall@20"] == 0.25
+
+
 def test_callbacks_see_the_log_and_the_evaluations_and_can_ask_for_more(trainer, tmp_path):
     class Watching(transformers.TrainerCallback):
         def on_log(self, args, state, control, logs, **_):
@@ -130,6 +182,7 @@ def test_callbacks_see_the_log_and_the_evaluations_and_can_ask_for_more(trainer,
 
         def on_epoch_end(self, args, state, control, **_):
             events.append((state.global_step, state.epoch))
+            control.should_evaluate = True
 
         def on_save(self, args, state, control, **_):
             events.append(state.global_step)
@@ -141,7 +194,7 @@ def test_callbacks_see_the_log_and_the_evaluations_and_can_ask_for_more(trainer,
     asking = [At(1, lambda c: setattr(c, "should_evaluate", True)), At(2, lambda c: setattr(c, "should_save", True))]
     trainer(eval_dataset=QUESTIONS, eval_steps=0, metric="recall@20", callbacks=[Watching, *asking]).train()
     assert losses == logged(tmp_path / "python", "train/loss")
-    assert scores == logged(tmp_path / "python", "eval/recall@1") and list(scores) == [0, 1, 4]
+    assert scores == logged(tmp_path / "python", "eval/recall@1") and list(scores) == [0, 1, 3, 4]
     assert events == [0, 2, (3, 1.0), 4, True]
 
 

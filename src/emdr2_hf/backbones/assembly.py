@@ -10,14 +10,17 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from emdr2_hf._files import StrPath
-from emdr2_hf.backbones.loading import encoder_class, is_saved_model, load_encoder, load_seq2seq
+from emdr2_hf.backbones.loading import encoder_class, is_saved_model, load_cross_encoder, load_encoder, load_seq2seq
+from emdr2_hf.backbones.lora import add_lora
 from emdr2_hf.backbones.options import encoder_options, origins, sort_keywords
 from emdr2_hf.backbones.projection import add_projection, load_projection
 from emdr2_hf.backbones.sentence_models import SentenceModel, read_sentence_model
 from emdr2_hf.configuration import EMDR2FiDReaderConfig, EMDR2RetrieverConfig, position_limit
 from emdr2_hf.devices import warn_of_fp16
 from emdr2_hf.errors import InputError
+from emdr2_hf.interfaces import Retriever
 from emdr2_hf.processing.tokens import TextEncoder
+from emdr2_hf.retrieval.weights import add_factors
 
 Part = TypeVar("Part", bound=PreTrainedModel)
 
@@ -54,6 +57,22 @@ def assemble_retriever(kind: type[Part], source: StrPath | Sequence[StrPath], ke
         model.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype)
     warn_of_fp16(model.dtype)
     return model.eval()
+
+
+def attach_reranker(retriever: Retriever, source: StrPath, options: dict[str, Any]) -> None:
+    """Give a retriever a cross-encoder, in place of any that it has. It takes the retriever's device and dtype."""
+    config, name = retriever.config, os.fspath(source)
+    options = {key: value for key, value in options.items() if value is not None and key not in ("dtype", "device_map")}
+    reranker, tokenizer = load_cross_encoder(name, **options)
+    config.cross_encoder = reranker.config
+    config.reranker_max_length = min(config.reranker_max_length, position_limit(reranker.config))
+    names, places = origins([(name, options)]).values()
+    config.reranker_base = {"name": names[0]} | places[0] if names else None
+    retriever.reranker = reranker.to(retriever.passage_tower.device, retriever.dtype)
+    retriever.processor.encoders["reranker_tokenizer"] = TextEncoder(tokenizer)
+    add_lora(reranker, config.reranker_lora_rank)
+    add_factors(retriever, reranker.device)
+    reranker.eval()
 
 
 def assemble_reader(kind: type[Part], source: StrPath, keywords: dict[str, Any]) -> Part:

@@ -22,6 +22,7 @@ from emdr2_hf.errors import InputError
 from emdr2_hf.hub.folders import hub_options, require_folder_or_repository
 from emdr2_hf.hub.vetting import drop_code_references
 from emdr2_hf.internals import forget_tie, keep_renamed_weights
+from emdr2_hf.presets import CROSS_ENCODER
 
 Loaded = tuple[PreTrainedModel, PreTrainedTokenizerBase]
 _TOKENS = ("decoder_start_token_id", "bos_token_id", "eos_token_id", "pad_token_id", "forced_bos_token_id")
@@ -65,6 +66,14 @@ def load_seq2seq(name: str, **options: Any) -> Loaded:
     model = _load_weights(AutoModelForSeq2SeqLM, name, config=config, **renames, **options)
     # Its special tokens alone: the beams and minimum lengths of a summariser do not suit short answers.
     model.generation_config = GenerationConfig(**{key: getattr(model.generation_config, key, None) for key in _TOKENS})
+    return model, _load_tokenizer(name, options)
+
+
+def load_cross_encoder(name: str, **options: Any) -> Loaded:
+    config = _load_config(name, options)
+    if config.num_labels != 1 or type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        raise InputError(f"{name} is no cross-encoder. A re-ranker gives a pair one score, as {CROSS_ENCODER} does.")
+    model = _load_weights(transformers.AutoModelForSequenceClassification, name, config=config, **options)
     return model, _load_tokenizer(name, options)
 
 

@@ -3,7 +3,6 @@
 import argparse
 
 import emdr2_hf
-from emdr2_hf.cli.demo import READER, RETRIEVER
 from emdr2_hf.training.recipes import add_run_flags, run_arguments
 
 
@@ -12,4 +11,4 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    print(emdr2_hf.EMDR2Trainer(args=run_arguments(flags, "qa", retriever=[RETRIEVER], reader=READER)).check())
+    print(emdr2_hf.EMDR2Trainer(args=run_arguments(flags, "qa")).check())

@@ -9,12 +9,15 @@ from emdr2_hf._options import add_flags, given, model_options
 from emdr2_hf.cli.loading import add_columns_flag, add_device_flags
 from emdr2_hf.data.columns import column_pairs
 from emdr2_hf.errors import InputError
+from emdr2_hf.presets import DEFAULT_PRESET, PRESETS
 from emdr2_hf.settings import SPLITTING, VECTOR_DTYPES
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--preset", choices=PRESETS, help=f"default: {DEFAULT_PRESET}, if no model is named")
     parser.add_argument("--model", help="saved EMDR2 model, in place of --retriever and --reader")
     parser.add_argument("--retriever", nargs="+", help="encoder, or a question and a passage encoder")
+    parser.add_argument("--reranker", help="cross-encoder to add to the model")
     parser.add_argument("--reader", help="seq2seq model")
     parser.add_argument("--passages", required=True, help="file, folder or Hub data set of passages or documents")
     add_columns_flag(parser, "passage")
@@ -32,17 +35,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    if (flags.retriever or flags.reader) if flags.model else not (flags.retriever and flags.reader):
-        raise InputError("Give either --model, or both --retriever and --reader.")
+    named = {name: value for name in ("retriever", "reader") if (value := getattr(flags, name))}
+    if (named or flags.preset) if flags.model else len(named) == 1 and not flags.preset:
+        raise InputError("Give either --model, or --preset, or both --retriever and --reader.")
     folder, settings = flags.output_dir, given(vars(flags), model_options())
     in_place = flags.model and Path(flags.model).resolve() == folder.resolve()
     if (folder / "config.json").exists() and not in_place:
         raise InputError(f"{folder} already holds a model. Choose another --output-dir, or name it as --model too.")
     passages = emdr2_hf.load_passages(flags.passages, columns=column_pairs(flags.passage_columns))
+    settings |= {"reranker": flags.reranker} if flags.reranker else {}
     if flags.model:
         model = emdr2_hf.EMDR2ForOpenQA.from_pretrained(flags.model, index=False, **settings)
+    elif flags.preset or not named:
+        model = emdr2_hf.EMDR2ForOpenQA.from_preset(flags.preset or DEFAULT_PRESET, **named, **settings)
     else:
-        model = emdr2_hf.EMDR2ForOpenQA.from_backbones(flags.retriever, flags.reader, **settings)
+        model = emdr2_hf.EMDR2ForOpenQA.from_backbones(**named, **settings)
     kind = {name: getattr(flags, name) for name in ("split", "dtype", "factory", "search_parameters", "backend")}
     model.run_on(flags.device, flags.precision)
     if flags.index_only:

@@ -52,7 +52,8 @@ def read_records(source: Source, columns: Columns | None = None) -> Iterator[Rec
             raise InputError(f"{place}: expected named fields or a string, not {row!r:.60}.")
         named = columns.named(place, row)
         if not isinstance(source, str | os.PathLike):  # pandas and numpy give arrays for lists
-            named = {name: v.tolist() if isinstance(v, np.ndarray | np.generic) else v for name, v in named.items()}
+            limits.size_of(place, named)  # which refuses what is nested too deeply to convert
+            named = _without_arrays(named)
         limits.require_row_size(place, limits.size_of(place, named))
         yield place, named
 
@@ -73,13 +74,26 @@ def _rows(source: Source, columns: Columns) -> _Rows:
         raise InputError(
             f"Expected a file name, a Dataset, a DataFrame or a list of rows, not a {type(source).__name__}."
         )
-    if hasattr(source, "to_records"):  # a DataFrame, whose empty cells are NaN, NA or NaT
-        frame: Any = source
-        require_distinct("the given rows", list(map(str, frame.columns)))
-        source = frame.astype(object).where(frame.notna(), None).to_dict("records")
+    if hasattr(source, "to_records"):
+        source = _frame_rows(source)
     if isinstance(source, Dataset):
         source = Dataset(source.data, indices_table=row_order(source), fingerprint="plain")  # no format, and no index
     return ((f"{prefix}row {number}", row) for number, row in enumerate(source, 1))
+
+
+def _frame_rows(frame: Any) -> list[dict[str, Any]]:
+    """A DataFrame has NaN in empty cells, which turns whole numbers into floats. A named index is a column."""
+    require_distinct("the given rows", list(map(str, frame.columns)))
+    named = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    frame = (frame.reset_index(named) if named else frame).convert_dtypes(convert_string=False)
+    return list(frame.astype(object).where(frame.notna(), None).to_dict("records"))
+
+
+def _without_arrays(value: Any) -> Any:
+    value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+    if isinstance(value, dict):
+        return {name: _without_arrays(item) for name, item in value.items()}
+    return list(map(_without_arrays, value)) if isinstance(value, list) else value
 
 
 @contextmanager

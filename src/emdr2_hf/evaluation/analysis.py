@@ -6,7 +6,7 @@ from typing import Any
 from datasets import Dataset
 
 from emdr2_hf import metrics
-from emdr2_hf.evaluation.scoring import Prediction, answer_texts, score
+from emdr2_hf.evaluation.scoring import Prediction, answer_texts, first_stages, score
 from emdr2_hf.evaluation.uncertainty import interval, paired
 
 _EXAMPLES = 5
@@ -38,7 +38,10 @@ def analyse(
     errors = (
         _errors(predictions, questions, ours["exact_match"], ours["f1"]) if predictions[0].ranked is not None else {}
     )
-    return {"name": name, "questions": len(gold), **own, "compared": compared, "errors": errors, "sweep": swept}
+    first = first_stages(predictions)
+    stages = {"the first stage": summary(first, depths)[0], "all the terms": own} if first else {}
+    parts = {"compared": compared, "errors": errors, "sweep": swept, "stages": stages}
+    return {"name": name, "questions": len(gold), **own, **parts}
 
 
 def per_question(predictions: list[Prediction], gold: list[list[str]], depths: Sequence[int]) -> dict[str, list[float]]:
@@ -53,16 +56,19 @@ def per_question(predictions: list[Prediction], gold: list[list[str]], depths: S
 
 
 def _errors(predictions: list[Prediction], questions: Dataset, right: list[float], f1: list[float]) -> dict[str, Any]:
-    """The answers that are no exact match, by whether a passage that was read holds a gold answer."""
-    kinds: dict[str, list[dict[str, Any]]] = {"not retrieved": [], "retrieved but misread": []}
+    """The answers that are no exact match, by how far a passage that holds a gold answer came."""
+    kinds: dict[str, list[dict[str, Any]]] = {"not retrieved": [], "ranked out": [], "retrieved but misread": []}
     for row, prediction, correct, overlap in zip(questions, predictions, right, f1, strict=True):
         if correct or prediction.answer is None:
             continue
         read = prediction.answer.passages
-        holding = [passage for passage in read if metrics.has_answer(passage.text, row["answers"])]
-        shown = next(({"id": p.id, "title": p.title, "text": p.text} for p in holding or read), None)
+        holding, lower = (
+            [passage for passage in passages if metrics.has_answer(passage.text, row["answers"])]
+            for passages in (read, prediction.ranked or ())
+        )
+        shown = next(({"id": p.id, "title": p.title, "text": p.text} for p in holding or lower or read), None)
         example = {"question": row["question"], "answers": row["answers"], "prediction": prediction.answer.text}
-        kinds["retrieved but misread" if holding else "not retrieved"].append(
+        kinds["retrieved but misread" if holding else "ranked out" if lower else "not retrieved"].append(
             example | {"f1": overlap, "passage": shown}
         )
     return {kind: {"count": len(rows), "examples": rows[:_EXAMPLES]} for kind, rows in kinds.items()}

@@ -1,16 +1,23 @@
 """What a trained model should beat."""
 
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
 import numpy as np
 from datasets import Dataset
 
 from emdr2_hf.configuration import settings_of
 from emdr2_hf.errors import InputError
-from emdr2_hf.evaluation.scoring import Prediction
+from emdr2_hf.evaluation.scoring import Prediction, in_parts, read_ranked
 from emdr2_hf.index.build import build_index
 from emdr2_hf.index.passage_index import PassageIndex
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
-from emdr2_hf.persistence.fingerprint import passage_encoder
+from emdr2_hf.outputs import Passage
+from emdr2_hf.persistence.fingerprint import Fingerprint, passage_encoder
 from emdr2_hf.persistence.indexes import require_index
+
+_FUSED, _RANK_OFFSET, _RERANKED = 100, 60, 20  # as is usual for reciprocal rank fusion
 
 
 def bm25_predictions(model: EMDR2ForOpenQA, questions: Dataset, depth: int) -> list[Prediction]:
@@ -18,31 +25,72 @@ def bm25_predictions(model: EMDR2ForOpenQA, questions: Dataset, depth: int) -> l
     corpus, predictions = require_index(model).corpus, []
     search = corpus.bm25(model.config.lexical_language)
     for scores in map(search.scores, questions["question"]):
-        matches = np.flatnonzero(scores)
-        rows = matches[np.argsort(-scores[matches], kind="stable")[:depth]]
+        rows = _best_matches(scores, depth)
         predictions.append(Prediction(None, corpus.fetch(rows.tolist(), scores[rows].tolist())))
     return predictions
 
 
-def untrained(model: EMDR2ForOpenQA) -> EMDR2ForOpenQA:
-    """The model's backbones with its settings, and no index."""
-    retriever, reader = model.config.retriever.base_models, model.config.reader.base_models
-    if not (retriever and reader):
+def untrained(model: EMDR2ForOpenQA, reranker: str | None = None) -> EMDR2ForOpenQA:
+    """The model's backbones with its settings, and no index. `reranker` serves if the model has none."""
+    retriever, reader = model.config.retriever, model.config.reader
+    if not (retriever.base_models and reader.base_models and (retriever.reranker_base or not retriever.cross_encoder)):
         raise InputError(
             "This model was built from local folders, which it does not record. Make its untrained form with "
             "`emdr2 index`, and give that to --compare."
         )
-    towers, (own,) = (
-        model.config.retriever.base_places or [{}] * len(retriever),
-        model.config.reader.base_places or [{}],
-    )
+    towers, (own,) = retriever.base_places or [{}] * len(retriever.base_models), reader.base_places or [{}]
+    cross = retriever.reranker_base or {"name": reranker}
     places = {
-        key: {"retriever": [t.get(key) for t in towers], "reader": own.get(key)} for key in ("revision", "subfolder")
+        key: {"retriever": [tower.get(key) for tower in towers], "reranker": cross.get(key), "reader": own.get(key)}
+        for key in ("revision", "subfolder")
     }
-    return EMDR2ForOpenQA.from_backbones(retriever, reader[0], **places, **settings_of(model.config))
+    keywords: dict[str, Any] = settings_of(model.config) | places | {"reranker": cross["name"]}
+    return EMDR2ForOpenQA.from_backbones(retriever.base_models, reader.base_models[0], **keywords)
 
 
 def index_alike(model: EMDR2ForOpenQA, other: EMDR2ForOpenQA) -> None:
-    """Give `model` an index of the passages, and of the kind, that `other` has."""
+    """Give `model` an index of the passages, and of the kind, that `other` has: that very one, if it fits."""
     index = require_index(other)
-    model.index = PassageIndex(build_index(index.corpus, passage_encoder(model.retriever), **index.manifest.kind))
+    if Fingerprint(model.retriever).differences(index.manifest.encoder):
+        index = build_index(index.corpus, passage_encoder(model.retriever), **index.manifest.kind)
+    model.index = PassageIndex(index)
+
+
+def stack_predictions(model: EMDR2ForOpenQA, questions: Dataset, depth: int) -> list[Prediction]:
+    """The stack's ranking, and the reader's answers with the cross-encoder's logits as its prior."""
+    return read_ranked(model, questions, stack_ranking(model, list(questions["question"]), depth), model.config.top_k)
+
+
+def stack_ranking(model: EMDR2ForOpenQA, texts: list[str], depth: int) -> list[Prediction]:
+    """What users assemble: a model's dense search and BM25 fused by rank, and then its cross-encoder alone."""
+    index, count = require_index(model), model.config.rerank_top_k or _RERANKED
+    deep = max(depth, model.config.top_k, count)
+    dense = index.search_rows(model.retriever.embed_questions(texts), max(deep, _FUSED))
+    keywords = index.corpus.bm25(model.config.lexical_language)
+
+    def rank(part: slice) -> list[Prediction]:
+        groups = []
+        for text, (rows, _) in zip(texts[part], dense[part], strict=True):
+            fused = defaultdict[int, float](float)
+            for ranking in (rows, _best_matches(keywords.scores(text), max(deep, _FUSED)).tolist()):
+                for place, row in enumerate(ranking, 1):
+                    fused[row] += 1 / (_RANK_OFFSET + place)
+            best = sorted(fused, key=lambda row: -fused[row])[:deep]
+            groups.append(index.corpus.fetch(best, [None] * len(best), model.config.neighbor_padding))
+        logits = model.retriever.rerank(texts[part], [group[:count] for group in groups]).tolist()
+        return [Prediction(None, _by_logit(group, own)) for group, own in zip(groups, logits, strict=True)]
+
+    return in_parts(rank, len(texts), "Re-ranking", progress=True)
+
+
+def _best_matches(scores: np.ndarray, depth: int) -> np.ndarray:
+    matches = np.flatnonzero(scores)
+    return matches[np.argsort(-scores[matches], kind="stable")[:depth]]
+
+
+def _by_logit(passages: list[Passage], logits: list[float]) -> list[Passage]:
+    """Those that have no logit follow the others."""
+    logits = logits[: len(passages)]
+    logits += [min(logits)] * (len(passages) - len(logits))
+    scored = (replace(passage, score=logit) for passage, logit in zip(passages, logits, strict=True))
+    return sorted(scored, key=lambda passage: -(passage.score or 0.0))

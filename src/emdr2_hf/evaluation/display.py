@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from emdr2_hf._words import counted
-from emdr2_hf.outputs import Answer
+from emdr2_hf.outputs import Answer, Passage
 
 Cells = list[list[str]]
 _TITLES = {"exact_match": "EM", "f1": "F1"}
@@ -48,6 +48,7 @@ def findings_tables(findings: dict[str, Any]) -> dict[str, Cells]:
     tables = {
         "Scores": scores(f"{counted(count, 'question')}, 95% intervals", names, scored_rows(findings)),
         "Paired differences": [["Gain over", *map(metric_title, names)], *gaps],
+        "Stages": scores("Ranked by", [name for name in names if "recall" in name], findings["stages"]),
         "Errors": [["No exact match", "Questions", "Share"], *errors],
         "Passages read": scores("K", ["exact_match", "f1"], findings["sweep"]),
     }
@@ -70,7 +71,12 @@ def answer_text(question: str, answer: Answer) -> str:
     for passage in answer.passages[:_SOURCES_SHOWN]:
         text = " ".join(f"{passage.title}: {passage.text}".removeprefix(": ").split())
         lines.append(f"   [{passage.id}] {passage.score:.2f}  {text if len(text) <= 140 else text[:137] + '...'}")
+        lines += [f"       {terms_text(passage)}"] * (len(passage.scores) > 1)
     return "".join(f"{_inert(line)}\n" for line in lines)
+
+
+def terms_text(passage: Passage) -> str:
+    return ", ".join(f"{name} {value:.2f}" for name, value in passage.scores.items())
 
 
 def _inert(line: str) -> str:

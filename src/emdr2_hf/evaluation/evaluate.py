@@ -14,20 +14,22 @@ from emdr2_hf.data.records import Source
 from emdr2_hf.errors import InputError, require_count, require_known
 from emdr2_hf.evaluation import files
 from emdr2_hf.evaluation.analysis import analyse
-from emdr2_hf.evaluation.baselines import bm25_predictions, index_alike, untrained
+from emdr2_hf.evaluation.baselines import bm25_predictions, index_alike, stack_predictions, untrained
 from emdr2_hf.evaluation.report import EvaluationReport
 from emdr2_hf.evaluation.scoring import Prediction, predict, read_ranked
 from emdr2_hf.hub.folders import require_folder_or_repository
 from emdr2_hf.metrics.text import RECALL_DEPTHS
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
 from emdr2_hf.persistence.indexes import require_index
+from emdr2_hf.presets import CROSS_ENCODER
 from emdr2_hf.processing.lengths import require_readable
-from emdr2_hf.retrieval.scorers import temperature
 from emdr2_hf.retrieval.search import Retrieval
+from emdr2_hf.retrieval.weights import temperature
 from emdr2_hf.settings import BASELINES, require_top_k
 
 Run = EMDR2ForOpenQA | StrPath
 Runs = dict[str, list[Prediction]]
+_RERANKERS = {"untrained": None, "stack": CROSS_ENCODER}  # for a model that has none
 
 
 def evaluate_model(
@@ -52,7 +54,8 @@ def evaluate_model(
     Args:
         model: a model, or the folder or Hub repository of one.
         dataset: whatever `load_questions` takes. Questions with `ctxs` are answered from them, unless `index` is given.
-        baselines: "bm25" for keyword search alone, and "untrained" for the model's backbones.
+        baselines: "bm25" for keyword search alone; "untrained" for the model's backbones; "stack" for what users
+            assemble from those: both searches fused by rank, and then a cross-encoder.
         compare: other models, their folders, or files of predictions; as a list, or as a dict that names them.
         recall_at: the depths at which recall is measured.
         sweep_k: also answer from so many passages.
@@ -126,7 +129,7 @@ class _Study:
         return self._placed(run) if self.device or self.precision else run
 
     def predict(self, model: EMDR2ForOpenQA) -> list[Prediction]:
-        require_readable(model.reader.processor, [self.questions], answers=False)
+        require_readable(model.retriever.processor, model.reader.processor, [self.questions], answers=False)
         if not (model.config.top_k and self.searches):
             return predict(model, None, self.questions, self.depth)
         retrieval = Retrieval(model.retriever, require_index(model), model.config.neighbor_padding)
@@ -138,23 +141,28 @@ class _Study:
         """The model's predictions, which are written to the given files at once, and its baselines'."""
         # What may fail comes before the long work.
         runs = {"bm25": bm25_predictions(model, self.questions, self.depth)} if "bm25" in names else {}
-        start = untrained(model) if "untrained" in names else None
+        starts = {name: untrained(model, _RERANKERS[name]) for name in _RERANKERS if name in names}
+        if "stack" in names:
+            require_index(model)
         own = self.predict(model)
         if answers:
             files.write_predictions(Path(answers), self.questions, own)
         if hits:
             files.write_retrieval(Path(hits), self.questions, own, temperature(model.retriever.config))
-        if start is not None:
+        indexed = model
+        for name, start in starts.items():
             self._placed(start)
-            if model.index is not None and self.searches:
-                index_alike(start, model)
-            runs["untrained"] = self.predict(start)
+            if name == "stack" or (model.index is not None and self.searches):
+                index_alike(start, indexed)
+                indexed = start  # the next one has the same encoder
+            runs[name] = (
+                stack_predictions(start, self.questions, self.depth) if name == "stack" else self.predict(start)
+            )
         return own, runs
 
     def sweep(self, model: EMDR2ForOpenQA, own: list[Prediction], depths: Sequence[int]) -> dict[int, list[Prediction]]:
-        ranked = [prediction.ranked for prediction in own]
         return {
-            k: own if k == model.config.top_k else read_ranked(model, self.questions, ranked, k) for k in sorted(depths)
+            k: own if k == model.config.top_k else read_ranked(model, self.questions, own, k) for k in sorted(depths)
         }
 
     def _placed(self, model: EMDR2ForOpenQA) -> EMDR2ForOpenQA:

@@ -18,7 +18,10 @@ from emdr2_hf.data.records import read_records
 from emdr2_hf.errors import InputError, warn
 from emdr2_hf.evaluation.contexts import as_context
 from emdr2_hf.evaluation.scoring import Prediction
+from emdr2_hf.hub.layout import CARD_FILE, CONFIG_FILE, GENERATION_FILE
 from emdr2_hf.outputs import Answer
+
+_RECORDS = (CONFIG_FILE, GENERATION_FILE, CARD_FILE, "results.json", "run.json", "log.jsonl")
 
 
 def require_writable(paths: list[Path], sources: list[Any]) -> None:
@@ -27,6 +30,8 @@ def require_writable(paths: list[Path], sources: list[Any]) -> None:
         raise InputError("The files to write need a name of their own, apart from each other and from what is read.")
     for path in paths:
         make_folder(path.parent)
+        if path.name in _RECORDS and path.exists() and any(path.parent.glob("model*.safetensors")):
+            raise InputError(f"{path} belongs to a saved model, and would be overwritten. Choose another name.")
         if path.is_dir() or not os.access(path.parent, os.W_OK):
             raise InputError(f"Cannot write the file {path}.")
 

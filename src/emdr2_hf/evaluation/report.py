@@ -23,7 +23,8 @@ img { width: 100% } details { margin: .6em 0 } summary { cursor: pointer } p.not
 _NOTES = {
     "Scores": "Percentages, with 95% intervals. They cover the choice of questions, and not that of the training seed.",
     "Paired differences": "On the same questions. A p below 0.05 is unlikely to be luck; among many, one may be.",
-    "Errors": "Answers that are no exact match, by whether a passage that was read holds a gold answer.",
+    "Stages": "Recall before and after the re-ranker.",
+    "Errors": "Answers that are no exact match, by whether a passage with a gold answer was read, or ranked lower.",
     "Passages read": "The same ranking, read to different depths.",
 }
 
@@ -36,6 +37,7 @@ class EvaluationReport:
         intervals: the 95% interval of each.
         compared: by the name of a baseline or another run, its `scores`, its `intervals` and the `paired` tests.
         errors: by their kind, the `count` of the wrong answers and some `examples`.
+        stages: with a re-ranker, the `scores` and `intervals` of "the first stage" and of "all the terms".
         sweep: by K, the `scores` and `intervals` when so many passages are read.
     """
 
@@ -45,6 +47,7 @@ class EvaluationReport:
         self.intervals: dict[str, list[float]] = findings["intervals"]
         self.compared: dict[str, dict[str, Any]] = findings["compared"]
         self.errors: dict[str, dict[str, Any]] = findings["errors"]
+        self.stages: dict[str, dict[str, Any]] = findings["stages"]
         self.sweep: dict[int, dict[str, Any]] = {int(k): row for k, row in findings["sweep"].items()}
 
     def __repr__(self) -> str:

@@ -1,30 +1,33 @@
 """Answering a set of questions, and scoring the answers and the retrieval."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 from datasets import Dataset
 from tqdm.auto import tqdm
 
 from emdr2_hf import metrics
+from emdr2_hf.configuration import reranks
 from emdr2_hf.evaluation.contexts import context_passages
 from emdr2_hf.metrics.text import RECALL_DEPTHS
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
 from emdr2_hf.outputs import NO_PASSAGE, Answer, Passage
-from emdr2_hf.retrieval.scorers import temperature
-from emdr2_hf.retrieval.search import Retrieval
+from emdr2_hf.retrieval.search import Hits, Retrieval
+from emdr2_hf.retrieval.weights import temperature
 
+T = TypeVar("T")
 Share = Callable[[Callable[[Any], Any], Any], Any]
 _READ_AT_ONCE, _SEARCHED_AT_ONCE = 8, 256  # questions
 
 
 @dataclass(frozen=True)
 class Prediction:
-    """`answer` is None without a reader, and `ranked` without retrieval."""
+    """`answer` is None without a reader, `ranked` without retrieval, and `first_stage` without a re-ranker."""
 
     answer: Answer | None
     ranked: list[Passage] | None
+    first_stage: list[Passage] | None = None
 
 
 def predict(
@@ -41,25 +44,42 @@ def predict(
     `share` may spread the reading over processes, all of which then make this call.
     """
     texts, top_k = list(questions["question"]), model.config.top_k if model else 0
-    ranked: list[Any] = [None] * len(texts)
+    found = [Prediction(None, None)] * len(texts)
     if retrieval is not None:
-        parts = (texts[start : start + _SEARCHED_AT_ONCE] for start in range(0, len(texts), _SEARCHED_AT_ONCE))
-        hits = (found for part in parts for found in retrieval.find(part, [max(top_k, depth)] * len(part)))
-        ranked = [retrieval.passages(found) for found in hits]
+        found = _rank(retrieval, texts, max(top_k, depth), progress, share)
     elif model and top_k:
-        ranked = [
-            context_passages(contexts or [], temperature(model.retriever.config)) for contexts in questions["ctxs"]
-        ]
-    if model is None:
-        return [Prediction(None, passages) for passages in ranked]
+        scale = temperature(model.retriever.config)
+        found = [Prediction(None, context_passages(contexts or [], scale)) for contexts in questions["ctxs"]]
+    return found if model is None else read_ranked(model, questions, found, top_k, progress=progress, share=share)
 
-    return read_ranked(model, questions, ranked, top_k, progress=progress, share=share)
+
+def _rank(retrieval: Retrieval, texts: list[str], depth: int, progress: bool, share: Share) -> list[Prediction]:
+    parts = (texts[start : start + _SEARCHED_AT_ONCE] for start in range(0, len(texts), _SEARCHED_AT_ONCE))
+    first = [hits for part in parts for hits in retrieval.first_stage(part, [depth] * len(part))]
+    if not reranks(retrieval.retriever.config):
+        return [Prediction(None, retrieval.passages(hits)) for hits in first]
+
+    def rerank(part: slice) -> list[Hits]:
+        return retrieval.rerank(texts[part], first[part], [len(hits.rows) for hits in first[part]])
+
+    pairs = zip(in_parts(rerank, len(texts), "Re-ranking", progress, share), first, strict=True)
+    return [Prediction(None, *map(retrieval.passages, pair)) for pair in pairs]
+
+
+def in_parts(work: Callable[[slice], list[T]], count: int, label: str, progress: bool, share: Share = map) -> list[T]:
+    """`work` on a few of so many questions at a time, with a progress bar."""
+    results: list[T] = []
+    with tqdm(total=count, desc=label, unit="question", leave=False, disable=not progress) as bar:
+        for found in share(work, [slice(start, start + _READ_AT_ONCE) for start in range(0, count, _READ_AT_ONCE)]):
+            results += found
+            bar.update(len(found))
+    return results
 
 
 def read_ranked(
     model: EMDR2ForOpenQA,
     questions: Dataset,
-    ranked: list[Any],
+    found: list[Prediction],
     top_k: int,
     *,
     progress: bool = True,
@@ -68,17 +88,11 @@ def read_ranked(
     """Answer each question from the first `top_k` of its passages."""
     texts = list(questions["question"])
 
-    def read(start: int) -> list[Answer]:
-        part = slice(start, start + _READ_AT_ONCE)
-        groups = [passages or [NO_PASSAGE] for passages in ranked[part]]
-        return model.answer(texts[part], top_k=top_k, passages=groups)
+    def read(part: slice) -> list[Answer]:
+        return model.answer(texts[part], top_k=top_k, passages=[p.ranked or [NO_PASSAGE] for p in found[part]])
 
-    answers: list[Answer] = []
-    with tqdm(total=len(texts), desc="Evaluating", unit="question", leave=False, disable=not progress) as bar:
-        for found in share(read, range(0, len(texts), _READ_AT_ONCE)):
-            answers += found
-            bar.update(len(found))
-    return [Prediction(*pair) for pair in zip(answers, ranked, strict=True)]
+    answers = in_parts(read, len(texts), "Evaluating", progress, share)
+    return [replace(prediction, answer=answer) for prediction, answer in zip(found, answers, strict=True)]
 
 
 def answer_texts(predictions: list[Prediction]) -> list[str]:
@@ -95,3 +109,21 @@ def score(predictions: list[Prediction], questions: Dataset, depths: Sequence[in
     if rankings := [[hit.text for hit in p.ranked[: max(depths)]] for p in predictions if p.ranked is not None]:
         scores |= metrics.RecallAtK().compute(predictions=rankings, references=gold, k=depths)
     return scores
+
+
+def first_stages(predictions: list[Prediction]) -> list[Prediction]:
+    """The rankings from before the re-ranker, if there was one."""
+    return [Prediction(None, p.first_stage) for p in predictions if p.first_stage is not None]
+
+
+def stage_scores(predictions: list[Prediction], questions: Dataset) -> dict[str, float]:
+    """With a re-ranker, what tells the stages apart: the first one's recall, and F1 where the reader had an answer."""
+    if not (first := first_stages(predictions)):
+        return {}
+    scores = {f"first_stage_{name}": value for name, value in score(first, questions).items()}
+    read = [
+        metrics.f1(text, gold)
+        for text, prediction, gold in zip(answer_texts(predictions), predictions, questions["answers"], strict=False)
+        if prediction.answer and any(metrics.has_answer(passage.text, gold) for passage in prediction.answer.passages)
+    ]
+    return scores | ({"f1_when_read": sum(read) / max(1, len(read))} if predictions[0].answer else {})

@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import takewhile
 from typing import Any
 
@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from emdr2_hf.data.tables import as_dataset
 from emdr2_hf.errors import InputError, require_known
-from emdr2_hf.index.lexical import BM25
+from emdr2_hf.index.lexical import BM25, SentenceBM25
 from emdr2_hf.index.manifest import corpus_digest
 from emdr2_hf.outputs import Passage
 
@@ -26,6 +26,7 @@ class Corpus:
         self.table = table if "doc_id" in table.column_names else table.append_column("doc_id", table["id"])
         self._rows = as_dataset(self.table).data
         self._bm25: dict[str, BM25] = {}
+        self._sentence_bm25: dict[str, SentenceBM25] = {}
         self._lock = threading.Lock()
 
     def __len__(self) -> int:
@@ -43,7 +44,7 @@ class Corpus:
         return list(self._rows.fast_gather(listed).to_pylist()) if listed else []
 
     def fetch(
-        self, rows: list[int], scores: list[float], neighbors: bool = False, excluded: int | None = None
+        self, rows: list[int], scores: Sequence[float | None], neighbors: bool = False, excluded: int | None = None
     ) -> list[Passage]:
         around = [self._neighbors(row, excluded) if neighbors else ("", "") for row in rows]
         return [
@@ -74,12 +75,20 @@ class Corpus:
         return mask
 
     def bm25(self, language: str) -> BM25:
+        """Over titles and texts. Like the next, it is built when it is first needed."""
         with self._lock:
             if language not in self._bm25:
-                batches = self.table.select(["title", "text"]).to_batches(5000)
-                texts = (f"{row['title']} {row['text']}" for batch in batches for row in batch.to_pylist())
-                self._bm25[language] = BM25(texts, language)
+                self._bm25[language] = BM25((f"{row['title']} {row['text']}" for row in self._texts()), language)
             return self._bm25[language]
+
+    def sentence_bm25(self, language: str) -> SentenceBM25:
+        with self._lock:
+            if language not in self._sentence_bm25:
+                self._sentence_bm25[language] = SentenceBM25((row["text"] for row in self._texts()), language)
+            return self._sentence_bm25[language]
+
+    def _texts(self) -> Iterator[dict[str, str]]:
+        return (row for batch in self.table.select(["title", "text"]).to_batches(5000) for row in batch.to_pylist())
 
     def _neighbors(self, row: int, excluded: int | None) -> tuple[str, str]:
         """The previous and the next passage of a hit's article; two on one side, where the other has none."""

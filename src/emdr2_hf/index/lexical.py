@@ -3,12 +3,13 @@
 import importlib
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import Stemmer
 
+from emdr2_hf.data.splitting import sentence_spans
 from emdr2_hf.errors import require_known
 
 # A word of two or more characters, or a single digit or CJK character.
@@ -51,3 +52,21 @@ class BM25:
         stemmer = None if self._language == "none" else Stemmer.Stemmer(self._language)  # threads cannot share one
         options = {"token_pattern": _TOKEN, "stopwords": list(stop), "stemmer": stemmer, "show_progress": False}
         return self._bm25s.tokenize(texts, return_ids=return_ids, **options)
+
+
+class SentenceBM25:
+    """Gives each text the BM25 score of its best sentence."""
+
+    def __init__(self, texts: Iterable[str], language: str) -> None:
+        counts: list[int] = []
+
+        def sentences() -> Iterator[str]:
+            for text in texts:
+                counts.append(len(spans := sentence_spans(text) or [(0, 0)]))
+                yield from (text[start:end] for start, end in spans)
+
+        self._sentences = BM25(sentences(), language)
+        self._firsts = np.cumsum([0, *counts[:-1]])
+
+    def scores(self, question: str) -> np.ndarray:
+        return np.asarray(np.maximum.reduceat(self._sentences.scores(question), self._firsts))

@@ -21,7 +21,7 @@ class EMDR2PreTrainedModel(PreTrainedModel):
     supports_gradient_checkpointing = True
     accepts_loss_kwargs = False  # so transformers.Trainer averages over accumulated batches itself
     _supports_sdpa = True
-    _keys_to_ignore_on_load_missing = (r"mixture$",)  # a dense model can be loaded as a hybrid one
+    _keys_to_ignore_on_load_missing = (r"mixture$", r"term_factors\.")  # a model can be loaded with further terms
 
     def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__(config)
@@ -35,7 +35,7 @@ class EMDR2PreTrainedModel(PreTrainedModel):
         Args:
             pretrained_model_name_or_path: a folder or a Hub repository, of this part or of a whole model.
             *args: as in transformers.
-            **kwargs: transformers' keywords, and any setting of the config.
+            **kwargs: transformers' keywords, any setting of the config, and a `reranker` to add.
 
         Returns:
             The model, in evaluation mode.

@@ -176,7 +176,7 @@ class IndexedModel(EMDR2PreTrainedModel):
             *args: as in transformers.
             index: another one to attach, as in `attach_index`, or False for none.
             accept_index_mismatch: use the index even if another encoder made it.
-            **kwargs: transformers' keywords, and any setting of the config.
+            **kwargs: transformers' keywords, any setting of the config, and a `reranker` to add.
 
         Returns:
             The model, in evaluation mode.

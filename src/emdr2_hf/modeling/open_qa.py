@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from itertools import zip_longest
 from typing import Any, Self, overload
 
 import torch
@@ -26,12 +26,14 @@ from emdr2_hf.modeling.readers.fusion import FusionInDecoder
 from emdr2_hf.modeling.retriever import EMDR2Retriever
 from emdr2_hf.outputs import NO_PASSAGE, Answer, Passage
 from emdr2_hf.persistence.indexes import require_index
-from emdr2_hf.processing.batches import Example, given_scores, open_qa_batch
+from emdr2_hf.presets import DEFAULT_PRESET, preset_keywords
+from emdr2_hf.processing.batches import Example, given_scores, open_qa_batch, prefix_mask
 from emdr2_hf.processing.inputs import answer_list, depth_list, passage_groups, text_list
 from emdr2_hf.processing.lengths import report_full_passages, report_long_answers
 from emdr2_hf.processing.tokens import IGNORED_LABEL
-from emdr2_hf.retrieval.scorers import temperature
+from emdr2_hf.retrieval.pools import for_whole_pool, pooled_example
 from emdr2_hf.retrieval.search import Retrieval
+from emdr2_hf.retrieval.weights import temperature
 from emdr2_hf.settings import require_mass, require_min_score
 
 TopK = int | Sequence[int] | None
@@ -55,12 +57,20 @@ class EMDR2ForOpenQA(IndexedModel):
         scope_fp32_modules(self)
 
     @classmethod
-    def from_backbones(cls, retriever: StrPath | Sequence[StrPath], reader: StrPath, **keywords: Any) -> Self:
+    def from_backbones(
+        cls,
+        retriever: StrPath | Sequence[StrPath],
+        reader: StrPath,
+        *,
+        reranker: StrPath | None = None,
+        **keywords: Any,
+    ) -> Self:
         """Start from pre-trained weights.
 
         Args:
             retriever: an encoder, a (question, passage) pair of encoders, or a saved retriever.
             reader: any seq2seq model, a FiD checkpoint or a saved reader.
+            reranker: a cross-encoder, whose logit becomes a further term for the best `rerank_top_k` passages.
             **keywords: settings of the config; an unknown one is an error. transformers' loading options, such as
                 `revision` and `device_map`, apply to every backbone, unless they come as a dict such as
                 `{"retriever": "v2", "reader": "main"}`.
@@ -73,17 +83,33 @@ class EMDR2ForOpenQA(IndexedModel):
         """
         settings, options = sort_keywords(keywords, EMDR2Config.settings)
         objectives.get(settings.get("objective", "emdr2"))
-
-        def own(part: type[EMDR2Retriever | EMDR2FiDReader]) -> dict[str, Any]:
-            return part_options(options, part.base_model_prefix) | {
-                key: value for key, value in settings.items() if key in part.config_class.settings
-            }
-
+        ranking, reading = (
+            {key: value for key, value in settings.items() if key in part.config_class.settings}
+            for part in (EMDR2Retriever, EMDR2FiDReader)
+        )
         parts = (
-            EMDR2Retriever.from_backbones(retriever, **own(EMDR2Retriever)),
-            EMDR2FiDReader.from_backbones(reader, **own(EMDR2FiDReader)),
+            EMDR2Retriever.from_backbones(retriever, reranker=reranker, **options, **ranking),
+            EMDR2FiDReader.from_backbones(reader, **part_options(options, "reader"), **reading),
         )
         return cls(EMDR2Config(retriever=parts[0].config, reader=parts[1].config, **settings), _parts=parts).eval()
+
+    @classmethod
+    def from_preset(cls, name: str = DEFAULT_PRESET, **overrides: Any) -> Self:
+        """Start from backbones and settings that work together: hybrid search, a re-ranker and a Flan-T5 reader.
+
+        Args:
+            name: "small" for a laptop, or "base" for a GPU.
+            **overrides: any keyword of `from_backbones`, the backbones too.
+
+        Returns:
+            The model, in evaluation mode and without an index.
+
+        Example:
+            >>> model = EMDR2ForOpenQA.from_preset("small", top_k=4)
+        """
+        model = cls.from_backbones(**preset_keywords(name, overrides))
+        model.config.preset = name
+        return model
 
     def forward(
         self,
@@ -95,6 +121,9 @@ class EMDR2ForOpenQA(IndexedModel):
         single_attention_mask: Tensor | None = None,
         num_questions: int | None = None,
         num_answer_tokens: int | None = None,
+        *,
+        pool_mask: Tensor | None = None,
+        fused_mask: Tensor | None = None,
         **retriever_inputs: Tensor,
     ) -> OpenQAOutput:
         """Compute the losses for a batch from `prepare`.
@@ -108,6 +137,8 @@ class EMDR2ForOpenQA(IndexedModel):
             single_attention_mask: their mask.
             num_questions: of the larger batch that this one is a part of, so that the parts' losses add up to its loss.
             num_answer_tokens: of that batch too.
+            pool_mask: with `pool_size`, the passages that the retriever scores. The reader's are the first of them.
+            fused_mask: with `pool_size`, those of the reader's passages that it reads together.
             **retriever_inputs: those of `EMDR2Retriever.forward`, which scores the passages again, with gradients.
 
         Returns:
@@ -120,34 +151,35 @@ class EMDR2ForOpenQA(IndexedModel):
             raise InputError("forward needs labels: give prepare() the answers. To answer, call generate or answer.")
         objective = objectives.get(self.config.objective)
         judges = bool(retriever_inputs) or "passage_likelihoods_with_grad" in objective.needs
-        passage_mask, answer_mask = attention_mask.bool().any(-1), labels != IGNORED_LABEL
+        read_mask, answer_mask = attention_mask.bool().any(-1), labels != IGNORED_LABEL
+        passage_mask = read_mask if pool_mask is None else pool_mask
         tokens = answer_mask.sum() if num_answer_tokens is None else num_answer_tokens
-        batch = {"input_ids": input_ids, "attention_mask": attention_mask, "labels": labels}
-        alone = {"single_input_ids": single_input_ids, "single_attention_mask": single_attention_mask}
-        batch |= {name: tensor for name, tensor in alone.items() if tensor is not None}
+        batch = {"input_ids": input_ids, "attention_mask": attention_mask, "labels": labels, "fused": fused_mask}
+        batch |= {"single_input_ids": single_input_ids, "single_attention_mask": single_attention_mask}
 
-        # p(z | q), from the retriever.
-        log_prior = self._retrieval_log_probs(passage_mask, passage_scores, retriever_inputs)
+        # p(z | q), from the retriever. With a re-ranker, the first stage's own follows it.
+        log_priors = self._retrieval_log_probs(passage_mask, passage_scores, retriever_inputs)
         # p(a | q, all the z) and p(a | q, z) for each, from the reader.
         needs = [need for need in objective.needs if judges or need == "fused_loss"]
-        read = self._reader.likelihoods(batch, log_prior, needs)
+        given = {name: tensor for name, tensor in batch.items() if tensor is not None}
+        read = self._reader.likelihoods(given, log_priors[0][:, : read_mask.shape[1]], needs)
         # Equation 6: the reader learns from the first, and the retriever from the second.
-        reader_loss = retriever_loss = log_prior.new_zeros(())
+        reader_loss = retriever_loss = log_priors[0].new_zeros(())
         if read.together is not None:
             reader_loss = -read.together.sum() / tokens
-        if judges:
-            retriever_loss = objective.function(
+        for log_prior in log_priors if judges else ():
+            retriever_loss = retriever_loss + objective.function(
                 ObjectiveInput(
                     retrieval_log_probs=log_prior,
                     passage_mask=passage_mask,
                     answer_mask=answer_mask,
-                    _token_log_probs=read.alone,
-                    _attention_logits=read.attention,
+                    _token_log_probs=for_whole_pool(read.alone, read_mask, pool_mask),
+                    _attention_logits=for_whole_pool(read.attention, read_mask, pool_mask),
                     _num_questions=len(labels) if num_questions is None else num_questions,
                     _num_answer_tokens=tokens,
                 )
             )
-        return OpenQAOutput(reader_loss + retriever_loss, reader_loss, retriever_loss, read.logits, log_prior)
+        return OpenQAOutput(reader_loss + retriever_loss, reader_loss, retriever_loss, read.logits, log_priors[0])
 
     @overload
     def retrieve(self, questions: str, top_k: TopK = None, *, where: Where = None) -> list[Passage]: ...  # type: ignore[overload-overlap]
@@ -218,8 +250,7 @@ class EMDR2ForOpenQA(IndexedModel):
         answers, cut = [], []
         for start in range(0, len(texts), size):
             part = groups[start : start + size]
-            scores, counts = given_scores(part), torch.tensor([[len(group)] for group in part])
-            log_prior = self._log_prior(scores, (torch.arange(scores.shape[1]) < counts).to(self.reader.device))
+            log_prior = self._log_prior(given_scores(part), prefix_mask(list(map(len, part))).to(self.reader.device))
             reading = self._reader.answer(list(map(Example, texts[start : start + size], part)), log_prior, **options)
             answers += make_answers(reading, part, floor)
             cut += reading.cut
@@ -257,10 +288,9 @@ class EMDR2ForOpenQA(IndexedModel):
             questions, answers = [r["question"] for r in rows], [r.get("target") or r["answers"][0] for r in rows]
         if not (texts := text_list("question", questions)):
             raise InputError("prepare() needs at least one question.")
-        examples, reader = self._examples(texts, top_k, passages, where), self.reader.processor
-        if gold := answer_list(answers, len(texts)):
-            report_long_answers(reader, gold)
-            examples = [replace(example, answer=answer) for example, answer in zip(examples, gold, strict=True)]
+        gold, reader = answer_list(answers, len(texts)), self.reader.processor
+        examples = self._examples(texts, top_k, passages, where, gold)
+        report_long_answers(reader, gold)
         scored = bool(gold) and any(example.passages[0] is not NO_PASSAGE for example in examples)
         batch, cut = open_qa_batch(self.retriever.processor, reader, self.config, examples, scored)
         report_full_passages(reader, [] if passages is None else cut)
@@ -285,9 +315,12 @@ class EMDR2ForOpenQA(IndexedModel):
         """
         retriever_inputs = {k: options.pop(k) for k in list(options) if k.startswith(("question_", "passage_"))}
         options = {key: value for key, value in options.items() if not key.startswith("single_")}
+        mask = options.pop("pool_mask", attention_mask.bool().any(-1))
+        if "fused_mask" in options:  # the others were chosen by the answer
+            attention_mask = attention_mask * options.pop("fused_mask")[..., None]
         with inference(self):
-            log_prior = self._retrieval_log_probs(attention_mask.bool().any(-1), passage_scores, retriever_inputs)
-        return self.reader.generate(input_ids, attention_mask, log_prior, **options)
+            log_prior = self._retrieval_log_probs(mask, passage_scores, retriever_inputs)[0]
+        return self.reader.generate(input_ids, attention_mask, log_prior[:, : input_ids.shape[1]], **options)
 
     @property
     def generation_config(self) -> GenerationConfig:
@@ -308,27 +341,34 @@ class EMDR2ForOpenQA(IndexedModel):
     def _depths(self, top_k: TopK, questions: list[str]) -> list[int]:
         return depth_list(self.config.top_k if top_k is None else top_k, len(questions))
 
-    def _examples(self, questions: list[str], top_k: TopK, given: Sequence[Any] | None, where: Where) -> list[Example]:
-        """Each question with what it reads: the given passages, or else its hits."""
+    def _examples(
+        self, questions: list[str], top_k: TopK, given: Sequence[Any] | None, where: Where, gold: Sequence[str] = ()
+    ) -> list[Example]:
+        """Each question with what it reads: the given passages, or else its hits, which with answers are a pool."""
         depths = self._depths(top_k, questions)
-        if given is not None:
-            if where is not None:
-                raise InputError("where filters the index, so it cannot be combined with passages.")
-            rows = zip(questions, passage_groups(given, len(questions)), depths, strict=True)
-            return [Example(text, (group if top_k is None else group[:k]) or [NO_PASSAGE]) for text, group, k in rows]
-        if not any(depths):
-            return [Example(text, [NO_PASSAGE]) for text in questions]
-        retrieval = self._retrieval()
-        hits = retrieval.find(questions, depths, where)
+        asked = list(zip_longest(questions, gold, depths))
+        if given is not None and where is not None:
+            raise InputError("where filters the index, so it cannot be combined with passages.")
+        if given is not None or not any(depths):
+            groups = [[]] * len(asked) if given is None else passage_groups(given, len(asked))
+            return [
+                Example(text, (group if top_k is None else group[:k]) or [NO_PASSAGE], answer)
+                for (text, answer, k), group in zip(asked, groups, strict=True)
+            ]
+        retrieval, pool = self._retrieval(), self.config.pool_size if gold else 0
+        hits = retrieval.find(questions, [depth and max(depth, pool) for depth in depths], where)
         if any(depth and not found.rows for depth, found in zip(depths, hits, strict=True)):
             raise InputError(f"No passage matches {where}." if where else "The index found nothing. Raise its nprobe.")
-        pairs = zip(questions, hits, strict=True)
-        return [Example(text, retrieval.passages(found) or [NO_PASSAGE], terms=found.terms) for text, found in pairs]
+        return [
+            pooled_example(retrieval, found, *row, self.config.pool_picks)
+            for found, row in zip(hits, asked, strict=True)
+        ]
 
-    def _retrieval_log_probs(self, mask: Tensor, scores: Tensor | None, retriever_inputs: dict[str, Tensor]) -> Tensor:
-        if retriever_inputs:
-            scores = self.retriever(**retriever_inputs).scores
-        return self._log_prior(torch.zeros_like(mask) if scores is None else scores, mask)
+    def _retrieval_log_probs(self, mask: Tensor, scores: Tensor | None, inputs: dict[str, Tensor]) -> list[Tensor]:
+        if not inputs:
+            return [self._log_prior(torch.zeros_like(mask) if scores is None else scores, mask)]
+        output = self.retriever(**inputs)
+        return [self._log_prior(s, mask) for s in (output.scores, output.first_stage_scores) if s is not None]
 
     def _log_prior(self, scores: Tensor, mask: Tensor) -> Tensor:
         """The softmax of the scores, over the passages that each question has."""

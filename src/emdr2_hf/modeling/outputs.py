@@ -8,11 +8,15 @@ from transformers.utils import ModelOutput
 
 @dataclass
 class RetrieverOutput(ModelOutput):
-    """Scores [questions, K], question vectors [questions, width] and passage vectors [questions, K, width]."""
+    """Scores [questions, K], question vectors [questions, width] and passage vectors [questions, K, width].
+
+    `first_stage_scores` leave out the re-ranker's term, if there is one, and give the weights no gradient.
+    """
 
     scores: Tensor | None = None
     question_embeddings: Tensor | None = None
     passage_embeddings: Tensor | None = None
+    first_stage_scores: Tensor | None = None
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""The dense retriever: a question tower and a passage tower."""
+"""The retriever: a question tower, a passage tower, further terms, and perhaps a re-ranker."""
 
 import copy
 import functools
@@ -9,39 +9,46 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 from torch.nn import functional
-from transformers import AutoModel, PreTrainedModel, PreTrainedTokenizerBase, initialization
+from transformers import (
+    AutoModel,
+    AutoModelForSequenceClassification,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    initialization,
+)
 
 from emdr2_hf._files import StrPath
 from emdr2_hf._words import counted
-from emdr2_hf.backbones.assembly import assemble_retriever, new_tower
+from emdr2_hf.backbones.assembly import assemble_retriever, attach_reranker, new_tower
 from emdr2_hf.backbones.lora import add_lora
+from emdr2_hf.backbones.options import part_options, sort_keywords
 from emdr2_hf.backbones.projection import projection
 from emdr2_hf.components.poolers import poolers
 from emdr2_hf.configuration import EMDR2RetrieverConfig, require_consistent, vector_width
-from emdr2_hf.devices import computing, inference, on_device
-from emdr2_hf.errors import InputError, warn
+from emdr2_hf.devices import computing, inference, on_device, without_gradients
+from emdr2_hf.errors import InputError, require_known, warn
 from emdr2_hf.modeling.base import EMDR2PreTrainedModel
 from emdr2_hf.modeling.fast.chunks import encode_in_chunks, mask_lengths
 from emdr2_hf.modeling.fast.dropout import cheap_dropout
 from emdr2_hf.modeling.outputs import RetrieverOutput
 from emdr2_hf.persistence.fingerprint import noting_a_cast
-from emdr2_hf.processing.batches import Example, retriever_batch
+from emdr2_hf.processing.batches import Example, pair_batch, retriever_batch, term_input
 from emdr2_hf.processing.inputs import PassageLike, as_passages, passage_groups, text_list
 from emdr2_hf.processing.retriever_inputs import RetrieverProcessor
 from emdr2_hf.processing.tokens import TextEncoder, Tokens
-from emdr2_hf.retrieval.scorers import scorer_weights, total_score
+from emdr2_hf.retrieval.weights import add_factors, first_stage, scorer_weights, total_score
 
 _TEXTS_AT_ONCE = 512
-_DENSE_WEIGHT = 0.25  # over the temperature: for unit vectors, hybrid retrieval starts at BM25 + 5 x cosine
+_PAIR_INPUTS = [f"passage_pair_{name}" for name in ("input_ids", "attention_mask", "token_type_ids")]
 
 
 class EMDR2Retriever(EMDR2PreTrainedModel):
-    """Scores a passage for a question by the inner product of their vectors, and with `lexical` by BM25 too."""
+    """Scores a passage for a question by the inner product of their vectors, plus any further weighted terms."""
 
     config_class = EMDR2RetrieverConfig
     base_model_prefix = "retriever"
     main_input_name = "question_input_ids"
-    _keys_to_ignore_on_load_unexpected = (r"^reader\.", r"mixture$")
+    _keys_to_ignore_on_load_unexpected = (r"^reader\.", r"mixture$", r"term_factors\.")
 
     def __init__(self, config: EMDR2RetrieverConfig, *, _towers: Sequence[PreTrainedModel] = ()) -> None:
         require_consistent(config)
@@ -53,19 +60,26 @@ class EMDR2Retriever(EMDR2PreTrainedModel):
         self.question_encoder = towers[0]
         if not config.shared_towers:  # a shared tower is one module: an alias could not be saved
             self.passage_encoder = towers[1]
-        if config.lexical:
-            # The logarithms of the factors by which training has changed the dense and the lexical weight.
-            self.mixture = torch.nn.Parameter(torch.zeros(2, dtype=torch.float32, device=towers[0].device))
+        self.reranker = config.cross_encoder and AutoModelForSequenceClassification.from_config(
+            config.cross_encoder, trust_remote_code=False
+        )
+        self.term_factors = torch.nn.ParameterDict()
+        add_factors(self, towers[0].device)
         self.post_init()
         for tower in towers:
             add_lora(tower, config.retriever_lora_rank)
+        if self.reranker:
+            add_lora(self.reranker, config.reranker_lora_rank)
 
     @classmethod
-    def from_backbones(cls, retriever: StrPath | Sequence[StrPath], **keywords: Any) -> Self:
+    def from_backbones(
+        cls, retriever: StrPath | Sequence[StrPath], *, reranker: StrPath | None = None, **keywords: Any
+    ) -> Self:
         """Start from pre-trained weights.
 
         Args:
             retriever: an encoder, a (question, passage) pair of encoders, or a saved retriever.
+            reranker: a cross-encoder, whose logit becomes a further term for the best `rerank_top_k` passages.
             **keywords: settings of the config, and transformers' loading options.
 
         Returns:
@@ -74,7 +88,11 @@ class EMDR2Retriever(EMDR2PreTrainedModel):
         Example:
             >>> retriever = EMDR2Retriever.from_backbones("sentence-transformers/all-MiniLM-L6-v2")
         """
-        return assemble_retriever(cls, retriever, keywords)
+        settings, options = sort_keywords(keywords, EMDR2RetrieverConfig.settings)
+        model = assemble_retriever(cls, retriever, settings | part_options(options, "retriever"))
+        if reranker:
+            attach_reranker(model, reranker, part_options(options, "reranker"))
+        return model
 
     def forward(
         self,
@@ -85,6 +103,7 @@ class EMDR2Retriever(EMDR2PreTrainedModel):
         passage_token_type_ids: Tensor | None = None,
         passage_embeddings: Tensor | None = None,
         passage_lexical_scores: Tensor | None = None,
+        **further: Tensor,
     ) -> RetrieverOutput:
         """Score each question's K passages, with gradients.
 
@@ -96,6 +115,8 @@ class EMDR2Retriever(EMDR2PreTrainedModel):
             passage_token_type_ids: [questions, K, length], if the tokenizer gives them.
             passage_embeddings: [questions, K, width], in place of the passages' tokens.
             passage_lexical_scores: BM25's, [questions, K]. They count with `lexical`, and are 0 if not given.
+            **further: what `prepare` adds: each other term as the search found it, named `passage_term_` and its
+                scorer, and the re-ranker's tokens, whose names begin with `passage_pair_`.
 
         Returns:
             The `scores`, `question_embeddings` and `passage_embeddings`.
@@ -112,10 +133,17 @@ class EMDR2Retriever(EMDR2PreTrainedModel):
                 self.passage_tower, passage_input_ids, passage_attention_mask, passage_token_type_ids
             )
         dense = (passage_embeddings.float() * questions[:, None]).sum(-1)  # autocast would lower a matrix product
-        scores = total_score({"dense": dense, "bm25": passage_lexical_scores}, scorer_weights(self))
+        weights = scorer_weights(self)
+        terms = {name: further.pop(term_input(name), None) for name in weights}
+        terms |= {"dense": dense, "bm25": passage_lexical_scores}
+        if further:
+            terms["reranker"] = self._pair_scores(further, terms.get("reranker"))
+        scores, first = total_score(terms, weights), None
+        if terms.get("reranker") is not None:
+            first = total_score(terms, {name: weight.detach() for name, weight in first_stage(weights).items()})
         if passage_attention_mask is not None:
             scores = scores.masked_fill(~passage_attention_mask.bool().any(-1), -math.inf)
-        return RetrieverOutput(scores=scores, question_embeddings=questions, passage_embeddings=passage_embeddings)
+        return RetrieverOutput(scores, questions, passage_embeddings, first)
 
     def prepare(self, questions: str | Iterable[str], passages: Sequence[Any]) -> dict[str, Tensor]:
         """Tokenise questions and their passages.
@@ -168,6 +196,27 @@ class EMDR2Retriever(EMDR2PreTrainedModel):
         tokens = self.processor.passage_tokens([p.title for p in listed], [p.text for p in listed])
         return self._embed_tokens(self.passage_tower, self.processor.passages, tokens)
 
+    def rerank(self, questions: str | Iterable[str], passages: Sequence[Any]) -> Tensor:
+        """Score passages by the re-ranker alone, without dropout or gradients.
+
+        Args:
+            questions: one question or several.
+            passages: as in `prepare`.
+
+        Returns:
+            Its raw logits in fp32, [questions, K]; -inf where a question has no k-th passage.
+
+        Example:
+            >>> retriever = EMDR2ForOpenQA.from_preset("small").retriever
+            >>> logits = retriever.rerank("Who approves refunds?", ["The duty manager does.", "We open at nine."])
+        """
+        if self.reranker is None:
+            raise InputError("This retriever has no re-ranker. Give reranker=... to from_backbones or from_pretrained.")
+        texts = text_list("question", questions)
+        batch = pair_batch(self.processor, list(map(Example, texts, passage_groups(passages, len(texts)))))
+        with inference(self):
+            return self._pair_scores(on_device(batch, self.device), -math.inf)
+
     def separate_towers(self) -> None:
         """Give a shared pair a tower each, so that one can be frozen. Scores and indexes stay valid."""
         if self.config.shared_towers:
@@ -198,10 +247,34 @@ class EMDR2Retriever(EMDR2PreTrainedModel):
     @property
     def score_weights(self) -> Tensor:
         """With `lexical`, the weights of the inner product and of BM25 in a passage's score."""
-        if not hasattr(self, "mixture"):
-            raise InputError('This retriever is dense only. Give lexical="bm25" to from_backbones or from_pretrained.')
-        factors = self.mixture.float().exp()
-        return torch.stack([factors[0] * _DENSE_WEIGHT / self.config.retriever_temperature, factors[1]])
+        if not self.config.lexical:
+            raise InputError('This retriever has no BM25. Give lexical="bm25" to from_backbones or from_pretrained.')
+        return torch.stack([scorer_weights(self)[name] for name in ("dense", "bm25")])
+
+    @property
+    def term_weights(self) -> dict[str, float]:
+        """The weight of each term in a passage's score, as it is now. The names are those of `Passage.scores`."""
+        with without_gradients():
+            return {name: float(weight) for name, weight in scorer_weights(self).items()}
+
+    def _pair_scores(self, pairs: dict[str, Tensor], absent: Tensor | float | None) -> Tensor:
+        """The re-ranker's logits for token tensors [questions, K, length], and `absent` where there is no pair."""
+        for name in pairs:
+            require_known("input", name, _PAIR_INPUTS if self.reranker else ())
+        inputs = {name.removeprefix("passage_pair_"): tensor.flatten(0, 1) for name, tensor in pairs.items()}
+        lengths, present = mask_lengths(inputs["attention_mask"]), pairs["passage_pair_attention_mask"].bool().any(-1)
+        reranker: PreTrainedModel = self.reranker
+
+        def score(chunk: dict[str, Tensor]) -> Tensor:
+            with cheap_dropout(reranker, present.device):
+                logits: Tensor = reranker(**chunk).logits
+            return logits[:, 0].float()
+
+        with computing(self.device, self.run_precision or self.config.precision):
+            found = encode_in_chunks(score, inputs, lengths, reranker.config.hidden_size, self.config.low_memory)
+        zero = torch.zeros((), device=present.device)
+        logits = torch.stack([found.get(row, zero) for row in range(len(lengths))]).view(present.shape)
+        return logits if absent is None else logits.where(present, absent)
 
     def _embed(
         self, tower: PreTrainedModel, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None
@@ -238,8 +311,8 @@ class EMDR2Retriever(EMDR2PreTrainedModel):
         return self
 
     def _init_weights(self, module: torch.nn.Module) -> None:
-        if module is self and self.config.lexical:
-            initialization.zeros_(self.mixture)
+        for factor in module.parameters(recurse=False) if module in (self, self.term_factors) else ():
+            initialization.zeros_(factor)
 
 
 AutoModel.register(EMDR2RetrieverConfig, EMDR2Retriever, exist_ok=True)

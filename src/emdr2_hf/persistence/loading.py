@@ -10,6 +10,7 @@ from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel
 
 from emdr2_hf._files import StrPath, current, read_json, read_whole, reading
 from emdr2_hf._words import counted
+from emdr2_hf.backbones.assembly import attach_reranker
 from emdr2_hf.backbones.lora import add_lora
 from emdr2_hf.configuration import AUTO_OVERRIDES
 from emdr2_hf.devices import warn_of_fp16
@@ -47,7 +48,7 @@ def load_model(
     """`from_pretrained`. An `index` of None is the folder's own."""
     patterns = [CARD_FILE, *model_files(kwargs.get("variant")), *(MODEL_INDEX_FILES if index is None else ())]
     root = local_folder(source, patterns, kwargs.pop("subfolder", ""), **hub_options(kwargs))
-    wants_report = kwargs.pop("output_loading_info", False)
+    wants_report, reranker = kwargs.pop("output_loading_info", False), kwargs.pop("reranker", None)
 
     def read(folder: Path) -> tuple[PreTrainedModel, dict[str, Any]]:
         model, report = _read(kind, source, folder, args, dict(kwargs))
@@ -61,6 +62,10 @@ def load_model(
         return model, report
 
     model, report = read_whole(root, [CONFIG_FILE, MODEL_MANIFEST], read)
+    if reranker:
+        if (retriever := retriever_of(model)) is None:
+            raise InputError("A reader has no re-ranker.")
+        attach_reranker(retriever, reranker, hub_options(kwargs) | {"revision": None})
     model.name_or_path = os.fspath(source)
     warn_of_fp16(model.dtype)
     return (model, report) if wants_report else model
@@ -125,6 +130,7 @@ def _complete_parts(model: PreTrainedModel, folder: Path, ranks: dict[str, int])
         part.processor.encoders = {name: load_text_encoder(folder / name) for name in part.processor.folders}
     if (retriever := retriever_of(model)) is not None:
         _add_adapters(model, "retriever_lora_rank", ranks, [retriever.question_tower, retriever.passage_tower])
+        _add_adapters(model, "reranker_lora_rank", ranks, list(filter(None, [retriever.reranker])))
         saved = retriever.config.passage_tower_digest
         if saved and f"torch.{saved.partition(':')[0]}" != str(retriever.passage_tower.dtype):
             retriever.history.before_cast = {weights_digest(retriever.passage_tower): saved}

@@ -83,7 +83,9 @@ def upload_model(model: PreTrainedModel, repository: Repository, folder: Path, w
 
 
 def base_models(model: PreTrainedModel) -> list[str]:
-    return [name for part in parts_of(model) for name in part.config.base_models or ()]
+    configs = [part.config for part in parts_of(model)]
+    rerankers = [base["name"] for config in configs if (base := getattr(config, "reranker_base", None))]
+    return [name for config in configs for name in config.base_models or ()] + rerankers
 
 
 def _write(model: PreTrainedModel, folder: Path, name: str, options: dict[str, Any], with_index: bool | None) -> None:
@@ -99,10 +101,14 @@ def _write(model: PreTrainedModel, folder: Path, name: str, options: dict[str, A
         written = records(staging)
         if not options.get("overwrite"):
             require_nothing_lost(folder, model.history, index, written)
+        card, described = model.history.card or ("", None)
+        card = card if described == weights else model_card(type(model).__name__, name, base_models(model))
         if not (folder / CARD_FILE).exists():
-            card, described = model.history.card or ("", None)
-            card = card if described == weights else model_card(type(model).__name__, name, base_models(model))
             (staging / CARD_FILE).write_text(renamed(card, name), encoding="utf-8")
+        elif "\nmodel-index:" in (kept := (folder / CARD_FILE).read_text("utf-8", "replace")) and renamed(
+            kept, name
+        ) != renamed(card, name):
+            warn(f"{folder / CARD_FILE} is kept, but its scores may be of other weights. Delete it to get a new one.")
     model.history.records[folder.resolve()] = written
     if index:
         index.store.written.pop(folder.resolve() / INDEX_FOLDER, None)

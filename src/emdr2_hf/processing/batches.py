@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import compress
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from emdr2_hf.components.objectives import objectives
+from emdr2_hf.configuration import reranks
 from emdr2_hf.errors import InputError
 from emdr2_hf.outputs import Passage, neighbors
 from emdr2_hf.processing.reader_inputs import ReaderProcessor
@@ -17,13 +19,12 @@ from emdr2_hf.processing.retriever_inputs import RetrieverProcessor
 from emdr2_hf.settings import OpenQASettings
 
 Batch = dict[str, Tensor]
-# The scorers whose terms a search hands to `forward`, since no weight of a backbone changes them.
-_TERM_INPUTS = {"bm25": "passage_lexical_scores"}
+_ABSENT = {"input_ids": np.zeros(0, np.int32)}
 
 
 @dataclass(frozen=True)
 class Example:
-    """A question with the passages that it reads."""
+    """A question with its passages. Of a pool, the reader fuses the first `fused`, and judges the first `judged`."""
 
     question: str
     passages: list[Passage]
@@ -31,6 +32,13 @@ class Example:
     query: str | None = None  # the question as the retriever gets it, if that differs
     terms: Mapping[str, list[float]] = field(default_factory=dict)  # the passages' scores by each scorer
     vectors: np.ndarray | None = None  # the passages' own, where their tower is frozen
+    fused: int | None = None
+    judged: int | None = None
+
+
+def term_input(name: str) -> str:
+    """The keyword by which `forward` gets a term that the search has computed."""
+    return "passage_lexical_scores" if name == "bm25" else f"passage_term_{name}"
 
 
 def open_qa_batch(
@@ -39,17 +47,22 @@ def open_qa_batch(
     config: OpenQASettings,
     examples: list[Example],
     scored: bool,
+    reranked: bool = True,
 ) -> tuple[Batch, list[Passage]]:
     """The inputs of `EMDR2ForOpenQA`, and the passages that fill the reader's.
 
     With `scored`, the retriever will score the passages again and the objective judge each. The paper judges a passage
-    without its neighbours. Otherwise the passages keep the scores that they have.
+    without its neighbours. Otherwise the passages keep the scores that they have. `reranked` is `retriever_batch`'s.
     """
     judged = scored and {"fused_loss", "passage_likelihoods"} <= set(objectives.get(config.objective).needs)
-    batch, full = reader_batch(reader, examples, also_alone=judged and not config.neighbors_in_likelihoods)
-    if scored:
-        return batch | retriever_batch(retriever, examples), full
-    return batch | {"passage_scores": given_scores([example.passages for example in examples])}, full
+    read = [replace(example, passages=example.passages[: example.judged]) for example in examples]
+    batch, full = reader_batch(reader, read, also_alone=judged and not config.neighbors_in_likelihoods)
+    if not scored:
+        return batch | {"passage_scores": given_scores([example.passages for example in read])}, full
+    if any(example.fused for example in examples):
+        batch["pool_mask"] = prefix_mask([len(example.passages) for example in examples])
+        batch["fused_mask"] = prefix_mask([len(e.passages[: e.fused]) for e in read], batch["input_ids"].shape[1])
+    return batch | retriever_batch(retriever, examples, reranked), full
 
 
 def reader_batch(
@@ -68,17 +81,32 @@ def reader_batch(
     return batch, [passage for passages in full for passage in passages]
 
 
-def retriever_batch(retriever: RetrieverProcessor, examples: list[Example]) -> Batch:
+def retriever_batch(retriever: RetrieverProcessor, examples: list[Example], reranked: bool = True) -> Batch:
+    """Without `reranked`, the re-ranker's term stays what the search found, as suits a frozen one."""
     asked = retriever.question_tokens([example.query or example.question for example in examples])
     batch = {name: tensor[0] for name, tensor in retriever.questions.pad([asked], "question_").items()}
     if vectors := [torch.from_numpy(example.vectors) for example in examples if example.vectors is not None]:
         batch["passage_embeddings"] = pad_sequence(vectors, batch_first=True)
     else:
         batch |= retriever.passages.pad([retriever.cached_passage_tokens(e.passages) for e in examples], "passage_")
-    for scorer, name in _TERM_INPUTS.items():
-        if any(scorer in example.terms for example in examples):
-            batch[name] = _padded([example.terms.get(scorer) or [0.0] for example in examples])
-    return batch
+    for name in dict.fromkeys(name for example in examples for name in example.terms if name != "dense"):
+        batch[term_input(name)] = _padded([example.terms.get(name) or [0.0] for example in examples])
+    return batch | (pair_batch(retriever, examples) if reranked and reranks(retriever.config) else {})
+
+
+def pair_batch(retriever: RetrieverProcessor, examples: list[Example]) -> Batch:
+    """The re-ranker's inputs. A hit that the search did not re-rank is absent."""
+    rows = []
+    for example in examples:
+        wanted = [not example.terms or "reranker" in passage.scores for passage in example.passages]
+        pairs = iter(retriever.pair_tokens(example.query or example.question, list(compress(example.passages, wanted))))
+        rows.append([next(pairs) if present else _ABSENT for present in wanted])
+    return retriever.pairs.pad(rows, "passage_pair_")
+
+
+def prefix_mask(counts: list[int], width: int | None = None) -> Tensor:
+    """[questions, width], true in each row's first so many places."""
+    return torch.arange(width or max(counts)) < torch.tensor(counts)[:, None]
 
 
 def given_scores(groups: Sequence[list[Passage]]) -> Tensor:

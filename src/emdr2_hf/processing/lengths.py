@@ -7,11 +7,13 @@ import pyarrow.compute as pc
 from datasets import Dataset
 
 from emdr2_hf._words import counted
+from emdr2_hf.configuration import reranks
 from emdr2_hf.data.limits import QUESTION_CHARACTERS
 from emdr2_hf.data.splitting import split_documents
 from emdr2_hf.errors import InputError, require_known, warn
 from emdr2_hf.outputs import Passage
 from emdr2_hf.processing.reader_inputs import ReaderProcessor
+from emdr2_hf.processing.retriever_inputs import RetrieverProcessor
 from emdr2_hf.processing.tokens import Processor
 from emdr2_hf.settings import SPLITTING
 
@@ -75,7 +77,9 @@ def report_long_answers(reader: ReaderProcessor, answers: list[str]) -> None:
         warn(f"{share} max_answer_length, {limit} tokens, and the rest is cut off.")
 
 
-def require_readable(reader: ReaderProcessor, question_sets: Iterable[Dataset], answers: bool) -> None:
+def require_readable(
+    retriever: RetrieverProcessor, reader: ReaderProcessor, question_sets: Iterable[Dataset], answers: bool
+) -> None:
     """Refuse now, by their `place`, the rows that would stop a run when it came to them."""
     faults = []
     for rows in question_sets:
@@ -83,8 +87,9 @@ def require_readable(reader: ReaderProcessor, question_sets: Iterable[Dataset], 
         for batch in rows.select_columns(columns).iter(1000):
             lengths = reader.question_lengths(batch["question"])
             targets = batch.get("target") or [None] * len(lengths)
-            for place, length, gold, target in zip(batch["place"], lengths, batch["answers"], targets, strict=True):
-                if fault := reader.no_room(length):
+            checked = zip(batch["place"], batch["question"], lengths, batch["answers"], targets, strict=True)
+            for place, text, length, gold, target in checked:
+                if fault := reader.no_room(length) or (reranks(retriever.config) and retriever.no_room_in_pair(text)):
                     faults.append(f"{place}: the question {fault}.")
                 if answers and (size := max(map(len, [*gold, target or ""]))) > QUESTION_CHARACTERS:
                     faults.append(

@@ -1,20 +1,27 @@
 """The retriever's token ids."""
 
+from emdr2_hf.configuration import EMDR2RetrieverConfig
+from emdr2_hf.errors import InputError
 from emdr2_hf.outputs import Passage
 from emdr2_hf.processing.tokens import Processor, TextEncoder, Tokens
-from emdr2_hf.settings import PAIR, RetrieverSettings
+from emdr2_hf.settings import PAIR
 
 
 class RetrieverProcessor(Processor):
     name = "retriever"
 
-    def __init__(self, config: RetrieverSettings) -> None:
+    def __init__(self, config: EMDR2RetrieverConfig) -> None:
         super().__init__()
         self.config = config
 
     @property
     def folders(self) -> list[str]:
-        return ["question_tokenizer"] if self.config.shared_towers else ["question_tokenizer", "passage_tokenizer"]
+        used = {"question": True, "passage": not self.config.shared_towers, "reranker": self.config.cross_encoder}
+        return [f"{name}_tokenizer" for name, present in used.items() if present]
+
+    @property
+    def pairs(self) -> TextEncoder:
+        return self.encoder("reranker_tokenizer")
 
     @property
     def questions(self) -> TextEncoder:
@@ -53,6 +60,26 @@ class RetrieverProcessor(Processor):
         settings = (config.passage_format, config.passage_prefix, config.lowercase, config.retriever_max_length)
         keys = [(passage.title, passage.text, settings) for passage in passages]
         return self.passages.cache.get(keys, lambda new: self.passage_tokens([k[0] for k in new], [k[1] for k in new]))
+
+    def pair_tokens(self, question: str, passages: list[Passage]) -> list[Tokens]:
+        """The re-ranker's inputs. One that is too long is cut in the passage."""
+        encoder, limit = self.pairs, self.config.reranker_max_length
+
+        def tokenize(keys: list[tuple[str, str, int]]) -> list[Tokens]:
+            if fault := self.no_room_in_pair(question):
+                raise InputError(f"A question {fault}.")
+            asked, texts = [encoder.literal(question)] * len(keys), [encoder.literal(text) for _, text, _ in keys]
+            return encoder(asked, texts, truncation="only_second", max_length=limit)
+
+        texts = (f"{passage.title}. {passage.text}" if passage.title.strip() else passage.text for passage in passages)
+        return encoder.recent.get([(question, text, limit) for text in texts], tokenize)
+
+    def no_room_in_pair(self, question: str) -> str | None:
+        """What keeps the re-ranker from reading a question, if anything."""
+        (tokens,), limit = self.pairs([self.pairs.literal(question)], ["a"]), self.config.reranker_max_length
+        if (length := len(tokens["input_ids"])) > limit:
+            return f"takes {length:,} tokens, which leaves no room for a passage (reranker_max_length is {limit})"
+        return None
 
     def _tokens(self, encoder: TextEncoder, *columns: list[str], cut: bool = True) -> list[Tokens]:
         cased = [list(map(encoder.lower, column)) for column in columns] if self.config.lowercase else columns

@@ -80,7 +80,8 @@ class TextEncoder:
     def pad(self, groups: Sequence[Sequence[Tokens]], prefix: str = "") -> dict[str, Tensor]:
         """Tensors of [groups, largest group, longest text]. An absent text has an all-zero attention mask."""
         shape = (len(groups), max(map(len, groups)), max(len(row["input_ids"]) for group in groups for row in group))
-        arrays = {name: np.zeros(shape, np.int64) for name in (*groups[0][0], "attention_mask")}
+        names = dict.fromkeys(name for group in groups for row in group for name in row)
+        arrays = {name: np.zeros(shape, np.int64) for name in (*names, "attention_mask")}
         arrays["input_ids"].fill(self.tokenizer.pad_token_id or 0)
         for i, group in enumerate(groups):
             for j, row in enumerate(group):

@@ -1,38 +1,16 @@
-"""A passage's score is a weighted sum of named terms, and each term comes from a scorer.
+"""Where the first stage's terms come from."""
 
-Search adds the terms up for the scorers' candidates. Training adds them up again, with gradients, for the hits.
-"""
-
-from collections.abc import Callable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
 
 import numpy as np
-from torch import Tensor
 
+from emdr2_hf.components.scorers import ScorerInput, scorers
+from emdr2_hf.errors import InputError
 from emdr2_hf.index.store import IndexStore
 from emdr2_hf.interfaces import Retriever
-from emdr2_hf.settings import RetrieverSettings
-
-Scores = TypeVar("Scores", Tensor, np.ndarray)
-
-
-def total_score(terms: Mapping[str, Scores | None], weights: Mapping[str, Any]) -> Scores:
-    """The sum of each scorer's term times its weight. A term that is None counts as 0."""
-    first, *others = (weight * term for name, weight in weights.items() if (term := terms[name]) is not None)
-    return sum(others, first)
-
-
-def scorer_weights(retriever: Retriever) -> dict[str, Any]:
-    """The scorers that a retriever uses, with their weights. A learned weight is a tensor."""
-    if not retriever.config.lexical:
-        return {"dense": 1.0}
-    return dict(zip(("dense", retriever.config.lexical), retriever.score_weights, strict=True))
-
-
-def temperature(config: RetrieverSettings) -> float:
-    """What a total score is divided by to give the softmax's logit. Learned weights set that scale themselves."""
-    return 1.0 if config.lexical else float(config.retriever_temperature)
 
 
 @dataclass(frozen=True)
@@ -77,4 +55,29 @@ def bm25(request: Request) -> Iterator[Candidates]:
         yield Candidates(rows, scores[rows], scores.take)
 
 
-SCORERS: dict[str, Callable[[Request], Iterator[Candidates]]] = {"dense": dense, "bm25": bm25}
+def plug_in(name: str, request: Request) -> Iterator[Candidates]:
+    """A registered scorer, which proposes no candidates of its own."""
+    corpus, language = request.index.corpus, request.retriever.config.lexical_language
+
+    def score(question: str, rows: np.ndarray) -> np.ndarray:
+        batch = ScorerInput(
+            question=question,
+            _passages=lambda: corpus.fetch(rows.tolist(), [None] * len(rows)),
+            _sentence_scores=lambda: corpus.sentence_bm25(language).scores(question)[rows],
+        )
+        given = scorers.get(name).function(batch) if len(rows) else []
+        with suppress(TypeError, ValueError):
+            scores = np.array(list(given) if isinstance(given, Iterator) else given, np.float32)
+            if scores.shape == rows.shape and np.isfinite(scores).all():
+                return scores
+        raise InputError(
+            f"The scorer {name!r} must give a finite number for each of {len(rows)} passages: {given!r:.80}."
+        )
+
+    nothing = np.zeros(0, np.int64)
+    return (Candidates(nothing, nothing, functools.partial(score, question)) for question in request.questions)
+
+
+def propose(name: str, request: Request) -> Iterator[Candidates]:
+    """One term's candidates, for each question."""
+    return {"dense": dense, "bm25": bm25}.get(name, lambda request: plug_in(name, request))(request)

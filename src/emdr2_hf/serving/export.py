@@ -6,7 +6,7 @@ from typing import Any
 from safetensors.torch import save_file
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from emdr2_hf._files import StrPath, staged, write_json
+from emdr2_hf._files import StrPath, read_json, staged, write_json
 from emdr2_hf.backbones.lora import merged
 from emdr2_hf.backbones.projection import PROJECTION, projection
 from emdr2_hf.backbones.sentence_models import POOLING_FLAGS
@@ -22,7 +22,7 @@ from emdr2_hf.settings import PAIR, RetrieverSettings
 def export_model(
     model: EMDR2ForOpenQA | EMDR2Retriever | EMDR2FiDReader | StrPath, output_dir: StrPath, *, part: str | None = None
 ) -> list[str]:
-    """Write the reader as a plain seq2seq model, and the retriever as a sentence-transformers model.
+    """Write the reader as a plain seq2seq model, and the retriever and its re-ranker for sentence-transformers.
 
     Args:
         model: a whole model or one part, or the folder or Hub repository of one.
@@ -49,6 +49,9 @@ def export_model(
             )
         if retriever is None:
             return notes
+        if retriever.reranker is not None:
+            _write_reranker(retriever, staging / "reranker")
+            notes.append(f"{folder / 'reranker'}: a CrossEncoder; give it a passage as '{{title}}. {{text}}'")
         for name, (tower, tokenizer) in _towers(retriever).items():
             _write_encoder(merged(tower), tokenizer, retriever.config, staging / name)
             shape = (
@@ -77,12 +80,23 @@ def _parts(model: PreTrainedModel | StrPath, alone: str | None) -> tuple[EMDR2Re
 def _towers(retriever: EMDR2Retriever) -> dict[str, tuple[PreTrainedModel, PreTrainedTokenizerBase]]:
     if retriever.config.pooling not in POOLING_FLAGS:
         raise InputError(f"sentence-transformers has no pooling {retriever.config.pooling!r}. Use --part reader.")
-    if retriever.config.lexical:
-        warn("Only the dense half of this hybrid retriever is exported, without BM25.")
+    if retriever.config.lexical or retriever.config.scorers:
+        warn("Only the networks of this hybrid retriever are exported, without BM25, any scorers, or their weights.")
     questions = retriever.question_tower, retriever.question_tokenizer
     if retriever.config.shared_towers:
         return {"retriever": questions}
     return {"question_encoder": questions, "passage_encoder": (retriever.passage_tower, retriever.passage_tokenizer)}
+
+
+def _write_reranker(retriever: EMDR2Retriever, folder: Path) -> None:
+    merged(retriever.reranker).save_pretrained(folder)
+    retriever.processor.pairs.tokenizer.save_pretrained(folder)
+    changes = {
+        "config.json": {"sentence_transformers": {"activation_fn": "torch.nn.modules.linear.Identity"}},  # raw logits
+        "tokenizer_config.json": {"model_max_length": retriever.config.reranker_max_length},
+    }
+    for name, values in changes.items():
+        write_json(folder / name, read_json(folder / name) | values)
 
 
 def _write_encoder(

@@ -4,6 +4,7 @@ from html import escape
 from typing import Any
 
 from emdr2_hf.errors import InputError, import_extra
+from emdr2_hf.evaluation.display import terms_text
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
 from emdr2_hf.outputs import Answer, Passage
 
@@ -78,6 +79,8 @@ def _source(passage: Passage, score_share: float) -> str:
     bars = _bar("Retrieval score", score_share, f"{passage.score or 0:.2f}")
     if passage.reliance is not None:
         bars += _bar("Reader's reliance", passage.reliance, f"{passage.reliance:.0%}")
+    if len(passage.scores) > 1:
+        bars += f'<span class="note">{escape(terms_text(passage))}</span>'
     return (
         f'<div class="source"><b>{escape(passage.title)}</b> <span class="note">{escape(passage.id)}</span>'
         f"<div>{bars}</div><p>{text}{escape(passage.text[position:])}</p></div>"

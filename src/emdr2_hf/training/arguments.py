@@ -10,17 +10,19 @@ from typing import Any
 from emdr2_hf._options import value_kind
 from emdr2_hf.errors import InputError, require_count, require_known
 from emdr2_hf.metrics.text import METRICS
+from emdr2_hf.presets import DEFAULT_PRESET, PRESETS
 from emdr2_hf.settings import PRECISIONS, SPLITTING, VECTOR_DTYPES
 
-PARTS = ("reader", "question_tower", "passage_tower")
+PARTS = ("reader", "question_tower", "passage_tower", "reranker")
 TASKS = ("qa", "mss", "ict", "dpr")
 READING = ("qa", "mss")
 TASK_DEFAULTS: dict[str, dict[str, Any]] = {
     task: {"batch_size": 8, "metric": "f1"} if task in READING else {"batch_size": 32, "metric": "recall@20"}
     for task in TASKS
 }
-_DEFAULT_RATES = {"retriever": 5e-5, "reader": 2e-4, "lexical": 1e-2}
-_RIVALS = (("eval_questions", "holdout"), ("model", "retriever"), ("model", "reader"))
+_DEFAULT_RATES = {"retriever": 5e-5, "reranker": 2e-5, "reader": 2e-4, "lexical": 1e-2}
+_FITTED = 200
+_RIVALS = (("eval_questions", "holdout"), ("model", "retriever"), ("model", "reader"), ("model", "preset"))
 _AT_LEAST_ONE = ("batch_size", "micro_batch_size", "max_steps", "keep_checkpoints", "timeout", "tag_passages")
 _TASKS_OF: dict[Field[Any], tuple[str, ...]] = {}
 _FIXED: list[Field[Any]] = []
@@ -53,10 +55,17 @@ class EMDR2TrainingArguments:
     _: KW_ONLY
     task: str = "qa"
     model_settings: dict[str, Any] = field(default_factory=dict)
+    preset: str | None = _option(
+        None,
+        f"{' or '.join(PRESETS)}: a model with its rates (default: {DEFAULT_PRESET}, if none is named)",
+        READING,
+        may_change=True,
+    )
     retriever: list[str] | None = _option(
         None, "encoder, pair of encoders or saved retriever to start from", may_change=True
     )
     reader: str | None = _option(None, "seq2seq model or saved reader to start from", READING, may_change=True)
+    reranker: str | None = _option(None, "cross-encoder to add to the model", READING, may_change=True)
     model: str | None = _option(
         None, "saved model to start from, in place of --retriever and --reader", may_change=True
     )
@@ -80,15 +89,18 @@ class EMDR2TrainingArguments:
     )
     epochs: float = _option(1.0, "passes over the training examples")
     max_steps: int | None = _option(None, "number of optimiser steps, in place of --epochs")
-    learning_rate: float | None = _option(None, "peak rate of the retriever and the reader")
+    learning_rate: float | None = _option(None, "peak rate of the retriever, the re-ranker and the reader")
     retriever_learning_rate: float | None = _option(None, "peak rate of the retriever (default: 5e-5)")
+    reranker_learning_rate: float | None = _option(None, "peak rate of the re-ranker (default: 2e-5)", READING)
     reader_learning_rate: float | None = _option(None, "peak rate of the reader (default: 2e-4)", READING)
-    lexical_learning_rate: float | None = _option(None, "peak rate of the two hybrid weights (default: 1e-2)", READING)
+    lexical_learning_rate: float | None = _option(None, "peak rate of the terms' weights (default: 1e-2)", READING)
     warmup_ratio: float = _option(0.05, "share of the steps over which the rates rise; then they fall linearly")
     weight_decay: float = _option(0.01, "AdamW's decay, on all but biases and norms")
     max_grad_norm: float = _option(1.0, "gradient clipping; 0 turns it off")
     dropout: bool = _option(True, "use the backbones' dropout")
     freeze: list[str] | None = _option(None, f"parts that do not train: {', '.join(PARTS)}")
+    fit_weights: int = _option(0, "as a first step, fit the terms' weights to so many training questions", ("qa",))
+    weights_only: bool = _option(False, "take no other step; the fit then has 200 questions by default", ("qa",))
     seed: int = _option(1234, "seed of the data order, the held-out questions and dropout")
 
     refresh_steps: int | None = _option(
@@ -151,16 +163,25 @@ class EMDR2TrainingArguments:
         require_known("index_dtype", self.index_dtype or "float32", VECTOR_DTYPES)
         for part in self.freeze or ():
             require_known("part to freeze", part, PARTS)
-        if set(PARTS if self.task in READING else PARTS[1:]) <= set(self.freeze or ()):
-            raise InputError("Every part is frozen or unused, so there is nothing to train.")
+        require_known("preset", self.preset or DEFAULT_PRESET, PRESETS)
 
 
 class RunArguments(EMDR2TrainingArguments):
     """A run's own copy of the arguments, with what follows from them."""
 
+    unused: tuple[str, ...] = ("reranker",)  # parts that the run's model lacks, or that its task leaves idle
+
     @classmethod
     def of(cls, args: EMDR2TrainingArguments, **changes: Any) -> "RunArguments":
         return cls(**{option.name: getattr(args, option.name) for option in fields(cls)} | changes)
+
+    def for_model(self, preset: str | None, reranks: bool) -> "RunArguments":
+        """With a preset's values where the user gave none."""
+        own = PRESETS.get(self.preset or preset or "", {}).get("training", {}) if self.task == "qa" else {}
+        unset = (name for name in own if getattr(self, name) is None)
+        args = self.of(self, **{n: own[n] for n in unset if self.learning_rate is None or "learning_rate" not in n})
+        args.unused = PARTS if self.weights_only else () if reranks and self.reads else self.unused
+        return args
 
     @property
     def reads(self) -> bool:
@@ -168,14 +189,18 @@ class RunArguments(EMDR2TrainingArguments):
         return self.task in READING
 
     def trains(self, part: str) -> bool:
-        return part not in (self.freeze or ()) and (self.reads or part != "reader")
+        return part not in (*(self.freeze or ()), *self.unused) and (self.reads or part != "reader")
 
     @property
     def trains_retriever(self) -> bool:
-        return self.trains("question_tower") or self.trains("passage_tower")
+        return any(map(self.trains, ("question_tower", "passage_tower", "reranker")))
+
+    @property
+    def fitted_questions(self) -> int:
+        return self.fit_weights or _FITTED * self.weights_only
 
     def peak_rate(self, part: str) -> float:
-        """The learning rate of "retriever", "reader" or "lexical"."""
+        """The learning rate of "retriever", "reranker", "reader" or "lexical"."""
         shared = None if part == "lexical" else self.learning_rate
         choices = (getattr(self, f"{part}_learning_rate"), shared, _DEFAULT_RATES[part])
         return float(next(rate for rate in choices if rate is not None))

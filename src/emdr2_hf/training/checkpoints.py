@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -86,10 +86,11 @@ class Checkpoints:
                 if entry.name != TRAINING_FOLDER:
                     link(entry, staging / entry.name)
 
-    def prune(self, keep: int, best_step: int | None) -> None:
-        best = None if best_step is None else self.find(best_step)
+    def prune(self, keep: int, steps: Iterable[int]) -> None:
+        """Keep the latest few, and those of these steps."""
+        kept = set(map(self.find, steps))
         for path in self._all()[:-keep]:
-            if path != best:
+            if path not in kept:
                 shutil.rmtree(self._unfinished, ignore_errors=True)
                 shutil.rmtree(path.rename(self._unfinished))  # so that no part of it is ever taken for a whole
 
@@ -98,9 +99,15 @@ class Checkpoints:
         return sorted((path for path in paths if re.fullmatch(r"step-\d+(\.\d+)?", path.name)), key=_order)
 
 
-def load_weights(model: Trainable, folder: Path) -> None:
+def saved_model(model: Trainable, folder: Path) -> Trainable:
+    """One of the same class, without its index."""
     options = {"index": False} if isinstance(model, EMDR2ForOpenQA) else {}
-    model.load_state_dict(type(model).from_pretrained(folder, **options).state_dict())
+    saved: Trainable = type(model).from_pretrained(folder, **options)
+    return saved
+
+
+def load_weights(model: Trainable, folder: Path) -> None:
+    model.load_state_dict(saved_model(model, folder).state_dict())
 
 
 def _order(path: Path) -> tuple[int, int]:

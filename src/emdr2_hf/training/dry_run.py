@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from emdr2_hf._words import counted
+from emdr2_hf.configuration import reranks
 from emdr2_hf.data.columns import column_pairs
 from emdr2_hf.data.passages import load_passages
 from emdr2_hf.data.questions import load_questions
@@ -91,17 +92,25 @@ def _time_estimate(inputs: Inputs, corpus: Corpus | None, plan: Plan) -> dict[st
             torch.cuda.synchronize()
         return time.perf_counter() - started
 
+    reranked = min(model.config.rerank_top_k, len(corpus or ())) * reranks(model.config.retriever)
     model.answer(questions[0], **options)  # a warm-up
     answer = scale * timed(lambda: model.answer(questions, **options))
     embed = timed(lambda: model.retriever.embed_passages(sample)) / len(sample) if corpus else 0.0
+    pair = timed(lambda: model.retriever.rerank(questions[0], sample)) / len(sample) if reranked else 0.0
+    # A pass with gradients costs about three without. The timed step has those of the passages that are read.
+    pooled = (
+        max(0, model.config.pool_size - depth)
+        * 3
+        * (pair * args.trains("reranker") + embed * args.trains("passage_tower"))
+    )
+    answer += pair * reranked
     for part in trained_parts(model, args).values():
         part.train(args.dropout)
-    step = (
-        scale * args.batch_size * timed(lambda: model(**model.prepare(questions, answers, **options)).loss.backward())
-    )
+    step = scale * timed(lambda: model(**model.prepare(questions, answers, **options)).loss.backward())
+    fitted = min(args.fitted_questions, len(inputs.questions["train"])) * pair * reranked
     rounds = {"eval": 1 + sum(map(plan.evaluates_at, range(1, plan.steps + 1))), "test": 2}
     return {
-        "steps": step * plan.steps,
+        "steps": (step + pooled + pair * reranked) * args.batch_size * (plan.steps - plan.preludes) + fitted,
         "indexing": embed * len(corpus or ()) * (plan.refreshes(args) + (inputs.index is None)),
         "evaluation": answer * sum(rounds.get(name, 0) * len(asked) for name, asked in inputs.questions.items()),
     }

@@ -9,6 +9,7 @@ import torch
 from emdr2_hf._words import counted
 from emdr2_hf.errors import InputError
 from emdr2_hf.index.manifest import Manifest
+from emdr2_hf.settings import OpenQASettings
 from emdr2_hf.training.arguments import RunArguments
 from emdr2_hf.training.ranks import Ranks
 from emdr2_hf.training.tasks.base import Trainable, retriever_in
@@ -18,22 +19,25 @@ _WINDOW, _SMALLEST_WINDOW = 64, 12  # questions
 _COLLAPSED = 0.9
 
 
-def micro_batch_size(args: RunArguments, top_k: int) -> int:
-    return args.micro_batch_size or max(1, _PASSAGES_PER_PASS // max(1, top_k))
+def micro_batch_size(args: RunArguments, config: OpenQASettings) -> int:
+    return args.micro_batch_size or max(1, _PASSAGES_PER_PASS // max(1, config.top_k, config.pool_size))
 
 
 def memory_estimate(model: Trainable, args: RunArguments, tokens: dict[str, float], processes: int) -> dict[str, float]:
     """Bytes that a process needs, by use, in fp32. `tokens` is a passage's length for "retriever" and "reader"."""
     retriever, questions = retriever_in(model), -(-args.batch_size // processes)
     if args.reads:
-        passages = min(questions, micro_batch_size(args, model.config.top_k)) * max(1, model.config.top_k)
+        questions = min(questions, micro_batch_size(args, model.config))
+        read, ranked = (questions * max(1, model.config.top_k, pool) for pool in (0, model.config.pool_size))
     else:
-        passages = questions * (1 + args.hard_negatives * (args.task == "dpr"))
+        read = ranked = questions * (1 + args.hard_negatives * (args.task == "dpr"))
     encoders = {"retriever": (retriever.passage_tower, args.trains("passage_tower"))}
     encoders |= {"reader": (model.reader.seq2seq.get_encoder(), args.trains("reader"))} if args.reads else {}
+    encoders |= {"reranker": (retriever.reranker, True)} if args.trains("reranker") else {}
     activations = 0.0
     for name, (encoder, trained) in encoders.items():
-        config, length = encoder.config, tokens[name]
+        config, length = encoder.config, tokens.get(name, tokens["retriever"])
+        passages = read if name == "reader" else ranked
         linear = sum(layer.out_features for layer in encoder.modules() if isinstance(layer, torch.nn.Linear))
         attention = config.num_hidden_layers * config.num_attention_heads * length * args.dropout
         kept = 4 * (2 * linear + 2.25 * attention) * trained  # per token: about two values for each one computed

@@ -1,14 +1,17 @@
 """What a run starts from: its questions, its model, its passages and their index."""
 
+import copy
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from datasets import Dataset
 
 from emdr2_hf.components.objectives import objectives
+from emdr2_hf.configuration import reranks
 from emdr2_hf.data.columns import column_pairs
 from emdr2_hf.data.passages import load_passages
 from emdr2_hf.data.questions import read_questions
@@ -19,13 +22,15 @@ from emdr2_hf.index.store import IndexStore
 from emdr2_hf.interfaces import parts_of
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
 from emdr2_hf.modeling.retriever import EMDR2Retriever
+from emdr2_hf.persistence.indexes import require_index
 from emdr2_hf.persistence.loading import saved_model_type
 from emdr2_hf.persistence.records import WHOLE
+from emdr2_hf.presets import DEFAULT_PRESET
 from emdr2_hf.processing.lengths import require_readable, split_to_fit
-from emdr2_hf.training.arguments import RunArguments
+from emdr2_hf.training.arguments import PARTS, RunArguments
 from emdr2_hf.training.plan import hold_out
 from emdr2_hf.training.ranks import Ranks
-from emdr2_hf.training.tasks.base import Trainable
+from emdr2_hf.training.tasks.base import Trainable, retriever_in
 from emdr2_hf.training.tasks.contrastive import load_labelled
 
 Sources = dict[str, Source]  # by "passages", "train", "eval" and "test"
@@ -60,15 +65,20 @@ class Inputs:
         return Corpus(split_to_fit(self.passages().data.table, parts, self.args.split))
 
 
-def load_inputs(args: RunArguments, model: Trainable | None, sources: Sources, ranks: Ranks) -> Inputs:
-    """Files are read, and so checked, before any model loads. Only the first process reads the passages now."""
+def load_inputs(
+    args: RunArguments, model: Trainable | None, sources: Sources, ranks: Ranks, indexed: bool = False
+) -> Inputs:
+    """Files are read, and so checked, before any model loads. Only the first process reads the passages now.
+
+    `indexed` says that the model's own index has taken the place of the given passages or index.
+    """
     questions, passages = _load_questions(args, sources, ranks), None
-    if "passages" in sources:
+    if "passages" in sources and not indexed:
         columns = column_pairs(args.passage_columns)
         passages = functools.cache(lambda: load_passages(sources["passages"], columns=columns))
     read = passages() if passages and ranks.is_main else None
     ranks.gather(None)
-    given = bool(passages or args.index)
+    given = bool(passages or args.index or indexed)
     contexts = not given and args.task == "qa" and _have_contexts(questions)
     if model is None:
         model = _load_model(args, own_index=not (given or contexts))
@@ -77,15 +87,16 @@ def load_inputs(args: RunArguments, model: Trainable | None, sources: Sources, r
             raise InputError(f"The task {args.task!r} needs an EMDR2ForOpenQA. A retriever alone takes 'ict' or 'dpr'.")
         return Inputs(args, model, questions, passages, None, contexts)
 
+    args = args.for_model(model.config.preset, reranks(model.config.retriever))
     if args.reads:
         objectives.get(model.config.objective)
-        require_readable(model.reader.processor, questions.values(), answers=True)
-    if args.index:
-        model.attach_index(args.index, passages=read, accept_mismatch=args.accept_index_mismatch)
+        require_readable(model.retriever.processor, model.reader.processor, questions.values(), answers=True)
+    index = model.index.store if model.index and not passages else None
+    if args.index and not indexed:
+        index = _given_index(model, args, read)
     if contexts or (args.reads and not model.config.top_k):
         frozen = sorted({*(args.freeze or ()), "question_tower", "passage_tower"})
         return Inputs(RunArguments.of(args, freeze=frozen), model, questions, None, None, contexts)
-    index = model.index.store if model.index and (args.index or not passages) else None
     return Inputs(args, model, questions, passages, index, contexts)
 
 
@@ -97,7 +108,11 @@ def require_trainable(inputs: Inputs, needs_corpus: bool = True) -> None:
             raise InputError("With --top-k 0 nothing is retrieved, which this task or metric needs.")
     elif needs_corpus:
         require_evidence(inputs)
-    if args.reads and args.trains_retriever and top_k == 1:
+    if not (args.weights_only or any(map(args.trains, PARTS))):
+        raise InputError("Every part is frozen or unused, so there is nothing to train.")
+    if args.fitted_questions and not (inputs.has_corpus and len(retriever_in(inputs.model).term_weights) > 1):
+        raise InputError("Fitting weights needs passages to search, and several terms, as --lexical bm25 gives.")
+    if args.reads and args.trains_retriever and top_k == 1 and inputs.model.config.pool_size < 2:
         raise InputError(
             "With --top-k 1 the retriever gets no gradient. Raise it, or --freeze question_tower passage_tower."
         )
@@ -108,6 +123,14 @@ def require_evidence(inputs: Inputs) -> None:
         return
     others = ", or --index, or questions that have ctxs, or --top-k 0 for closed-book" * (inputs.args.task == "qa")
     raise InputError(f"There are no passages. Give a model that has an index, or --passages{others}.")
+
+
+def _given_index(model: EMDR2ForOpenQA, args: RunArguments, passages: Dataset | None) -> IndexStore:
+    """Checked as `attach_index` checks it, unless this run has changed the model since. The model keeps its own."""
+    resumed = any(folder == Path(args.output_dir or "").expanduser().resolve() for folder, _ in model.history.runs)
+    holder = copy.copy(model)
+    holder.attach_index(args.index, passages=passages, accept_mismatch=args.accept_index_mismatch or resumed)
+    return require_index(holder)
 
 
 def _have_contexts(questions: dict[str, Dataset]) -> bool:
@@ -137,10 +160,13 @@ def _load_model(args: RunArguments, own_index: bool) -> Trainable:
     torch.manual_seed(args.seed)  # of any new adapters
     if args.model and (args.reads or (args.task == "ict" and own_index and saved_model_type(args.model) == WHOLE)):
         options: dict[str, Any] = args.model_settings | {"index": None if own_index else False}
-        options["accept_index_mismatch"] = args.accept_index_mismatch
+        options |= {"accept_index_mismatch": args.accept_index_mismatch, "reranker": args.reranker}
         # Small updates vanish in 16-bit weights, so training keeps them in fp32 whatever it computes in.
         model: Trainable = EMDR2ForOpenQA.from_pretrained(args.model, dtype="float32", **options)
         return model
     if args.reads:
-        return EMDR2ForOpenQA.from_backbones(args.retriever or [], str(args.reader), **args.model_settings)
+        named = {name: value for name in ("retriever", "reranker", "reader") if (value := getattr(args, name))}
+        if args.preset or not args.retriever:
+            return EMDR2ForOpenQA.from_preset(args.preset or DEFAULT_PRESET, **named, **args.model_settings)
+        return EMDR2ForOpenQA.from_backbones(**named, **args.model_settings)
     return EMDR2Retriever.from_backbones(args.model or args.retriever or [], **args.model_settings)

@@ -4,7 +4,7 @@ import copy
 import math
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,10 +17,11 @@ from tqdm.auto import tqdm
 from emdr2_hf._files import link
 from emdr2_hf.devices import pick_device
 from emdr2_hf.errors import InputError
-from emdr2_hf.evaluation.scoring import predict, score
+from emdr2_hf.evaluation.scoring import predict, score, stage_scores
 from emdr2_hf.hub.layout import INDEX_FOLDER
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
 from emdr2_hf.retrieval.search import Retrieval
+from emdr2_hf.retrieval.weights import is_weighted
 from emdr2_hf.training.callbacks import Callbacks
 from emdr2_hf.training.checkpoints import TRAINING_FOLDER, Checkpoints, State, load_weights
 from emdr2_hf.training.optimizer import Groups, Optimizer, trained_parts
@@ -39,6 +40,7 @@ class Loop:
     """Trains a task's model from its start or from the last checkpoint, and leaves the best weights in it.
 
     `scored` may hold "eval" questions, which choose the best model, and "test" questions, which choose nothing.
+    Each of the `preludes` changes the model in a way of its own, and takes one of the first steps.
     """
 
     def __init__(
@@ -50,10 +52,12 @@ class Loop:
         refresher: Refresher | None,
         workspace: Workspace,
         callbacks: Callbacks,
+        preludes: Sequence[Callable[[Retrieval], dict[str, float]]] = (),
     ) -> None:
         self._task, self._model, self._args, self._ranks = task, task.model, task.args, task.ranks
         self._plan, self._scored, self._refresher, self._workspace = plan, scored, refresher, workspace
         self._retriever, self._callbacks = retriever_in(self._model), callbacks
+        self._preludes = preludes
         self._keeps_index = refresher is not None and isinstance(self._model, EMDR2ForOpenQA)
         self._optimizer = Optimizer(self._model, trained, self._args, self._ranks)
         self._checkpoints, self._state = Checkpoints(workspace), State()
@@ -90,13 +94,13 @@ class Loop:
                     self._end_early()
                     return
                 self._send("on_step_begin")
-                losses = self._step(state.step + 1)
+                losses = (self._prelude if state.step < plan.preludes else self._step)(state.step + 1)
                 self._send("on_step_end")
                 bar.set_postfix({name.removesuffix("_loss"): f"{v:.3f}" for name, v in losses.items()}, refresh=False)
                 bar.update()
-                self._between_steps()
-                if self._callbacks.state.epoch.is_integer():
+                if state.step > plan.preludes and self._callbacks.state.epoch.is_integer():
                     self._send("on_epoch_end")
+                self._between_steps()
 
     def _end_early(self) -> None:
         """Make this step the last, and give it what the last one gets."""
@@ -117,18 +121,32 @@ class Loop:
     def _show_state(self) -> None:
         state, shown, accelerator = self._state, self._callbacks.state, self._ranks.accelerator
         shown.global_step, shown.max_steps = state.step, self._plan.steps
-        shown.epoch = state.step / math.ceil(len(self._task.examples) / self._args.batch_size)
+        shown.epoch = max(0, state.step - self._plan.preludes) / math.ceil(
+            len(self._task.examples) / self._args.batch_size
+        )
         shown.eval_steps = self._plan.eval_steps if "eval" in self._scored else 0
         shown.best_global_step, shown.best_metric = state.best_step, state.best_scores.get(self._args.metric)
         shown.is_world_process_zero = self._ranks.is_main
         shown.is_local_process_zero = accelerator.is_local_main_process
+
+    def _prelude(self, step: int) -> dict[str, float]:
+        retrieval = self._retrieval()
+        assert retrieval is not None
+        logged = self._preludes[step - 1](retrieval)
+        self._state.step = step
+        self._log(logged | {f"train/{name}": value for name, value in self._weights().items()}, step)
+        return {}
+
+    def _weights(self) -> dict[str, float]:
+        weights = self._retriever.term_weights if is_weighted(self._retriever.config) else {}
+        return {f"{'lexical' if name == 'bm25' else name}_weight": weight for name, weight in weights.items()}
 
     def _step(self, step: int) -> dict[str, float]:
         args, ranks, state = self._args, self._ranks, self._state
         torch.manual_seed(int(np.random.default_rng([args.seed, 3, step, ranks.rank]).integers(2**62)))
         for part in trained_parts(self._model, args).values():
             part.train(args.dropout)
-        batch = global_batch(len(self._task.examples), step, args.batch_size, args.seed)
+        batch = global_batch(len(self._task.examples), step - self._plan.preludes, args.batch_size, args.seed)
         own = self._task.backward(*batch, self._retrieval())
         self._model.eval()
         if self._refresher:
@@ -136,9 +154,7 @@ class Loop:
         shares = ranks.gather(own)
         losses = {name: sum(share[name] for share in shares) for name in own}
         updated = self._optimizer.step(self._plan.rate_factor(step), last=step == self._plan.steps)
-        logged = {"loss": sum(losses.values())} | losses | updated
-        if self._retriever.config.lexical:
-            logged |= zip(("dense_weight", "lexical_weight"), self._retriever.score_weights.tolist(), strict=True)
+        logged = {"loss": sum(losses.values())} | losses | updated | self._weights()
         aged = args.reads and args.trains("passage_tower")
         age = {"index/age": step - 1 - state.index_step} if aged else {}
         previous, state.step = state.step, step
@@ -152,8 +168,8 @@ class Loop:
                 "The checkpoints are untouched. Lower the learning rate, or use --precision bf16 or fp32."
             )
         if finite and self._saved and self._saved.step == previous:  # the newest checkpoint has proved sound
-            best = state.best_step if "eval" in self._scored else None
-            ranks.on_main(lambda: self._checkpoints.prune(args.keep_checkpoints, best))
+            rivals = (0, state.best_step) if "eval" in self._scored else ()
+            ranks.on_main(lambda: self._checkpoints.prune(args.keep_checkpoints, rivals))
         return losses
 
     def _between_steps(self) -> None:
@@ -238,7 +254,7 @@ class Loop:
             self._refresh_if_stale(self._state.step)
         model = self._model if isinstance(self._model, EMDR2ForOpenQA) and self._args.reads else None
         predictions = predict(model, self._retrieval(), questions, progress=ranks.is_main, share=ranks.map)
-        scores = score(predictions, questions)
+        scores = score(predictions, questions) | stage_scores(predictions, questions)
         if step is not None:
             self._log({f"{name}/{key}": value for key, value in scores.items()}, step)
             ranks.log(f"Step {step}, {name}: " + ", ".join(f"{key} {100 * v:.1f}" for key, v in scores.items()))
@@ -305,6 +321,10 @@ class Loop:
         if self._keeps_index and args.trains("passage_tower") and self._refresh_if_stale(best):
             after = {}  # they were scored on an index that lagged behind the weights
         after = {name: after.get(name) or self._evaluate(name, None) for name in self._scored}
+        worse = "eval" in after and after["eval"][args.metric] < state.before["eval"][args.metric]
+        if worse and (start := self._ranks.on_main(lambda: self._checkpoints.find(0))):  # the gain was the old index's
+            self._restore(start)
+            best, after = 0, dict(state.before)
         final = {f"final/{name}/{key}": value for name, scores in after.items() for key, value in scores.items()}
         self._log(final, plan.steps)
         return TrainingResults(

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +15,7 @@ from emdr2_hf._files import reading, writing
 from emdr2_hf._words import counted
 from emdr2_hf.backbones.lora import trainable_parameters
 from emdr2_hf.errors import InputError
+from emdr2_hf.retrieval.weights import factor_parameters
 from emdr2_hf.training.arguments import RunArguments
 from emdr2_hf.training.ranks import Ranks
 from emdr2_hf.training.tasks.base import Trainable, retriever_in
@@ -27,18 +28,10 @@ _UNREACHED_STEPS = 3  # LayerDrop and a mixture of experts leave some weights ou
 @contextmanager
 def only_trained_weights(model: Trainable, args: RunArguments) -> Iterator[Groups]:
     """Freeze for now what the run leaves frozen, and yield the rest. What the caller has frozen stays so."""
-    retriever = retriever_in(model)
     if args.trains("question_tower") != args.trains("passage_tower"):
-        retriever.separate_towers()
+        retriever_in(model).separate_towers()
     before = {parameter: parameter.requires_grad for parameter in model.parameters()}
-    free = {parameter for parameter, learns in before.items() if learns} - _fixed_weights(model)
-    wanted: Groups = {}
-    for name, part in trained_parts(model, args).items():
-        wanted.setdefault("reader" if name == "reader" else "retriever", []).extend(trainable_parameters(part))
-    if retriever.config.lexical and args.trains_retriever and args.reads:
-        wanted["lexical"] = [retriever.mixture]
-    # A shared tower comes twice.
-    groups = {name: [p for p in dict.fromkeys(parameters) if p in free] for name, parameters in wanted.items()}
+    groups = {name: [p for p in group if before[p]] for name, group in _trainable(model, args).items()}
     if not (trained := set().union(*groups.values())):
         raise InputError("No weight that the run would train requires a gradient, so there is nothing to train.")
     try:
@@ -51,6 +44,21 @@ def only_trained_weights(model: Trainable, args: RunArguments) -> Iterator[Group
             parameter.requires_grad_(learns).grad = None
 
 
+def frozen_by_caller(model: Trainable, args: RunArguments) -> int:
+    """How many of the weights that the run would train have `requires_grad` off."""
+    return sum(p.numel() for group in _trainable(model, args).values() for p in group if not p.requires_grad)
+
+
+def _trainable(model: Trainable, args: RunArguments) -> Groups:
+    groups, fixed = defaultdict[str, list[torch.nn.Parameter]](list), _fixed_weights(model)
+    for name, part in trained_parts(model, args).items():
+        groups["retriever" if name.endswith("tower") else name] += trainable_parameters(part)
+    if args.reads and (args.trains_retriever or args.weights_only):
+        groups["lexical"] = factor_parameters(retriever_in(model))
+    # A shared tower comes twice.
+    return {name: [p for p in dict.fromkeys(group) if p not in fixed] for name, group in groups.items()}
+
+
 def _fixed_weights(model: Trainable) -> set[torch.nn.Parameter]:
     """Those that the architecture never trains, such as sinusoidal positions. Loading forgets which they are."""
     with torch.device("meta"):
@@ -61,7 +69,7 @@ def _fixed_weights(model: Trainable) -> set[torch.nn.Parameter]:
 
 def trained_parts(model: Trainable, args: RunArguments) -> dict[str, torch.nn.Module]:
     retriever = retriever_in(model)
-    owners = {"reader": model, "question_tower": retriever, "passage_tower": retriever}
+    owners = {"reader": model, "question_tower": retriever, "passage_tower": retriever, "reranker": retriever}
     return {name: getattr(owner, name) for name, owner in owners.items() if args.trains(name)}
 
 

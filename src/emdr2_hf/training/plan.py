@@ -20,16 +20,18 @@ _READ_PER_INDEXED = 0.5
 
 @dataclass(frozen=True)
 class Plan:
-    """Steps count from 1. An interval of 0 means never."""
+    """Steps count from 1. An interval of 0 means never. The first `preludes` steps are not gradient steps."""
 
     steps: int
     warmup_steps: int
     refresh_steps: int
     eval_steps: int
+    preludes: int = 0
 
     @classmethod
     def make(cls, args: RunArguments, questions: int, passages: int, top_k: int) -> "Plan":
         steps = args.max_steps or math.ceil(args.epochs * math.ceil(questions / args.batch_size))
+        steps, preludes = 0 if args.weights_only else steps, int(args.fitted_questions > 0)
         refresh = args.refresh_steps if args.reads and args.trains("passage_tower") else 0
         if refresh is None:
             affordable = _READ_PER_INDEXED * passages / (args.batch_size * top_k)
@@ -39,15 +41,16 @@ class Plan:
             evaluation = min(math.ceil(steps / _EVALUATIONS), _LONGEST_INTERVAL)
             if refresh:  # on a fresh index, the scores are those of the model as it would be saved
                 evaluation = refresh * max(1, round(evaluation / refresh))
-        return cls(steps, math.ceil(args.warmup_ratio * steps), refresh, evaluation)
+        return cls(preludes + steps, math.ceil(args.warmup_ratio * steps), refresh, evaluation, preludes)
 
     def rate_factor(self, step: int) -> float:
+        step, steps = step - self.preludes, self.steps - self.preludes
         if step <= self.warmup_steps:
             return step / self.warmup_steps
-        return (self.steps - step + 1) / (self.steps - self.warmup_steps)
+        return (steps - step + 1) / (steps - self.warmup_steps)
 
     def refreshes_at(self, step: int) -> bool:
-        return self._due(step, self.refresh_steps)
+        return step > self.preludes and self._due(step, self.refresh_steps)
 
     def refreshes(self, args: RunArguments) -> int:
         """How many new indexes the run makes after the first. With a worker, the first due step only starts it."""
@@ -55,10 +58,10 @@ class Plan:
         return due - (args.async_refresh and due > 1)
 
     def evaluates_at(self, step: int) -> bool:
-        return self._due(step, self.eval_steps)
+        return step <= self.preludes or self._due(step, self.eval_steps)
 
     def _due(self, step: int, interval: int) -> bool:
-        return step == self.steps or (interval > 0 and step % interval == 0)
+        return step == self.steps or (interval > 0 and (step - self.preludes) % interval == 0)
 
 
 def global_batch(count: int, step: int, batch_size: int, seed: int) -> tuple[list[int], np.random.Generator]:

@@ -13,13 +13,14 @@ from emdr2_hf.training.arguments import READING, TASK_DEFAULTS, TASKS, EMDR2Trai
 
 # Ways to say one thing: a flag for the first of a pair overrides a recipe's value for the others.
 _REPLACES = {
-    "model": ("retriever", "reader"),
+    "model": ("retriever", "reader", "preset"),
+    "preset": ("model",),
     "retriever": ("model",),
     "reader": ("model",),
     "epochs": ("max_steps",),
     "eval_questions": ("holdout",),
     "holdout": ("eval_questions",),
-    "learning_rate": ("retriever_learning_rate", "reader_learning_rate"),
+    "learning_rate": ("retriever_learning_rate", "reranker_learning_rate", "reader_learning_rate"),
 }
 
 
@@ -47,8 +48,8 @@ def add_run_flags(parser: argparse.ArgumentParser, task: str) -> None:
     add_flags(parser.add_argument_group("model settings (see docs/reference.md)"), _model_options(task))
 
 
-def run_arguments(flags: argparse.Namespace, task: str, **fallback: Any) -> EMDR2TrainingArguments:
-    own, model, values = options(task), _model_options(task), fallback
+def run_arguments(flags: argparse.Namespace, task: str) -> EMDR2TrainingArguments:
+    own, model, values = options(task), _model_options(task), dict[str, Any]()
     for layer in (read_recipe(flags.config, own + model) if flags.config else {}, given(vars(flags), own + model)):
         replaced = {other for name in layer for other in _REPLACES.get(name, ())}
         values = {name: value for name, value in values.items() if name not in replaced} | layer

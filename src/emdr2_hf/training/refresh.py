@@ -16,7 +16,7 @@ import torch
 import xxhash
 
 from emdr2_hf._files import empty_folder, link
-from emdr2_hf.errors import InputError
+from emdr2_hf.errors import InputError, warn
 from emdr2_hf.hub.layout import PASSAGES_FILE
 from emdr2_hf.index.build import BLOCK_ROWS, PassageEncoder, build_index, embed_rows
 from emdr2_hf.index.corpus import Corpus
@@ -100,6 +100,7 @@ class Refresher:
         """Begin to embed with a saved retriever, so that training can go on."""
         retriever = EMDR2Retriever.from_pretrained(snapshot)
         retriever.question_encoder = retriever.passage_tower  # the other tower would only take up room
+        retriever.reranker = None
         self.start(retriever.run_on(device, precision), progress=False)
 
     def check(self) -> None:
@@ -150,5 +151,7 @@ class Refresher:
 def hand_over(model: Trainable, index: IndexStore) -> None:
     """Let a run's index succeed that of a model, if it is one that has an index."""
     if isinstance(model, EMDR2ForOpenQA):
+        if model.index and model.index.store.manifest.corpus != index.manifest.corpus:
+            warn(f"The model held other passages ({len(model.index):,}), and now holds the run's ({len(index):,}).")
         index.written = dict(model.index.store.written if model.index else {})
         model.attach_index(PassageIndex(index), accept_mismatch=True)

@@ -11,10 +11,13 @@ from emdr2_hf._words import counted
 from emdr2_hf.configuration import settings_of
 from emdr2_hf.devices import pick_precision
 from emdr2_hf.hub.card import as_code, model_card
+from emdr2_hf.modeling.retriever import EMDR2Retriever
+from emdr2_hf.persistence.fingerprint import weights_digest
 from emdr2_hf.persistence.saving import base_models
+from emdr2_hf.retrieval.weights import is_weighted
 from emdr2_hf.training.arguments import RunArguments
 from emdr2_hf.training.results import TrainingResults, setbacks, summary
-from emdr2_hf.training.tasks.base import Trainable
+from emdr2_hf.training.tasks.base import Trainable, retriever_in
 from emdr2_hf.training.workspace import RESULTS_FILE
 
 _TASKS = {
@@ -29,9 +32,8 @@ def write_report(
     folder: Path, name: str, results: TrainingResults, model: Trainable, args: RunArguments, processes: int
 ) -> None:
     """`name` is how the card's snippet finds the model."""
-    write_json(
-        folder / RESULTS_FILE, asdict(results) | {"arguments": args.values(), "config": settings_of(model.config)}
-    )
+    record = {"arguments": args.values(), "config": settings_of(model.config), "weights": weights_digest(model)}
+    write_json(folder / RESULTS_FILE, asdict(results) | record)
     sources = {"train": args.train_questions, "eval": args.eval_questions, "test": args.test_questions}
     measured = [
         EvalResult(
@@ -87,15 +89,22 @@ def _facts(
         facts["Index refresh"] = (
             f"every {counted(results.refresh_steps, 'step')}" if results.refresh_steps else "none in training"
         )
+    rated = ["retriever", *["reranker"] * args.trains("reranker"), *["reader"] * args.reads]
     dropout = "on" if args.dropout else "off"
     return facts | {
-        "Retrieval": "dense and BM25" if config.lexical else f"dense, temperature {config.retriever_temperature:g}",
+        "Retrieval": _ranking(retriever_in(model)),
         "Steps": f"{results.steps:,} of {counted(args.batch_size, 'example')}; dropout {dropout}; seed {args.seed}",
-        "Learning rates": ", ".join(f"{p} {args.peak_rate(p):g}" for p in ("retriever", "reader")[: 1 + args.reads]),
-        "Frozen": ", ".join(args.freeze or ["nothing"]),
+        "Learning rates": ", ".join(f"{p} {args.peak_rate(p):g}" for p in rated),
+        "Frozen": "all but the terms' weights" if args.weights_only else ", ".join(args.freeze or ["nothing"]),
         "Precision": pick_precision(device, model.run_precision),
         "Hardware": f"{processes} x {hardware}" + (f", {torch.get_num_threads()} threads" if hardware == "CPU" else ""),
     }
+
+
+def _ranking(retriever: EMDR2Retriever) -> str:
+    if not is_weighted(retriever.config):
+        return f"dense, temperature {retriever.config.retriever_temperature:g}"
+    return " + ".join(f"{weight:.3g} x {as_code(name)}" for name, weight in retriever.term_weights.items())
 
 
 def _held_out(args: RunArguments, name: str) -> bool:

@@ -1,9 +1,17 @@
 """What a run found, and that in words."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from emdr2_hf._words import counted
 from emdr2_hf.evaluation.display import score_table
+from emdr2_hf.metrics.text import METRICS
+
+_STAGES = {
+    "first stage: recall@5": "first_stage_recall@5",
+    "all the terms: recall@1": "recall@1",
+    "reader: F1 where it read an answer": "f1_when_read",
+}
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -29,9 +37,23 @@ class TrainingResults:
     scores: dict[str, dict[str, dict[str, float]]]
 
     def __repr__(self) -> str:
-        tables = [score_table(counted(self.questions[k], f"{k} question"), rows) for k, rows in self.scores.items()]
+        tables = [table for name, rows in self.scores.items() for table in _tables(name, self.questions[name], rows)]
         unknown = "No questions were scored, so it is unknown whether training helped: give --eval-questions."
         return "\n\n".join(tables) or unknown
+
+
+def _tables(name: str, count: int, rows: dict[str, dict[str, float]]) -> Iterator[str]:
+    """The scores, and with a re-ranker what each stage gained."""
+    main = {when: {key: value for key, value in scores.items() if key in METRICS} for when, scores in rows.items()}
+    yield score_table(counted(count, f"{name} question"), main)
+    if "first_stage_recall@1" in rows["after"]:
+        pairs = {stage: [rows[when].get(key) for when in ("before", "after")] for stage, key in _STAGES.items()}
+        cells = {
+            k: {"before": a, "after": b, "gain": b - a}
+            for k, (a, b) in pairs.items()
+            if a is not None and b is not None
+        }
+        yield score_table("By stage", cells)
 
 
 def summary(results: TrainingResults, metric: str) -> str:
@@ -45,7 +67,7 @@ def summary(results: TrainingResults, metric: str) -> str:
 
 
 def setbacks(results: TrainingResults, metric: str) -> list[str]:
-    if results.best_step == 0:
+    if results.best_step == 0 and "eval" in results.scores:
         return [f"No step beat step 0 by {metric} on the eval questions, so the saved model is the one it began with."]
     return [
         f"On the {name} questions, the saved model's {metric} is lower than at step 0."

@@ -12,6 +12,7 @@ from datasets import Dataset
 from emdr2_hf._files import current
 from emdr2_hf.configuration import settings_of
 from emdr2_hf.data.tables import as_dataset
+from emdr2_hf.errors import InputError
 from emdr2_hf.hub.layout import INDEX_FOLDER, MODEL_MANIFEST
 from emdr2_hf.hub.upload import Repository
 from emdr2_hf.index.corpus import Corpus
@@ -19,23 +20,26 @@ from emdr2_hf.index.store import IndexStore
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
 from emdr2_hf.persistence.fingerprint import weights_digest
 from emdr2_hf.persistence.loading import adopt_card
+from emdr2_hf.persistence.records import records
 from emdr2_hf.persistence.saving import upload_model
+from emdr2_hf.retrieval.weights import add_factors
 from emdr2_hf.training.announce import announce
 from emdr2_hf.training.callbacks import Callbacks
-from emdr2_hf.training.checkpoints import Checkpoints, load_weights
+from emdr2_hf.training.checkpoints import Checkpoints, load_weights, saved_model
 from emdr2_hf.training.inputs import Inputs
 from emdr2_hf.training.loop import Loop
-from emdr2_hf.training.optimizer import Groups, only_trained_weights
+from emdr2_hf.training.optimizer import Groups, frozen_by_caller, only_trained_weights
 from emdr2_hf.training.plan import Plan
 from emdr2_hf.training.ranks import Ranks, asked_precision
 from emdr2_hf.training.refresh import Refresher, hand_over
 from emdr2_hf.training.report import write_report
 from emdr2_hf.training.results import TrainingResults, setbacks, summary
-from emdr2_hf.training.tasks.base import Task
+from emdr2_hf.training.tasks.base import Task, retriever_in
 from emdr2_hf.training.tasks.contrastive import InverseCloze, LabelledPassages
 from emdr2_hf.training.tasks.masked_spans import MaskedSpans
 from emdr2_hf.training.tasks.reading import QuestionAnswering
 from emdr2_hf.training.tasks.tagging import tagged_sentences
+from emdr2_hf.training.weight_fit import WeightFit
 from emdr2_hf.training.workspace import Workspace
 
 _SAME_MATHEMATICS = ("low_memory", "fast_path", "precision")
@@ -54,16 +58,14 @@ class Run:
         """Start the run, resume it, or take up its results if it has finished. The model ends as the one saved."""
         args, model, ranks, folder = self._args, self._model, self._ranks, self._workspace.folder
         # Small updates vanish in 16-bit weights.
+        add_factors(retriever_in(model), model.device)  # for terms that were turned on after loading
         ranks.share_weights(model.float().run_on(ranks.accelerator.device, asked_precision(args)).eval())
-        with self._remembering_the_start() as start, only_trained_weights(model, args) as trained:
-            ranks.on_main(lambda: self._workspace.identify(self._identity(start, trained)))
+        with self._identified(), only_trained_weights(model, args) as trained:
             name = args.hub_model_id or folder.resolve().name
             if args.push_to_hub:  # what would stop the upload shows now, not after the training
                 name = ranks.on_main(lambda: Repository.writable(name, args.hub_private or None).name)
             if finished := ranks.on_main(self._workspace.results):
-                ranks.log("This run has finished already.")
-                results = TrainingResults(**{field.name: finished[field.name] for field in fields(TrainingResults)})
-                load_weights(model, folder)
+                results = self._take_up(finished)
             else:
                 results = self._train(trained, name)
         if has_index := current(folder, MODEL_MANIFEST).exists():
@@ -89,7 +91,8 @@ class Run:
             if inputs.index and inputs.index.manifest.kind == refresher.kind and not ranks.on_main(checkpoints.find):
                 refresher.adopt(inputs.index)
         plan = Plan.make(args, len(self._task.examples), len(corpus or ()), model.config.top_k if args.reads else 0)
-        loop = Loop(self._task, trained, plan, scored, refresher, self._workspace, self._callbacks)
+        preludes = [WeightFit(self._task)] if args.fitted_questions else []
+        loop = Loop(self._task, trained, plan, scored, refresher, self._workspace, self._callbacks, preludes)
         ranks.on_main(lambda: announce(inputs, corpus, self._task, plan))
         settings = (settings_of(model.config) | args.values()).items()
         ranks.accelerator.init_trackers("emdr2", {k: v for k, v in settings if isinstance(v, int | float | str)})
@@ -104,30 +107,58 @@ class Run:
         return results
 
     @contextmanager
-    def _remembering_the_start(self) -> Iterator[dict[str, Any]]:
-        """Yield what a run records of its model. One that this run has changed still counts as the one it was."""
-        model, folder = self._model, self._workspace.folder.resolve()
-        digest, settings = weights_digest(model), settings_of(model.config)
-        adapted = any(value for name, value in settings.items() if name.endswith("lora_rank"))
-        # Runs in model format 1 recorded a digest of adapters that began with noise, which no model matches now.
-        start = {"starting weights" + " and adapters" * adapted: digest, "shared_towers": settings["shared_towers"]}
-        start = model.history.runs.get((folder, digest), start)
+    def _identified(self) -> Iterator[None]:
+        """Check or record which run this is. A model that this run has changed still counts as the one it was."""
+        model, ranks, workspace = self._model, self._ranks, self._workspace
+        folder, start = workspace.folder.resolve(), self._start()
+        earlier = model.history.runs.get((folder, weights_digest(model)))
+        if ranks.on_main(lambda: workspace.continues(self._identity(earlier or start))):
+            start = earlier or start
+        else:
+            # An attempt that failed before its first checkpoint is undone, and tried again with the new settings.
+            if earlier and (first := ranks.on_main(lambda: Checkpoints(workspace).find(0))):
+                load_weights(model, first)
+                start = earlier
+            ranks.gather(None)
+            ranks.on_main(lambda: workspace.begin(self._identity(start)))
+        seen = records(folder)
         try:
-            yield {name: value for name, value in settings.items() if name not in _SAME_MATHEMATICS} | start
+            yield
         finally:
             with suppress(RuntimeError):  # a device that has failed must not hide its error
                 model.history.runs[folder, weights_digest(model)] = start
+            if records(folder) != seen:
+                model.history.records[folder] = records(folder)
 
-    def _identity(self, start: dict[str, Any], trained: Groups) -> dict[str, Any]:
+    def _start(self) -> dict[str, Any]:
+        """What a run changes of its model."""
+        settings = settings_of(self._model.config)
+        adapted = any(value for name, value in settings.items() if name.endswith("lora_rank"))
+        # Runs in model format 1 recorded a digest of adapters that began with noise, which no model matches now.
+        name = "starting weights" + " and adapters" * adapted
+        return {name: weights_digest(self._model), "shared_towers": settings["shared_towers"]}
+
+    def _identity(self, start: dict[str, Any]) -> dict[str, Any]:
         return {
             **self._args.values(fixed_only=True),
+            **{name: value for name, value in settings_of(self._model.config).items() if name not in _SAME_MATHEMATICS},
             **start,
             **dict.fromkeys(("eval questions", "test questions")),
             **{f"{name} questions": _digest(rows) for name, rows in self._inputs.questions.items()},
             "number of examples": len(self._task.examples),
-            "number of trained weights": sum(weight.numel() for group in trained.values() for weight in group),
+            "weights without requires_grad": frozen_by_caller(self._model, self._args),
             "passages": self._corpus.digest if self._corpus else None,
         }
+
+    def _take_up(self, finished: dict[str, Any]) -> TrainingResults:
+        folder = self._workspace.folder
+        saved = saved_model(self._model, folder)
+        if finished.get("weights") not in (None, weights_digest(saved)):
+            raise InputError(f"This run has finished, but other weights are in {folder} now. Choose another folder.")
+        self._ranks.log("This run has finished already.")
+        self._model.load_state_dict(saved.state_dict())
+        self._model.history.records |= saved.history.records
+        return TrainingResults(**{field.name: finished[field.name] for field in fields(TrainingResults)})
 
     def _push(self, name: str, has_index: bool) -> None:
         repository, with_index = Repository(name, private=self._args.hub_private or None), self._args.with_index

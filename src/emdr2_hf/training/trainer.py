@@ -12,7 +12,7 @@ from emdr2_hf._files import StrPath
 from emdr2_hf.data.records import Source
 from emdr2_hf.devices import pick_device
 from emdr2_hf.errors import InputError
-from emdr2_hf.evaluation.scoring import predict, score
+from emdr2_hf.evaluation.scoring import predict, score, stage_scores
 from emdr2_hf.index.build import build_index
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
 from emdr2_hf.persistence.fingerprint import passage_encoder
@@ -37,7 +37,7 @@ class EMDR2Trainer:
 
     Args:
         model: an `EMDR2ForOpenQA`, which retrieves from its own index unless `args` names passages. The tasks "ict"
-            and "dpr" also take an `EMDR2Retriever`. By default, the model that `args` names.
+            and "dpr" also take an `EMDR2Retriever`. By default, the one that `args` names, or else the preset "small".
         args: by default, one epoch into the folder "trainer_output".
         train_dataset: whatever `load_questions` takes. For "ict" and "mss" it is passages, by default the model's own.
         eval_dataset: questions that are scored at intervals, and choose the best model.
@@ -70,7 +70,7 @@ class EMDR2Trainer:
             list(rows) if isinstance(rows, Iterator) else rows for rows in (train_dataset, eval_dataset, test_dataset)
         )
         self.state, self._model, self._callbacks = TrainerState(), model, callback_list(callbacks)
-        self._has_trained = False
+        self._indexed: object = None  # what a run has made the model's index from
 
     @property
     def model(self) -> Trainable:
@@ -109,7 +109,7 @@ class EMDR2Trainer:
         finally:
             for tracker in ranks.accelerator.trackers:
                 tracker.finish()
-        self._has_trained = True
+        self._indexed = _corpus_key(args, sources) if inputs.has_corpus else None
         return results
 
     def evaluate(self, eval_dataset: Source | None = None, metric_key_prefix: str = "eval") -> dict[str, float]:
@@ -128,12 +128,15 @@ class EMDR2Trainer:
         args, sources = self._settings()
         if eval_dataset is not None:
             sources = {name: rows for name, rows in sources.items() if name == "passages"} | {"eval": eval_dataset}
-        if self._has_trained and getattr(self._model, "index", None):  # which is that of these passages now
-            args, sources = RunArguments.of(args, index=None), {k: v for k, v in sources.items() if k != "passages"}
-        inputs = self._inputs(args, sources, ranks := Ranks(start_accelerator(args)))
+        indexed = bool(getattr(self._model, "index", None)) and self._indexed == _corpus_key(args, sources) != (
+            None,
+            None,
+        )
+        inputs = self._inputs(args, sources, ranks := Ranks(start_accelerator(args)), indexed)
         if "eval" not in inputs.questions:
             raise InputError("There is nothing to evaluate on. Give an eval_dataset, or a holdout.")
-        model, retrieval = inputs.model.run_on(ranks.accelerator.device, asked_precision(args)), None
+        model, retrieval = inputs.model, None
+        model.run_on(ranks.accelerator.device, asked_precision(args) or model.run_precision)
         reader = model if isinstance(model, EMDR2ForOpenQA) and args.reads else None
         if reader is None or reader.config.top_k:
             require_evidence(inputs)
@@ -142,7 +145,8 @@ class EMDR2Trainer:
             index = inputs.index or build_index(inputs.corpus(), passage_encoder(retriever), **inputs.index_kind)
             retrieval = Retrieval(retriever, index, reader is not None and reader.config.neighbor_padding)
         predictions = predict(reader, retrieval, inputs.questions["eval"], progress=ranks.is_main, share=ranks.map)
-        return {f"{metric_key_prefix}_{k}": v for k, v in score(predictions, inputs.questions["eval"]).items()}
+        scores = score(predictions, inputs.questions["eval"]) | stage_scores(predictions, inputs.questions["eval"])
+        return {f"{metric_key_prefix}_{name}": value for name, value in scores.items()}
 
     def check(self) -> str:
         """Look for what would waste the run, and time a few passes. The model is left as it is.
@@ -158,16 +162,17 @@ class EMDR2Trainer:
             raise InputError(f"Only a run on questions and answers can be checked, not the task {args.task!r}.")
         return check_run(args, self._model, sources)
 
-    def save_model(self, output_dir: StrPath | None = None) -> None:
+    def save_model(self, output_dir: StrPath | None = None, **options: Any) -> None:
         """Save the model with its index, and with the run's card if its weights are still the run's.
 
         Args:
             output_dir: by default that of the arguments, where `train` has saved it already.
+            **options: those of the model's `save_pretrained`, such as `with_index` and `overwrite`.
 
         Example:
             >>> trainer.save_model("my-qa")
         """
-        self.model.save_pretrained(output_dir or self._folder(), is_first_process())
+        self.model.save_pretrained(output_dir or self._folder(), is_first_process(), **options)
 
     def push_to_hub(self, commit_message: str | None = None, **options: Any) -> str | None:
         """Upload the model and its card, as `hub_model_id`, `hub_private` and `with_index` of the arguments say.
@@ -191,7 +196,7 @@ class EMDR2Trainer:
     def _folder(self) -> Path:
         if not self.args.output_dir:
             raise InputError("--output-dir is required.")
-        return Path(self.args.output_dir)
+        return Path(self.args.output_dir).expanduser()
 
     def _settings(self) -> tuple[RunArguments, Sources]:
         """The data, from objects or else from the arguments; and the arguments, which name the data that has a name."""
@@ -204,15 +209,22 @@ class EMDR2Trainer:
         names = {_FLAGS[name]: rows if isinstance(rows, str | os.PathLike) else None for name, rows in sources.items()}
         return RunArguments.of(self.args, **names), sources
 
-    def _inputs(self, args: RunArguments, sources: Sources, ranks: Ranks) -> Inputs:
-        inputs = load_inputs(args, self._model, sources, ranks)
+    def _inputs(self, args: RunArguments, sources: Sources, ranks: Ranks, indexed: bool = False) -> Inputs:
+        inputs = load_inputs(args, self._model, sources, ranks, indexed)
         self._model = inputs.model
         return inputs
 
 
+def _corpus_key(args: RunArguments, sources: Sources) -> tuple[object, object]:
+    """What tells the given passages and index from others."""
+    return args.passages or (id(sources["passages"]) if "passages" in sources else None), args.index
+
+
 def _check_model(model: object, args: RunArguments) -> None:
     if model is None:
-        if not (args.model or (args.retriever and (args.reader or not args.reads))):
+        if not (args.model or args.preset) and (
+            bool(args.retriever) != bool(args.reader) if args.reads else not args.retriever
+        ):
             raise InputError(f"Give either --model, or --retriever{' and --reader' if args.reads else ''}.")
     elif not isinstance(model, Trainable):
         raise InputError(f"The model must be an EMDR2ForOpenQA or an EMDR2Retriever, not a {type(model).__name__}.")

@@ -45,8 +45,8 @@ class Workspace:
         ranks.on_main(write)
         return Corpus(read_table(self.passages))
 
-    def identify(self, identity: dict[str, Any]) -> None:
-        """Record what the run is, or check that the run being resumed is the same."""
+    def continues(self, identity: dict[str, Any]) -> bool:
+        """Whether the folder holds that very run. Another one is refused, unless it has no step to lose."""
         identity = json.loads(json.dumps(identity))
         saved = read_json(self._identity) if self._identity.exists() else {}
         changed = [name for name, value in saved.items() if identity.get(name, value) != value]
@@ -56,11 +56,13 @@ class Workspace:
                 f"{self.folder} holds another run, which differs in: {', '.join(changed)}. "
                 "Repeat its command to resume it, or choose another --output-dir."
             )
-        if changed or not saved:  # a run that never took a step has nothing to lose
-            shutil.rmtree(self.checkpoints, ignore_errors=True)
-            self.work.mkdir(exist_ok=True)
-            write_json(self.work / "run.json", identity)
-            (self.work / "run.json").replace(self._identity)
+        return bool(saved) and not changed
+
+    def begin(self, identity: dict[str, Any]) -> None:
+        shutil.rmtree(self.checkpoints, ignore_errors=True)
+        self.work.mkdir(exist_ok=True)
+        write_json(self.work / "run.json", identity)
+        (self.work / "run.json").replace(self._identity)
 
     def results(self) -> dict[str, Any] | None:
         """Those of the run, if it has finished."""

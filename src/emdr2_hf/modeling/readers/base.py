@@ -37,4 +37,7 @@ class Reader(Protocol):
         """Write each question's answer from its passages."""
 
     def likelihoods(self, batch: Batch, log_prior: Tensor, needs: Collection[str]) -> Likelihoods:
-        """Judge the answers of a `reader_batch`, computing only what an objective `needs`."""
+        """Judge the answers of a `reader_batch`, computing only what an objective `needs`.
+
+        If the batch has `fused`, [questions, K], only those passages count when they are read together.
+        """

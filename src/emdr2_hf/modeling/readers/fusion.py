@@ -36,7 +36,7 @@ class FusionInDecoder:
         labels, learns = batch["labels"], "passage_likelihoods_with_grad" in needs
         ids, alone, logits, attention = self.decoder_inputs(labels), None, None, None
         with self.computing():
-            evidence = single = self.encode(batch["input_ids"], batch["attention_mask"], log_prior)
+            evidence = single = self.encode(batch["input_ids"], batch["attention_mask"], log_prior, batch.get("fused"))
             if learns or "passage_likelihoods" in needs:
                 with nullcontext() if learns else without_gradients():
                     if "single_input_ids" in batch:
@@ -52,7 +52,10 @@ class FusionInDecoder:
     def computing(self) -> AbstractContextManager[None]:
         return computing(self._model.device, self._reader.run_precision or self._config.precision)
 
-    def encode(self, input_ids: Tensor, attention_mask: Tensor | None, log_prior: Tensor | None) -> Evidence:
+    def encode(
+        self, input_ids: Tensor, attention_mask: Tensor | None, log_prior: Tensor | None, fused: Tensor | None = None
+    ) -> Evidence:
+        """A passage that is not `fused` is encoded, but the decoder sees it only when it reads that one alone."""
         attention_mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
         if input_ids.ndim == 2:
             input_ids, attention_mask = input_ids[:, None], attention_mask[:, None]
@@ -60,6 +63,7 @@ class FusionInDecoder:
         prior = torch.zeros(input_ids.shape[:2], device=input_ids.device)
         if log_prior is not None and self._config.prior_weight:
             prior = self._config.prior_weight * log_prior.detach().to(prior)
+        prior = prior if fused is None else prior.masked_fill(~fused, -math.inf)
         return Evidence.encode(engine(self._model, self._config.low_memory), input_ids, attention_mask, prior)
 
     def decoder_inputs(self, labels: Tensor) -> Tensor:

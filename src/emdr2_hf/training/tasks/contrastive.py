@@ -1,6 +1,6 @@
 """Tasks for the retriever alone: each question must pick its own passage from those of the global batch.
 
-Only the vectors compete. A hybrid retriever's BM25 term and its weights stay as they are.
+Only the vectors compete. A retriever's other terms and their weights stay as they are.
 """
 
 import math
@@ -21,8 +21,11 @@ from emdr2_hf.data.questions import clean_contexts
 from emdr2_hf.data.records import Source, describe, read_records
 from emdr2_hf.data.splitting import sentence_spans
 from emdr2_hf.data.tables import build_dataset
+from emdr2_hf.devices import on_device
 from emdr2_hf.errors import InputError
 from emdr2_hf.outputs import Passage
+from emdr2_hf.processing.batches import Example, retriever_batch
+from emdr2_hf.processing.inputs import text_list
 from emdr2_hf.retrieval.search import Retrieval
 from emdr2_hf.training.ranks import Ranks
 from emdr2_hf.training.tasks.base import Task, retriever_in
@@ -38,7 +41,8 @@ class Contrastive(Task):
         questions, groups = zip(*(self.example(self.examples[row], random) for row in rows), strict=True)
         share, vectors = ranks.share(len(rows)), []
         if own := list(groups[share]):
-            output = retriever(**retriever.prepare(questions[share], own))
+            examples = list(map(Example, text_list("question", questions[share]), own))
+            output = retriever(**on_device(retriever_batch(retriever.processor, examples, False), retriever.device))
             passages = torch.cat([row[: len(g)] for row, g in zip(output.passage_embeddings, own, strict=True)])
             vectors = [output.question_embeddings, passages]
         # Every process computes the whole loss, and sends back the gradient of its own vectors alone.

@@ -1,6 +1,6 @@
 """Tasks with a reader: the examples of a global batch, retrieved for, then read a few at a time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,9 @@ from emdr2_hf.outputs import NO_PASSAGE
 from emdr2_hf.processing.batches import Example, open_qa_batch
 from emdr2_hf.processing.inputs import text_list
 from emdr2_hf.processing.tokens import IGNORED_LABEL
-from emdr2_hf.retrieval.scorers import temperature
+from emdr2_hf.retrieval.pools import pooled_example
 from emdr2_hf.retrieval.search import Hits, Retrieval
+from emdr2_hf.retrieval.weights import temperature
 from emdr2_hf.training.guards import CollapseWatch, micro_batch_size
 from emdr2_hf.training.tasks.base import Task
 
@@ -48,19 +49,19 @@ class QuestionAnswering(Task):
         model, accelerator, reader = self.model, self.ranks.accelerator, self.model.reader.processor
         asked = [self.example(self.examples[row], random) for row in rows]
         tokens = int((reader.labels([question.answer for question in asked]) != IGNORED_LABEL).sum())
-        hits = [Hits()] * len(asked)
+        config, hits, share = model.config, [Hits()] * len(asked), self.ranks.share(len(asked))
         if retrieval is not None:
             queries, excluded = [question.query for question in asked], [question.excluded for question in asked]
-            hits = retrieval.find(queries, [model.config.top_k] * len(asked), excluded=excluded)
-            self._collapse.note([found.rows for found in hits], retrieval.index.manifest)
-        share, size = self.ranks.share(len(asked)), micro_batch_size(self.args, model.config.top_k)
+            depths = [max(config.top_k, config.pool_size * self.args.trains_retriever)] * len(asked)
+            hits = retrieval.first_stage(queries, depths, excluded=excluded)  # which all the processes search together
+            self._collapse.note([found.rows[: config.top_k] for found in hits], retrieval.index.manifest)
+            hits[share] = retrieval.rerank(queries[share], hits[share], depths[share])
+        size, learning = micro_batch_size(self.args, config), (self.args.trains_retriever, self.args.trains("reranker"))
         losses = torch.zeros(2, device=accelerator.device)
         for start in range(share.start, share.stop, size):
             part = range(start, min(start + size, share.stop))
             examples = [self._with_passages(asked[n], hits[n], retrieval) for n in part]
-            batch, _ = open_qa_batch(
-                model.retriever.processor, reader, model.config, examples, scored=self.args.trains_retriever
-            )
+            batch, _ = open_qa_batch(model.retriever.processor, reader, config, examples, *learning)
             output = model(**on_device(batch, model.device), num_questions=len(asked), num_answer_tokens=tokens)
             accelerator.backward(output.loss)
             losses += torch.stack([output.reader_loss, output.retriever_loss]).detach()
@@ -73,6 +74,7 @@ class QuestionAnswering(Task):
             contexts = context_passages(asked.contexts or [], temperature(config.retriever))
             return Example(question, contexts[: config.top_k] or [NO_PASSAGE], answer)
         # A frozen passage tower would only give again what the index holds.
-        stored = retrieval.index.vectors and not self.args.trains("passage_tower")
-        vectors = retrieval.index.vectors_of(hits.rows) if stored else None
-        return Example(question, retrieval.passages(hits) or [NO_PASSAGE], answer, query, hits.terms, vectors)
+        stored = retrieval.index.vectors is not None and not self.args.trains("passage_tower")
+        return replace(
+            pooled_example(retrieval, hits, question, answer, config.top_k, config.pool_picks, stored), query=query
+        )

@@ -1,0 +1,39 @@
+"""Presets: backbones and settings that work together, as plain data. docs/results.md has what they score."""
+
+from typing import Any
+
+from emdr2_hf.errors import require_known
+
+DEFAULT_PRESET = "small"
+CROSS_ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+_RANKING = {
+    "reranker": CROSS_ENCODER,
+    "lexical": "bm25",
+    "scorers": ["sentence_bm25"],
+    "initial_weights": {"dense": 4.0, "bm25": 0.3, "sentence_bm25": 0.5, "reranker": 1.0},
+    "max_answer_length": 48,
+}
+# "model" holds keywords of from_backbones. "training" holds values for arguments that the user leaves at None.
+PRESETS: dict[str, dict[str, dict[str, Any]]] = {
+    "small": {
+        "model": {"retriever": "sentence-transformers/all-MiniLM-L6-v2", "reader": "google/flan-t5-small"}
+        | _RANKING
+        | {"rerank_top_k": 12, "top_k": 3, "pool_size": 8},
+        "training": {"freeze": ["passage_tower"], "retriever_learning_rate": 2e-5, "reader_learning_rate": 3e-4},
+    },
+    "base": {
+        "model": {"retriever": "sentence-transformers/all-mpnet-base-v2", "reader": "google/flan-t5-base"}
+        | _RANKING
+        | {"rerank_top_k": 24, "top_k": 5, "pool_size": 16},
+        "training": {"retriever_learning_rate": 2e-5, "reader_learning_rate": 1e-4},
+    },
+}
+
+
+def preset_keywords(name: str, overrides: dict[str, Any]) -> dict[str, Any]:
+    require_known("preset", name, PRESETS)
+    own = PRESETS[name]["model"]
+    weights = dict(own["initial_weights"])
+    if overrides.get("retriever", own["retriever"]) != own["retriever"]:
+        del weights["dense"]  # another encoder's inner products may have any scale
+    return own | {"scorers": list(own["scorers"]), "initial_weights": weights} | overrides
