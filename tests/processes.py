@@ -1,5 +1,6 @@
 """Running code in a new Python process."""
 
+import gc
 import importlib
 import multiprocessing
 import os
@@ -18,7 +19,7 @@ def environment(**changes):
 
 
 def run_python(code, *arguments, status=0, **variables):
-    command = [sys.executable, "-c", code, *map(str, arguments)]
+    command = [sys.executable, "-c", f"import gc; gc.disable()\n{code}", *map(str, arguments)]
     done = subprocess.run(command, env=environment(**variables), capture_output=True, text=True, timeout=300)
     assert done.returncode == status, done.stderr
     return done.stdout
@@ -64,6 +65,7 @@ def ranks(count, code, *arguments):
 
 
 def _run(code, arguments, variables, logs):
+    gc.freeze()
     import faiss
     import torch
 

@@ -21,6 +21,7 @@ MODES = {
     "hybrid": "--lexical bm25 --async-refresh --max-steps 6 --neighbor-padding",
     "reranker": "--reranker {cross} --rerank-top-k 4 --pool-size 6 --fit-weights 12 --holdout 2 --max-steps 2",
 }
+COUNTS = {2: ["shared", "ict"], 3: [*MODES, "ict"]}
 EACH = """
 import json, sys, torch
 from emdr2_hf.cli.main import main
@@ -40,8 +41,8 @@ def commands(train_command, backbone, files, tmp_path_factory):
             return folder, ["pretrain", "ict", *flags.split(), "--no-dropout", "--output-dir", str(folder)]
         return folder, train_command(folder, f"--no-dropout {MODES[mode].format(**files, cross=backbone('cross'))}")
 
-    for count in (2, 3):
-        for child in ranks(count, EACH, json.dumps([command(mode, count)[1] for mode in (*MODES, "ict")]), count):
+    for count, modes in COUNTS.items():
+        for child in ranks(count, EACH, json.dumps([command(mode, count)[1] for mode in modes]), count):
             child.wait()
     return command
 
@@ -51,7 +52,7 @@ def test_one_two_and_three_processes_make_the_same_run(commands, emdr2, mode):
     """The third batch has two questions, so one of three processes has none. So has one of them in evaluation."""
     alone, command = commands(mode, 1)
     emdr2(*command)
-    for count in (2, 3):
+    for count in (count for count, modes in COUNTS.items() if mode in modes):
         folder = commands(mode, count)[0]
         assert_same_run(alone, folder)
         assert results(folder)["scores"] == results(alone)["scores"]

@@ -311,6 +311,7 @@ def test_transformers_parser_reads_the_arguments():
         (lambda make: make(task="ict"), "refresh_steps does not apply to the task 'ict'"),
         (lambda make: make(model="folder"), "must be an EMDR2ForOpenQA"),
         (lambda make: make(model_settings={"top_k": 5}), "another top_k"),
+        (lambda make: make(reranker="cross"), "has no re-ranker"),
         (lambda make: make(callbacks=[print]), "must be a transformers.TrainerCallback"),
         (lambda make: make(callbacks=[EarlyStoppingCallback()]).train(), "needs an eval_dataset"),
         (lambda make: make(callbacks=[EarlyStoppingCallback(1, 5)]), "a share from 0 to 1"),

@@ -228,5 +228,7 @@ def _check_model(model: object, args: RunArguments) -> None:
             raise InputError(f"Give either --model, or --retriever{' and --reader' if args.reads else ''}.")
     elif not isinstance(model, Trainable):
         raise InputError(f"The model must be an EMDR2ForOpenQA or an EMDR2Retriever, not a {type(model).__name__}.")
+    elif args.reranker and retriever_in(model).reranker is None:
+        raise InputError("The given model has no re-ranker. Give reranker=... to from_pretrained or from_backbones.")
     elif others := [name for name, value in args.model_settings.items() if getattr(model.config, name, ...) != value]:
         raise InputError(f"model_settings has another {others[0]} than the given model. Set it on the model itself.")
