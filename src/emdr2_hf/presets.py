@@ -33,7 +33,9 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
 def preset_keywords(name: str, overrides: dict[str, Any]) -> dict[str, Any]:
     require_known("preset", name, PRESETS)
     own = PRESETS[name]["model"]
-    weights = dict(own["initial_weights"])
-    if overrides.get("retriever", own["retriever"]) != own["retriever"]:
-        del weights["dense"]  # another encoder's inner products may have any scale
-    return own | {"scorers": list(own["scorers"]), "initial_weights": weights} | overrides
+    weights, encoder = dict(own["initial_weights"]), overrides.get("retriever", own["retriever"])
+    if encoder not in (own["retriever"], [own["retriever"]]) or "retriever_temperature" in overrides:
+        del weights["dense"]  # the inner products may have any scale, so their weight follows the temperature
+    given = overrides.get("initial_weights", {})
+    weights = weights | given if isinstance(given, dict) else given
+    return own | {"scorers": list(own["scorers"])} | overrides | {"initial_weights": weights}

@@ -10,6 +10,7 @@ from sentence_transformers import CrossEncoder
 
 import tiny
 from emdr2_hf import EMDR2ForOpenQA, EMDR2Retriever, InputError, metrics, scorers
+from emdr2_hf.retrieval.pools import for_whole_pool
 from emdr2_hf.serving.page import answer_html
 from plain import assert_same_gradients
 from tiny import ASKED, GOLD, PASSAGES
@@ -158,11 +159,11 @@ def test_low_memory_gives_the_same_gradients_and_every_weight_gets_one(make_mode
 
 
 def test_the_first_stage_learns_also_where_the_reranker_is_right_already(make_model):
-    model = make_model(reranker="cross", initial_weights={"reranker": 1e4})
+    model = make_model(reranker="cross", initial_weights={"reranker": 1e4, "dense": 20})
     model(**model.prepare(ASKED[:3], GOLD[:3])).retriever_loss.backward()
-    hybrid = make_model(reranker="cross", rerank_top_k=0)
-    hybrid(**hybrid.prepare(ASKED[:3], GOLD[:3], passages=model.retrieve(ASKED[:3]))).retriever_loss.backward()
-    assert_same_gradients(model.retriever.question_tower, hybrid.retriever.question_tower)
+    dense = make_model(reranker="cross", rerank_top_k=0)  # which is the dense model, at a temperature of 1 / 20
+    dense(**dense.prepare(ASKED[:3], GOLD[:3], passages=model.retrieve(ASKED[:3]))).retriever_loss.backward()
+    assert_same_gradients(model.retriever.question_tower, dense.retriever.question_tower)
 
 
 @pytest.mark.parametrize("prior_weight", [0.0, 1.0])
@@ -196,3 +197,21 @@ def test_which_passages_of_a_pool_are_judged(make_model, register, holding, judg
     assert (batch["input_ids"].shape[1], batch["pool_mask"].shape[1]) == (judged, ranked)
     assert all(metrics.has_answer(model.reader.tokenizer.decode(ids), "corn") for ids in batch["input_ids"][0, 2:])
     assert [p.id for p in model.answer("Why?").passages] == ["0", "1"]
+    batch = model.prepare([{"question": "Why?", "answers": ["nectar", "corn"]}])  # no passage holds the first
+    assert (batch["input_ids"].shape[1], batch["pool_mask"].shape[1]) == (2, 8 - sum(n >= 2 for n in holding))
+
+
+def test_a_pools_stand_ins_do_not_train_the_reader():
+    values = torch.tensor([[-1.0, -2.0]], requires_grad=True)
+    spread = for_whole_pool(values, torch.tensor([[True, True]]), torch.tensor([[True, True, True, False]]))
+    assert spread.tolist() == [[-1, -2, -2, 0]]
+    assert torch.autograd.grad(spread.sum(), values)[0].tolist() == [[1, 1]]
+
+
+def test_replacing_a_reranker_is_warned_of_and_resets_its_weight(make_model, backbone, tmp_path):
+    model = make_model(reranker="cross")
+    model.retriever.term_factors["of_reranker"].data += 1
+    model.save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="takes the place of the model's own re-ranker"):
+        replaced = EMDR2ForOpenQA.from_pretrained(tmp_path, reranker=backbone("cross"))
+    assert replaced.retriever.term_weights["reranker"] == 2.5

@@ -39,6 +39,7 @@ def moved(before, after):
     ("flags", "expected"),
     [
         ("", "question_tower passage_tower reranker term_factors"),
+        ("--rerank-top-k 0", "question_tower passage_tower"),
         ("--freeze reranker", "question_tower passage_tower term_factors"),
         ("--freeze question_tower passage_tower reader", "reranker term_factors"),
         ("--reranker-learning-rate 0 --async-refresh", "question_tower passage_tower term_factors"),
@@ -139,6 +140,21 @@ def test_a_preset_is_the_default_and_its_training_settings_follow_it(tiny_preset
         "dense",
         "sentence_bm25",
     }
+
+
+def test_an_override_changes_only_what_it_names(tiny_preset, backbone, tmp_path):
+    model = EMDR2ForOpenQA.from_preset("small", retriever=[backbone("minilm")], initial_weights={"bm25": 2})
+    assert model.retriever.term_weights == {"dense": 4, "bm25": 2, "sentence_bm25": 0.5, "reranker": 1}
+    model.index_passages(PASSAGES)
+    EMDR2Trainer(model, EMDR2TrainingArguments(tmp_path, max_steps=1, freeze="reranker"), QUESTIONS).train()
+    assert results(tmp_path)["arguments"]["freeze"] == ["reranker", "passage_tower"]
+
+
+def test_masked_sentences_are_shortened_to_fit_the_reranker(make_model, tmp_path):
+    passages = [f"The {animal} {'is so ' * 15}in 1957." for animal in tiny.ANIMALS]
+    model = make_model(reranker="cross", reranker_max_length=24, passages=passages)
+    args = EMDR2TrainingArguments(tmp_path / "run", task="mss", tagger="patterns", tag_cache=tmp_path / "tags")
+    assert EMDR2Trainer(model, args).train().steps == 1
 
 
 def test_the_stack_is_rank_fusion_and_then_the_cross_encoder(make_model, backbone, tmp_path):

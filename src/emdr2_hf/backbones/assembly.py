@@ -17,10 +17,10 @@ from emdr2_hf.backbones.projection import add_projection, load_projection
 from emdr2_hf.backbones.sentence_models import SentenceModel, read_sentence_model
 from emdr2_hf.configuration import EMDR2FiDReaderConfig, EMDR2RetrieverConfig, position_limit
 from emdr2_hf.devices import warn_of_fp16
-from emdr2_hf.errors import InputError
+from emdr2_hf.errors import InputError, warn
 from emdr2_hf.interfaces import Retriever
 from emdr2_hf.processing.tokens import TextEncoder
-from emdr2_hf.retrieval.weights import add_factors
+from emdr2_hf.retrieval.weights import add_factors, forget_factor
 
 Part = TypeVar("Part", bound=PreTrainedModel)
 
@@ -64,6 +64,9 @@ def attach_reranker(retriever: Retriever, source: StrPath, options: dict[str, An
     config, name = retriever.config, os.fspath(source)
     options = {key: value for key, value in options.items() if value is not None and key not in ("dtype", "device_map")}
     reranker, tokenizer = load_cross_encoder(name, **options)
+    if retriever.reranker is not None:
+        warn(f"{name} takes the place of the model's own re-ranker, and of the weight that it has learned for that.")
+        forget_factor(retriever, "reranker")
     config.cross_encoder = reranker.config
     config.reranker_max_length = min(config.reranker_max_length, position_limit(reranker.config))
     names, places = origins([(name, options)]).values()

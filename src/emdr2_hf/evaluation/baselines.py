@@ -58,12 +58,13 @@ def index_alike(model: EMDR2ForOpenQA, other: EMDR2ForOpenQA) -> None:
 
 def stack_predictions(model: EMDR2ForOpenQA, questions: Dataset, depth: int) -> list[Prediction]:
     """The stack's ranking, and the reader's answers with the cross-encoder's logits as its prior."""
+    model.config.rerank_top_k = model.config.rerank_top_k or _RERANKED
     return read_ranked(model, questions, stack_ranking(model, list(questions["question"]), depth), model.config.top_k)
 
 
 def stack_ranking(model: EMDR2ForOpenQA, texts: list[str], depth: int) -> list[Prediction]:
     """What users assemble: a model's dense search and BM25 fused by rank, and then its cross-encoder alone."""
-    index, count = require_index(model), model.config.rerank_top_k or _RERANKED
+    index, count = require_index(model), model.config.rerank_top_k
     deep = max(depth, model.config.top_k, count)
     dense = index.search_rows(model.retriever.embed_questions(texts), max(deep, _FUSED))
     keywords = index.corpus.bm25(model.config.lexical_language)

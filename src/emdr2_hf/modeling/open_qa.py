@@ -282,14 +282,16 @@ class EMDR2ForOpenQA(IndexedModel):
         Example:
             >>> batch = model.prepare(["Who approves refunds?"], ["the duty manager"], top_k=4)
         """
-        device = self.device
+        device, others = self.device, []
         if answers is None and isinstance(questions, list) and questions and isinstance(questions[0], Mapping):
             rows, device = load_questions(questions).to_list(), torch.device("cpu")
             questions, answers = [r["question"] for r in rows], [r.get("target") or r["answers"][0] for r in rows]
+            others = [row["answers"] for row in rows]
         if not (texts := text_list("question", questions)):
             raise InputError("prepare() needs at least one question.")
         gold, reader = answer_list(answers, len(texts)), self.reader.processor
-        examples = self._examples(texts, top_k, passages, where, gold)
+        accepted = [[answer, *more] for answer, more in zip_longest(gold, others, fillvalue=())]
+        examples = self._examples(texts, top_k, passages, where, accepted)
         report_long_answers(reader, gold)
         scored = bool(gold) and any(example.passages[0] is not NO_PASSAGE for example in examples)
         batch, cut = open_qa_batch(self.retriever.processor, reader, self.config, examples, scored)
@@ -342,26 +344,26 @@ class EMDR2ForOpenQA(IndexedModel):
         return depth_list(self.config.top_k if top_k is None else top_k, len(questions))
 
     def _examples(
-        self, questions: list[str], top_k: TopK, given: Sequence[Any] | None, where: Where, gold: Sequence[str] = ()
+        self, questions: list[str], top_k: TopK, given: Sequence[Any] | None, where: Where, gold: Sequence[Any] = ()
     ) -> list[Example]:
         """Each question with what it reads: the given passages, or else its hits, which with answers are a pool."""
         depths = self._depths(top_k, questions)
-        asked = list(zip_longest(questions, gold, depths))
+        asked: list[Any] = list(zip_longest(questions, gold, depths, fillvalue=()))
         if given is not None and where is not None:
             raise InputError("where filters the index, so it cannot be combined with passages.")
         if given is not None or not any(depths):
             groups = [[]] * len(asked) if given is None else passage_groups(given, len(asked))
             return [
-                Example(text, (group if top_k is None else group[:k]) or [NO_PASSAGE], answer)
-                for (text, answer, k), group in zip(asked, groups, strict=True)
+                Example(text, (group if top_k is None else group[:k]) or [NO_PASSAGE], *answers[:1])
+                for (text, answers, k), group in zip(asked, groups, strict=True)
             ]
         retrieval, pool = self._retrieval(), self.config.pool_size if gold else 0
         hits = retrieval.find(questions, [depth and max(depth, pool) for depth in depths], where)
         if any(depth and not found.rows for depth, found in zip(depths, hits, strict=True)):
             raise InputError(f"No passage matches {where}." if where else "The index found nothing. Raise its nprobe.")
         return [
-            pooled_example(retrieval, found, *row, self.config.pool_picks)
-            for found, row in zip(hits, asked, strict=True)
+            pooled_example(retrieval, found, text, answers, k, self.config.pool_picks)
+            for found, (text, answers, k) in zip(hits, asked, strict=True)
         ]
 
     def _retrieval_log_probs(self, mask: Tensor, scores: Tensor | None, inputs: dict[str, Tensor]) -> list[Tensor]:

@@ -27,7 +27,7 @@ def total_score(terms: Mapping[str, Scores | None], weights: Mapping[str, Any]) 
 
 def is_weighted(config: EMDR2RetrieverConfig) -> bool:
     """Whether the score is more than an inner product."""
-    return bool(config.lexical or config.scorers or config.cross_encoder)
+    return bool(config.lexical or config.scorers or reranks(config))
 
 
 def temperature(config: EMDR2RetrieverConfig) -> float:
@@ -38,11 +38,15 @@ def temperature(config: EMDR2RetrieverConfig) -> float:
 def add_factors(retriever: Retriever, device: torch.device) -> None:
     """Give each term the logarithm of the factor by which training has changed its weight, unless it has one."""
     config = retriever.config
-    if is_weighted(config) and not hasattr(retriever, "mixture"):  # the dense term's, and BM25's
+    if (is_weighted(config) or config.cross_encoder) and not hasattr(retriever, "mixture"):  # of dense, and of BM25
         retriever.mixture = nn.Parameter(torch.zeros(2, dtype=torch.float32, device=device))
     for key in map(_key, [*(config.scorers or ()), *["reranker"] * (config.cross_encoder is not None)]):
         if key not in retriever.term_factors:
             retriever.term_factors[key] = nn.Parameter(torch.zeros((), dtype=torch.float32, device=device))
+
+
+def forget_factor(retriever: Retriever, name: str) -> None:
+    del retriever.term_factors[_key(name)]
 
 
 def log_factors(retriever: Retriever) -> dict[str, Tensor]:
@@ -57,7 +61,7 @@ def log_factors(retriever: Retriever) -> dict[str, Tensor]:
 
 def factor_parameters(retriever: Retriever) -> list[nn.Parameter]:
     own: list[Any] = [getattr(retriever, "mixture", None), *log_factors(retriever).values()]
-    return [factor for factor in own if isinstance(factor, nn.Parameter)]
+    return [factor for factor in own if isinstance(factor, nn.Parameter) and is_weighted(retriever.config)]
 
 
 def scorer_weights(retriever: Retriever) -> dict[str, Any]:

@@ -180,6 +180,8 @@ class RunArguments(EMDR2TrainingArguments):
         own = PRESETS.get(self.preset or preset or "", {}).get("training", {}) if self.task == "qa" else {}
         unset = (name for name in own if getattr(self, name) is None)
         args = self.of(self, **{n: own[n] for n in unset if self.learning_rate is None or "learning_rate" not in n})
+        if self.freeze:  # to freeze one more part thaws no other
+            args.freeze = list(dict.fromkeys([*self.freeze, *own.get("freeze", ())]))
         args.unused = PARTS if self.weights_only else () if reranks and self.reads else self.unused
         return args
 

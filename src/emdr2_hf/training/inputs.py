@@ -114,7 +114,8 @@ def require_trainable(inputs: Inputs, needs_corpus: bool = True) -> None:
         raise InputError("Fitting weights needs passages to search, and several terms, as --lexical bm25 gives.")
     if args.reads and args.trains_retriever and top_k == 1 and inputs.model.config.pool_size < 2:
         raise InputError(
-            "With --top-k 1 the retriever gets no gradient. Raise it, or --freeze question_tower passage_tower."
+            "With --top-k 1 the retriever gets no gradient. Raise it or --pool-size, or "
+            "--freeze question_tower passage_tower reranker."
         )
 
 

@@ -57,8 +57,8 @@ class Run:
     def complete(self) -> TrainingResults:
         """Start the run, resume it, or take up its results if it has finished. The model ends as the one saved."""
         args, model, ranks, folder = self._args, self._model, self._ranks, self._workspace.folder
-        # Small updates vanish in 16-bit weights.
         add_factors(retriever_in(model), model.device)  # for terms that were turned on after loading
+        # Small updates vanish in 16-bit weights.
         ranks.share_weights(model.float().run_on(ranks.accelerator.device, asked_precision(args)).eval())
         with self._identified(), only_trained_weights(model, args) as trained:
             name = args.hub_model_id or folder.resolve().name

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from emdr2_hf.configuration import reranks
 from emdr2_hf.data.limits import QUESTION_CHARACTERS
 from emdr2_hf.processing.tokens import TextEncoder, WithSpecialTokens
 from emdr2_hf.training.tasks.reading import Question, QuestionAnswering
@@ -48,9 +49,10 @@ class MaskedSpans(QuestionAnswering):
         )
 
     def _fits(self, example: Question) -> bool:
-        reader = self.model.reader.processor
+        reader, retriever = self.model.reader.processor, self.model.retriever.processor
         (length,) = reader.question_lengths([example.question])
-        return max(len(example.question), len(example.query)) <= QUESTION_CHARACTERS and not reader.no_room(length)
+        fault = reader.no_room(length) or (reranks(retriever.config) and retriever.no_room_in_pair(example.query))
+        return max(len(example.question), len(example.query)) <= QUESTION_CHARACTERS and not fault
 
 
 def choose_spans(sentence: str, spans: list[list[int]], share: float, random: np.random.Generator) -> list[list[int]]:

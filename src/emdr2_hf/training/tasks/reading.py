@@ -1,5 +1,6 @@
 """Tasks with a reader: the examples of a global batch, retrieved for, then read a few at a time."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,6 +28,7 @@ class Question:
     query: str  # the question as the retriever gets it
     excluded: int | None = None  # a row of the index that it must not read
     contexts: list[dict[str, Any]] | None = None
+    gold: Sequence[str] = ()  # all the answers that count as right
 
 
 class QuestionAnswering(Task):
@@ -42,7 +44,11 @@ class QuestionAnswering(Task):
         """A question with its `target`, or else with one of its gold answers at random."""
         answer = record.get("target") or record["answers"][random.integers(len(record["answers"]))]
         return Question(
-            question=record["question"], query=record["question"], answer=answer, contexts=record.get("ctxs")
+            question=record["question"],
+            query=record["question"],
+            answer=answer,
+            contexts=record.get("ctxs"),
+            gold=record["answers"],
         )
 
     def backward(self, rows: list[int], random: np.random.Generator, retrieval: Retrieval | None) -> dict[str, float]:
@@ -76,5 +82,6 @@ class QuestionAnswering(Task):
         # A frozen passage tower would only give again what the index holds.
         stored = retrieval.index.vectors is not None and not self.args.trains("passage_tower")
         return replace(
-            pooled_example(retrieval, hits, question, answer, config.top_k, config.pool_picks, stored), query=query
+            pooled_example(retrieval, hits, question, [answer, *asked.gold], config.top_k, config.pool_picks, stored),
+            query=query,
         )
