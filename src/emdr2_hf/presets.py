@@ -10,7 +10,7 @@ _RANKING = {
     "reranker": CROSS_ENCODER,
     "lexical": "bm25",
     "scorers": ["sentence_bm25"],
-    "initial_weights": {"dense": 4.0, "bm25": 0.3, "sentence_bm25": 0.5, "reranker": 1.0},
+    "initial_weights": {"dense": 6.0, "bm25": 0.3, "sentence_bm25": 0.5, "reranker": 1.0},
     "max_answer_length": 48,
 }
 # "model" holds keywords of from_backbones. "training" holds values for arguments that the user leaves at None.

@@ -144,7 +144,7 @@ def test_a_preset_is_the_default_and_its_training_settings_follow_it(tiny_preset
 
 def test_an_override_changes_only_what_it_names(tiny_preset, backbone, tmp_path):
     model = EMDR2ForOpenQA.from_preset("small", retriever=[backbone("minilm")], initial_weights={"bm25": 2})
-    assert model.retriever.term_weights == {"dense": 4, "bm25": 2, "sentence_bm25": 0.5, "reranker": 1}
+    assert model.retriever.term_weights == {"dense": 6, "bm25": 2, "sentence_bm25": 0.5, "reranker": 1}
     model.index_passages(PASSAGES)
     EMDR2Trainer(model, EMDR2TrainingArguments(tmp_path, max_steps=1, freeze="reranker"), QUESTIONS).train()
     assert results(tmp_path)["arguments"]["freeze"] == ["reranker", "passage_tower"]
