@@ -16,7 +16,7 @@ for command in ("", "train", "pretrain mss", "index", "evaluate", "ask", "serve"
 assert emdr2_hf.metrics.f1("a fox", "fox") == 1 and emdr2_hf.EMDR2TrainingArguments("run").batch_size == 8
 absent("torch", "transformers", "datasets", "numpy", "pyarrow", "huggingface_hub")
 assert len(emdr2_hf.load_questions([{"question": "Why?", "answer": "so"}])) == 1
-absent("torch", "transformers")
+absent("transformers", "emdr2_hf.modeling")
 import transformers
 assert transformers.AutoModel.from_pretrained(sys.argv[1]).answer("Why?").passages
 absent("evaluate", "matplotlib", "bm25s", "peft", "emdr2_hf.training.loop", "emdr2_hf.evaluation.scoring")

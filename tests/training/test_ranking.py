@@ -142,6 +142,10 @@ def test_a_preset_is_the_default_and_its_training_settings_follow_it(tiny_preset
     }
 
 
+def test_check_takes_one_backbone_alone(tiny_preset, emdr2, backbone, files):
+    assert "Read 12 passages" in emdr2("check", "--reader", backbone("t5"), "--passages", files["passages"]).out
+
+
 def test_an_override_changes_only_what_it_names(tiny_preset, backbone, tmp_path):
     model = EMDR2ForOpenQA.from_preset("small", retriever=[backbone("minilm")], initial_weights={"bm25": 2})
     assert model.retriever.term_weights == {"dense": 6, "bm25": 2, "sentence_bm25": 0.5, "reranker": 1}

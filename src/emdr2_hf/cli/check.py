@@ -3,6 +3,7 @@
 import argparse
 
 import emdr2_hf
+from emdr2_hf.presets import DEFAULT_PRESET, PRESETS
 from emdr2_hf.training.recipes import add_run_flags, run_arguments
 
 
@@ -11,4 +12,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    print(emdr2_hf.EMDR2Trainer(args=run_arguments(flags, "qa")).check())
+    args = run_arguments(flags, "qa")
+    if (args.retriever or args.reader) and not args.preset:  # either may come alone
+        own = PRESETS[DEFAULT_PRESET]["model"]
+        args.retriever, args.reader = args.retriever or [own["retriever"]], args.reader or own["reader"]
+    print(emdr2_hf.EMDR2Trainer(args=args).check())
