@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import warnings
 
 import pytest
 
@@ -48,7 +49,7 @@ def test_a_model_gives_the_answer_that_it_gave(frozen, index):
     assert_same_answer(model, expected["answer"])
 
 
-@pytest.mark.parametrize("name", ["1/bm25", "1/lora", "1/towers", "2/model", "3/model"])
+@pytest.mark.parametrize("name", ["1/bm25", "1/lora", "1/towers", "2/model", "3/model", "4/model"])
 def test_each_kind_of_model_gives_its_answer_and_losses_also_after_a_save_in_place(name, tmp_path):
     folder = shutil.copytree(FORMATS / name, tmp_path / name)
     expected = json.loads((FORMATS / name).with_name("variants.json").read_text())[folder.name]
@@ -67,3 +68,22 @@ def test_a_checkpoint_resumes_to_the_losses_that_it_gave(frozen, emdr2, monkeypa
     flags = "--max-steps 6 --refresh-steps 2 --no-dropout --learning-rate 1e-3"
     assert "Resuming after step 3" in emdr2(*command.split(), *flags.split()).out
     assert list(logged(folder / "run", "train/loss").values()) == pytest.approx(expected["losses"], rel=1e-3)
+
+
+def test_an_earlier_model_keeps_its_keywords_and_a_dense_one_takes_the_new(tmp_path):
+    for name, tokens in (("1/bm25", "simple"), ("3/model", "simple"), ("1/model", "unicode"), ("4/model", "unicode")):
+        EMDR2ForOpenQA.from_pretrained(FORMATS / name).save_pretrained(tmp_path / name)
+        model = EMDR2ForOpenQA.from_pretrained(tmp_path / name, lexical="bm25")
+        model.index_passages(["Le café ferme", "The fox"])
+        assert model.config.lexical_tokens == tokens
+        assert any(hit.scores["bm25"] for hit in model.retrieve("cafe")) == (tokens == "unicode")
+
+
+def test_an_earlier_index_warns_of_documents_that_are_split_anew(frozen):
+    folder, _ = frozen
+    model = EMDR2ForOpenQA.from_pretrained(folder / "model")
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        model.add_passages(["A row."])
+    (folder / "new.md").write_text("# New\n\nA page.")
+    with pytest.warns(UserWarning, match="mixes two ways of splitting: that of an earlier release"):
+        model.add_passages(folder / "new.md")

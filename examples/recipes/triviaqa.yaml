@@ -7,6 +7,7 @@ batch_size: 64
 split: never
 index_dtype: float16
 top_k: 50
+distinct_passages: false
 objective: emdr2_token
 prior_weight: 0
 neighbor_padding: true

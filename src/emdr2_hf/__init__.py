@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from emdr2_hf.configuration import EMDR2Config as EMDR2Config
     from emdr2_hf.configuration import EMDR2FiDReaderConfig as EMDR2FiDReaderConfig
     from emdr2_hf.configuration import EMDR2RetrieverConfig as EMDR2RetrieverConfig
+    from emdr2_hf.data.documents.readers import document_readers as document_readers
     from emdr2_hf.data.passages import load_passages as load_passages
     from emdr2_hf.data.questions import load_questions as load_questions
     from emdr2_hf.doctor.trials import check_machine as check_machine
@@ -53,6 +54,7 @@ _NAMES = {
     "components.scorers": ["ScorerInput", "scorers"],
     "components.taggers": ["span_taggers"],
     "configuration": ["EMDR2Config", "EMDR2FiDReaderConfig", "EMDR2RetrieverConfig"],
+    "data.documents.readers": ["document_readers"],
     "data.passages": ["load_passages"],
     "data.questions": ["load_questions"],
     "doctor.trials": ["check_machine"],

@@ -1,4 +1,7 @@
-"""Wording that messages share."""
+"""Wording that messages share, and what counts as a word."""
+
+# The scripts that put no spaces between words, for a character class of the `regex` module.
+UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\u30fc\uff70\uff9e\uff9f\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 
 
 def counted(count: int, one: str, many: str | None = None) -> str:

@@ -12,10 +12,11 @@ from emdr2_hf.components.decoders import decoders
 from emdr2_hf.components.poolers import poolers
 from emdr2_hf.components.scorers import scorers
 from emdr2_hf.errors import InputError, require_known, warn
-from emdr2_hf.index.lexical import require_language
+from emdr2_hf.index.keywords import Analysis, require_language
+from emdr2_hf.index.lexical import Keywords
 from emdr2_hf.settings import OWN_TERMS, RULES, OpenQASettings, ReaderSettings, RetrieverSettings, setting_fields
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 AUTO_OVERRIDES = "_overrides"  # in a config that AutoConfig has just read, the settings that its caller gave
 
 
@@ -95,6 +96,11 @@ class EMDR2RetrieverConfig(_Config, RetrieverSettings):
     base_places: list[dict[str, str]] | None = None  # the revision and the subfolder of each
     passage_tower_digest: str | None = None  # of the weights as saved, for a model that is cast while loading
 
+    def __post_init__(self, **kwargs: Any) -> None:
+        if self.format_version in (1, 2, 3) and (self.lexical or self.scorers):
+            self.lexical_tokens = "simple"  # the ones that its weights were learned with
+        super().__post_init__(**kwargs)
+
 
 class EMDR2FiDReaderConfig(_Config, ReaderSettings):
     """Settings of `EMDR2FiDReader`. docs/reference.md describes each."""
@@ -150,6 +156,16 @@ def vector_width(config: EMDR2RetrieverConfig) -> int:
 
 def reranks(config: EMDR2RetrieverConfig) -> bool:
     return config.cross_encoder is not None and config.rerank_top_k > 0
+
+
+def keywords(config: EMDR2RetrieverConfig, by_sentence: bool = False) -> Keywords:
+    return Keywords(Analysis(config.lexical_language, config.lexical_tokens), by_sentence)
+
+
+def keywords_in_use(config: EMDR2RetrieverConfig) -> list[Keywords]:
+    """The BM25 indexes that every search of this retriever reads."""
+    used = {False: config.lexical, True: "sentence_bm25" in (config.scorers or ())}
+    return [keywords(config, by_sentence) for by_sentence in used if used[by_sentence]]
 
 
 def require_consistent(config: EMDR2RetrieverConfig | EMDR2FiDReaderConfig) -> None:

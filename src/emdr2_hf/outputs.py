@@ -27,9 +27,18 @@ class Passage:
     answer_offsets: tuple[tuple[int, int], ...] = ()
     _neighbors: tuple[str, str] = field(default=("", ""), repr=False)  # the text before and after, for the reader
 
+    @property
+    def location(self) -> str:
+        """Where it is, as in "hr/leave.pdf, page 3: Leave > Parents". Empty if its `metadata` does not say."""
+        file, headings = self.metadata.get("file"), self.metadata.get("headings")
+        numbers = (f"{unit} {self.metadata[unit]}" for unit in ("page", "slide") if self.metadata.get(unit))
+        path = " > ".join(map(str, headings)) if isinstance(headings, list) else ""
+        return ": ".join(filter(None, [", ".join([*[str(file)] * bool(file), *numbers]), path]))
+
     def to_dict(self) -> dict[str, Any]:
         """Plain values that `json.dumps` accepts."""
-        return {name: _plain(value) for name, value in vars(self).items() if not name.startswith("_")}
+        values = {name: _plain(value) for name, value in vars(self).items() if not name.startswith("_")}
+        return values | {"location": self.location}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -31,6 +31,8 @@ class RetrieverSettings:
     retriever_temperature: float = 1.0
     lexical: str | None = None
     lexical_language: str = "english"
+    lexical_tokens: str = "unicode"
+    distinct_passages: bool = True
     scorers: list[str] | None = None
     initial_weights: dict[str, float] | None = None
     rerank_top_k: int = 20
@@ -157,6 +159,7 @@ RULES: dict[str, Callable[[str, Any], None]] = {
     "retriever_temperature": partial(_require_number, positive=True),
     "prior_weight": partial(_require_number, positive=False),
     "lexical": partial(_require_choice, ["bm25"]),
+    "lexical_tokens": lambda name, value: require_known(name, value, ["simple", "unicode"]),
     "precision": partial(_require_choice, ["auto", "fp32", "bf16"]),
     "reranker_max_length": partial(require_count, minimum=8),
     "reranker_lora_rank": partial(require_count, minimum=0),

@@ -7,7 +7,6 @@ import pytest
 from datasets import Dataset, DatasetDict
 from hypothesis import given
 from hypothesis import strategies as st
-from matplotlib.figure import Figure
 
 from emdr2_hf import InputError, load_passages, load_questions
 from tiny import PASSAGES, QUESTIONS, write_rows
@@ -27,55 +26,54 @@ def test_parquet_zipped_or_not_and_saved_data_sets(tmp_path):
 
 
 def test_a_workbooks_cells_are_read_as_shown(tmp_path):
-    book = openpyxl.Workbook()
-    shown = {
-        7: "000",
-        1.5: "0.00",
-        0.15: "0%",
-        2020.0: "General",
-        0.1 + 0.2: "General",
-        datetime.date(2021, 6, 9): "d.m.yy",
-    }
-    for row in (["Our questions"], [], [None, " Question", "ANSWER "], *([None, "Why?", value] for value in shown)):
+    book, day = openpyxl.Workbook(), datetime.date(2021, 6, 9)
+    cells = [
+        (7, "000", "007"),
+        (1.5, "0.00", "1.50"),
+        (0.15, "0%", "15%"),
+        (2020.0, "General", "2020"),
+        (0.1 + 0.2, "General", "0.3"),
+        (1234567890123, "General", "1234567890123"),
+        (1250, '"$"#,##0.00', "$1,250.00"),
+        (48000, "#,##0", "48,000"),
+        (-5, "#,##0;(#,##0)", "(5)"),
+        (1234.5, "#,##0.00 [$€-407]", "1,234.50 €"),
+        (datetime.time(9, 30), "h:mm", "9:30"),
+        (datetime.time(14, 5), "h:mm AM/PM", "2:05 PM"),
+        (day, "d.m.yy", "9.6.21"),
+        (day, "d mmmm yyyy", "9 June 2021"),
+        (day, "[$-409]d-mmm-yy;@", "9-Jun-21"),
+        (day, "mm-dd-yy", "2021-06-09"),
+        (True, "General", "TRUE"),
+    ]
+    for row in (["Our questions"], [], [None, " Question", "ANSWER "], *([None, "Why?", cell[0]] for cell in cells)):
         book.active.append(row)
-    for row, form in enumerate(shown.values(), 4):
+    for row, (_, form, _) in enumerate(cells, 4):
         book.active.cell(row, 3).number_format = form
     book.create_sheet("Notes").append(["by the way"])
-    book.create_sheet("More")
-    for row in (["question", "answers"], ["How?", "NA"]):
-        book["More"].append(row)
+    for name in ("More", "Old"):
+        book.create_sheet(name).append(["question", "answers"])
+        book[name].append(["How?", "NA"])
+    book["Old"].sheet_state = "hidden"
     book.save(tmp_path / "book.xlsx")
     with pytest.warns(UserWarning) as caught:
         answers = [gold[0] for gold in load_questions(tmp_path / "book.xlsx")["answers"]]
-    assert answers == ["007", "1.50", "15%", "2020", "0.3", "2021-06-09", "NA"]
-    assert "above the table" in str(caught[0].message) and "sheet 'Notes'" in str(caught[1].message)
+    assert answers == [*(shown for _, _, shown in cells), "NA"]
+    said = " ".join(str(warning.message) for warning in caught)
+    assert all(words in said for words in ("above the table", "sheet 'Notes'", "1 hidden sheet: 'Old'"))
 
 
-def test_a_folder_of_documents_and_what_is_skipped(tmp_path):
-    (tmp_path / "sub").mkdir()
-    files = {
-        "a_note.TXT": "Café one.\r\nTwo.".encode("cp1252"),
-        "sub/b.md": b"# Guide\n\nRead it.",
-        "c.html": b"<title>T &amp; U</title><style>p{}</style><p>On<b>e</b></p><p>two<script>x()</script><br>three",
-        "empty.txt": b" ",
-        "logo.png": b"\x89PNG",
-        ".hidden.txt": b"private",
-    }
-    for name, content in files.items():
-        (tmp_path / name).write_bytes(content)
-    figure = Figure()
-    figure.text(0.1, 0.5, "Printed words")
-    figure.savefig(tmp_path / "d.pdf")
-    with pytest.warns(UserWarning) as caught:
-        rows = [tuple(row.values()) for row in load_passages(tmp_path)]
-    assert rows == [
-        ("a_note.TXT", "a note", "Café one.\nTwo."),
-        ("c.html", "T & U", "One\n\ntwo\n\nthree"),
-        ("d.pdf", "d", "Printed words"),
-        ("sub/b.md", "Guide", "# Guide\n\nRead it."),
-    ]
-    assert all(name in " ".join(str(w.message) for w in caught) for name in ("logo.png", "empty.txt", "cp1252"))
-    assert load_passages(tmp_path / "a_note.TXT")["text"][:] == ["Café one.\nTwo."]
+@pytest.mark.parametrize(
+    ("cells", "answers"),
+    [
+        (["[0, 1]", "0.5", "Kim"], [["[0, 1]"], ["0.5"], ["Kim"]]),
+        (["[0, 1]", "[2]"], [["0", "1"], ["2"]]),
+        (["[0, 1]", "['a', 'b']", "['c']", "Kim"], [["0", "1"], ["a", "b"], ["c"], ["Kim"]]),
+        (["['a', 'b']", "Kim", "Sam"], [["a", "b"], ["Kim"], ["Sam"]]),
+    ],
+)
+def test_numbers_in_brackets_are_a_list_only_in_a_column_of_lists(cells, answers):
+    assert load_questions([{"question": "Why?", "answer": cell} for cell in cells])["answers"][:] == answers
 
 
 def test_a_folder_of_tables_is_read_in_order(tmp_path):
@@ -86,7 +84,7 @@ def test_a_folder_of_tables_is_read_in_order(tmp_path):
 @pytest.mark.parametrize(
     ("encoding", "text"),
     [
-        ("cp1252", "Müller’s “naïve” café – 5 €"),
+        ("cp1252", "The rules say that Müller’s “new” café charges 5 € – and no more."),
         ("cp1252", "Søren bor på Nørrebro og spiser rødgrød med fløde."),
         ("cp1252", "¿Dónde está el niño? Está en São Paulo, coração."),
         ("cp1250", "Zażółć gęślą jaźń. Łódź leży w środkowej Polsce i była stolicą przemysłu."),
@@ -177,7 +175,13 @@ def test_json_is_read_back_wherever_its_blocks_end(tmp_path_factory, texts, inde
 
 
 @pytest.mark.parametrize(
-    "text", ["Notes\n\nContent\n\nIt is so.", "Notes\nFirst, context, then text\nIt is so.", "[1] A source."]
+    "text",
+    [
+        "Notes\n\nContent\n\nIt is so.",
+        "Notes\nFirst, context, then text\nIt is so.",
+        "[1] A source.",
+        "[ ] Order toner\n[x] Book",
+    ],
 )
 def test_prose_that_resembles_a_table_stays_one_document(tmp_path, text):
     (tmp_path / "notes.txt").write_text(text)

@@ -6,8 +6,7 @@ import re
 import pytest
 import torch
 
-from emdr2_hf import EMDR2ForOpenQA, EMDR2Retriever, InputError, load_passages, load_questions, metrics
-from emdr2_hf.index.corpus import Corpus
+from emdr2_hf import EMDR2ForOpenQA, EMDR2Retriever, InputError
 from tiny import ANIMALS, ASKED, FOODS, GOLD, PASSAGES
 
 TAGGED = [row | {"team": "red" if n % 3 else "blue", "tags": [row["title"], "all"]} for n, row in enumerate(PASSAGES)]
@@ -101,17 +100,16 @@ def test_candidates_come_from_both_searches(make_model, model, monkeypatch):
         assert [hybrid.retrieve(food, 1)[0].id for food in FOODS] == expected
 
 
-def test_the_language_chooses_the_stemmer(make_model):
-    corpus = make_model(passages=["Die Häuser", "Der Baum"]).index.store.corpus
-    assert [bool(corpus.bm25(name).scores("Haus")[0]) for name in ("german", "english")] == [True, False]
-
-
-def test_bm25_reaches_its_known_recall_on_sleepqa(real_data):
-
-    passages, questions = load_passages(real_data / "sleepqa/corpus.tsv"), load_questions(real_data / "sleepqa/dev.csv")
-    search = Corpus(passages.data.table).bm25("english")
-    found = [
-        metrics.has_answer(passages[int(search.scores(q["question"]).argmax())]["text"], q["answers"])
-        for q in questions
-    ]
-    assert sum(found) / 5 == pytest.approx(58.8, abs=1)
+@both
+@pytest.mark.parametrize("factory", [None, "hnsw"])
+def test_copies_of_a_text_take_one_place(make_model, lexical, factory):
+    model = make_model(lexical=lexical)
+    expected = [hit.text for hit in model.retrieve(ASKED[0], 12)]
+    best = next(row for row in PASSAGES if row["text"] == expected[0])
+    copies = [best | {"id": f"copy-{n}", "team": f"team-{n}"} for n in range(130)]
+    model.index_passages([*PASSAGES, *copies], factory=factory, search_parameters=factory and "efSearch=256")
+    found = [hit.text for hit in model.retrieve(ASKED[0], 4)]
+    assert len(set(found)) == 4 and (lexical or factory or found == expected[:4])
+    assert [hit.id for hit in model.retrieve(ASKED[0], 4, where={"team": "team-7"})] == ["copy-7"]
+    model.config.distinct_passages = False
+    assert len({hit.text for hit in model.retrieve(ASKED[0], 20)}) < 13

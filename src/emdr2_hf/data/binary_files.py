@@ -1,19 +1,22 @@
 """Parquet files and Excel workbooks."""
 
-import datetime
 import re
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+import ironcalc
 import pyarrow as pa
 from pyarrow import parquet
 
+from emdr2_hf._words import counted
 from emdr2_hf.data import limits
 from emdr2_hf.data.columns import Columns, require_distinct
 from emdr2_hf.data.grids import NoHeaderError, Row, grid_records
 from emdr2_hf.errors import InputError, warn
+
+_LEFT_TO_EXCEL = ("General", "@", "mm-dd-yy", "m/d/yy h:mm")  # openpyxl's names for the country's date and time
 
 
 def read_parquet(path: Path, file: IO[bytes], columns: Columns) -> Iterator[tuple[str, Any]]:
@@ -38,7 +41,7 @@ def read_parquet(path: Path, file: IO[bytes], columns: Columns) -> Iterator[tupl
 
 
 def read_workbook(path: Path, file: IO[bytes], columns: Columns) -> Iterator[tuple[str, Any]]:
-    """The rows of every sheet that has a header."""
+    """The rows of every visible sheet that has a header."""
     import openpyxl  # it takes a while to import
 
     refusals = []
@@ -46,7 +49,9 @@ def read_workbook(path: Path, file: IO[bytes], columns: Columns) -> Iterator[tup
         limits.require_unpacked_size(path, sum(entry.file_size for entry in zipfile.ZipFile(file).infolist()))
         sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
         found = False
-        for sheet in sheets:
+        if hidden := [sheet.title for sheet in sheets if sheet.sheet_state != "visible"]:
+            warn(f"{path}: skipped {counted(len(hidden), 'hidden sheet')}: {', '.join(map(repr, hidden)):.200}.")
+        for sheet in (sheet for sheet in sheets if sheet.title not in hidden):
             try:
                 for record in grid_records(_sheet_rows(path, sheet), columns, ragged=True):
                     found = True
@@ -65,22 +70,22 @@ def read_workbook(path: Path, file: IO[bytes], columns: Columns) -> Iterator[tup
 
 def _sheet_rows(path: Path, sheet: Any) -> Iterator[Row]:
     sheet.reset_dimensions()  # some writers state too few rows
+    scratch = ironcalc.create("formats")
     for number, cells in enumerate(sheet.iter_rows(), 1):
-        yield f"{path}, sheet {sheet.title!r}, row {number}", [_shown(cell) for cell in cells]
+        yield f"{path}, sheet {sheet.title!r}, row {number}", [_shown(cell, scratch) for cell in cells]
 
 
-def _shown(cell: Any) -> str:
-    """A cell as the sheet shows it, where its format says how: 007, 1.50, 15%, 2021-06-09."""
+def _shown(cell: Any, scratch: Any) -> str:
+    """A cell as the sheet shows it. What depends on the column's width or on the reader's country is given whole."""
+    from openpyxl.utils.datetime import to_excel
+
     value = cell.value
-    if isinstance(value, bool):
-        return str(value).upper()
-    if isinstance(value, datetime.datetime):
-        return value.isoformat(" ").removesuffix(" 00:00:00")
-    if not isinstance(value, int | float):
-        return "" if value is None else str(value)
-    if digits := re.fullmatch(r"(0+)(\.0+)?(%?)", cell.number_format):
-        whole, decimals, percent = digits.groups("")
-        value *= 100 if percent else 1
-        text = f"{value:0{len(whole + decimals)}.{max(0, len(decimals) - 1)}f}"
-        return (text if abs(float(text) - value) < 1e-9 else f"{value:.15g}") + percent
-    return str(value) if isinstance(value, int) else f"{value:.15g}"
+    if value is None or isinstance(value, str | bool):
+        return str(value).upper() if isinstance(value, bool) else value or ""
+    if cell.number_format not in _LEFT_TO_EXCEL:
+        scratch.update_cell_with_number(0, 1, 1, value if isinstance(value, int | float) else to_excel(value))
+        form = re.sub(r"\[\$([^]-]*)[^]]*\]", r'"\1"', cell.number_format)  # IronCalc puts any currency first
+        scratch.set_cell_style(0, 1, 1, scratch.get_cell_style(0, 1, 1) | {"num_fmt": form})
+        if (shown := scratch.get_formatted_cell_value(0, 1, 1).strip()) and shown != "#VALUE!":
+            return str(shown)
+    return f"{value:.15g}" if isinstance(value, float) else str(value).removesuffix(" 00:00:00")

@@ -14,10 +14,11 @@ from emdr2_hf.errors import InputError
 _BLOCK = 2**20
 _VISIBLE = re.compile(r"[^\s\ufeff]")
 _BEGINNING = re.compile(r'\s*(?:\{\s*(?:["\'}]|$)|\[\s*(?:[\[{"\]]|$))')
+_BEGINNING_OF_ROWS = re.compile(r'\s*(?:\[\s*)?\{\s*"|\s*\[\s*"(?:[^"\\]|\\.)*(?:"\s*(?:,\s*"|\]\s*$)|$)')
 
 
-def is_json(file: TextFile) -> bool:
-    return _BEGINNING.match(file.read(4096)) is not None
+def is_json(file: TextFile, may_be_prose: bool) -> bool:
+    return (_BEGINNING_OF_ROWS if may_be_prose else _BEGINNING).match(file.read(4096)) is not None
 
 
 def read_json_rows(file: TextFile, columns: Columns) -> Iterator[tuple[str, Any]]:

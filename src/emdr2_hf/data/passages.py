@@ -12,6 +12,8 @@ from datasets import Dataset
 
 from emdr2_hf.data.cells import optional_text, required_text
 from emdr2_hf.data.columns import Columns
+from emdr2_hf.data.files import Document
+from emdr2_hf.data.folders import Unreadable
 from emdr2_hf.data.records import Record, Source, describe, read_records, with_split
 from emdr2_hf.data.tables import build_dataset
 from emdr2_hf.errors import InputError
@@ -33,7 +35,9 @@ _USUAL = {
 }
 
 
-def load_passages(source: Source, *, columns: Mapping[str, str] | None = None, split: str | None = None) -> Dataset:
+def load_passages(
+    source: Source, *, columns: Mapping[str, str] | None = None, split: str | None = None, strict: bool = False
+) -> Dataset:
     """Read and check passages or documents.
 
     Args:
@@ -41,23 +45,27 @@ def load_passages(source: Source, *, columns: Mapping[str, str] | None = None, s
             A passage without an id gets its row number, counted from 0.
         columns: your names for `text`, `title` and `id`, where they are not usual ones.
         split: which part of a Hub data set or of a saved `DatasetDict` to read.
+        strict: refuse a folder that has an unreadable document. By default it is left out, with a warning.
 
     Returns:
-        A `Dataset` with the string columns `id`, `title` and `text`, then the source's other columns.
+        A `Dataset` with the string columns `id`, `title` and `text`, then the source's other columns. A document
+        is one row of plain text, with its `file`, its front matter, and the `doc_outline` that splitting follows.
 
     Example:
         >>> passages = load_passages([{"key": "a", "prose": "Ask Kim."}], columns={"id": "key", "text": "prose"})
     """
-    return read_passages(with_split(source, split), 0, columns)
+    return read_passages(with_split(source, split), 0, columns, Unreadable(strict))
 
 
-def read_passages(source: Source, first_id: int, columns: Mapping[str, str] | None = None) -> Dataset:
+def read_passages(
+    source: Source, first_id: int, columns: Mapping[str, str] | None = None, unreadable: Unreadable | None = None
+) -> Dataset:
     if isinstance(source, Iterator):
         source = list(source)  # reporting a repeated id reads the source again
     hashes = array("q")
 
     def rows() -> Iterator[dict[str, Any]]:
-        for _, row in _passages(source, first_id, columns):
+        for _, row in _passages(source, first_id, columns, unreadable):
             hashes.append(hash(row["id"]))
             yield row
 
@@ -65,7 +73,7 @@ def read_passages(source: Source, first_id: int, columns: Mapping[str, str] | No
     ordered = np.sort(np.frombuffer(hashes, dtype=np.int64))
     if suspects := set(ordered[1:][ordered[1:] == ordered[:-1]].tolist()):
         with warnings.catch_warnings(action="ignore"):
-            _refuse_repeated_ids(_passages(source, first_id, columns), suspects)
+            _refuse_repeated_ids(_passages(source, first_id, columns, None), suspects)
     return dataset
 
 
@@ -78,10 +86,12 @@ def clean_passage(place: str, row: dict[str, Any], default_id: str) -> dict[str,
     return core | {name: value for name, value in row.items() if name not in core}
 
 
-def _passages(source: Source, first_id: int, chosen: Mapping[str, str] | None) -> Iterator[Record]:
+def _passages(
+    source: Source, first_id: int, chosen: Mapping[str, str] | None, unreadable: Unreadable | None
+) -> Iterator[Record]:
     columns, paragraphs, seen = Columns(_USUAL, chosen), Counter[str](), set()
-    for number, (place, row) in enumerate(read_records(source, columns)):
-        origin = columns.origin("text")
+    for number, (place, row) in enumerate(read_records(source, columns, unreadable)):
+        origin = None if isinstance(row, Document) else columns.origin("text")
         if origin == "context" and ("qas" in row or {"question", "answers"} <= set(row)):
             # SQuAD: the Hub's layout repeats a paragraph for each of its questions.
             title, text = optional_text(place, row, "title"), required_text(place, row, "text")

@@ -1,6 +1,7 @@
 """Loading questions and their gold answers."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -43,6 +44,8 @@ def load_questions(source: Source, *, columns: Mapping[str, str] | None = None, 
 def read_questions(source: Source, columns: Mapping[str, str] | None) -> Dataset:
     """`load_questions`, with each row's file and line in the column `place`."""
     skipped, asked = 0, dict[str, tuple[str, str]]()
+    kinds = Counter[bool]()  # how many cells of answers spell a list, and how many do not
+    doubtful: dict[int, str] = {}  # cells such as [0, 1], by row
 
     def rows() -> Iterator[dict[str, Any]]:
         nonlocal skipped
@@ -55,13 +58,21 @@ def read_questions(source: Source, columns: Mapping[str, str] | None) -> Dataset
                 first, text = asked.setdefault(question["id"], (place, question["question"]))
                 if text != question["question"]:  # TriviaQA repeats a question, with its id, for each kind of evidence
                     raise InputError(f"{place}: the id {question['id']!r} was already used at {first}.")
+            listed = parse_list(cell) if isinstance(cell := row["answers"], str) else None
+            if listed and not {"'", '"'} & set(cell):
+                doubtful[kinds.total()] = cell
+            kinds[listed is not None] += 1
             yield question | {"place": place}
 
     try:
-        return build_dataset(describe(source), rows())
+        questions = build_dataset(describe(source), rows())
     finally:
         if skipped:
             warn(f"{describe(source)}: skipped {counted(skipped, 'question')} marked as unanswerable.")
+    if doubtful and kinds[False] and kinds[True] - len(doubtful) < kinds[False]:  # the column is not one of lists
+        mended = ({**row, "answers": [doubtful[n]]} if n in doubtful else row for n, row in enumerate(questions))
+        return build_dataset(describe(source), mended)
+    return questions
 
 
 def question_columns(chosen: Mapping[str, str] | None) -> Columns:

@@ -1,10 +1,7 @@
-"""Any source as a stream of records, each with its place for error messages. A file is judged by its content."""
+"""Any source as a stream of records, each with its place for error messages."""
 
 import os
-import tempfile
-import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -12,28 +9,27 @@ import numpy as np
 from datasets import Dataset
 
 from emdr2_hf._files import StrPath
-from emdr2_hf._words import counted
-from emdr2_hf.data import documents, limits
-from emdr2_hf.data.binary_files import read_parquet, read_workbook
+from emdr2_hf.data import limits
 from emdr2_hf.data.columns import Columns, require_distinct
 from emdr2_hf.data.dataset_sources import is_saved_dataset, open_dataset
-from emdr2_hf.data.delimited import read_delimited
-from emdr2_hf.data.grids import NoHeaderError
-from emdr2_hf.data.json_files import is_json, read_json_rows
-from emdr2_hf.data.text_files import TextFile, blocks, open_bytes
-from emdr2_hf.errors import InputError, warn
+from emdr2_hf.data.documents.readers import readable_suffixes, suffix
+from emdr2_hf.data.files import Document, Rows, file_rows
+from emdr2_hf.data.folders import Unreadable, folder_rows
+from emdr2_hf.errors import InputError
 from emdr2_hf.internals import row_order
 
 Source: TypeAlias = StrPath | Dataset | Iterable[Any]
 Record = tuple[str, dict[str, Any]]
-_Rows = Iterator[tuple[str, Any]]
-
-_BINARY_READERS = {b"PAR1": read_parquet, b"PK\x03\x04": read_workbook}
-_TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx")
 
 
 def describe(source: Source) -> str:
     return os.fspath(source) if isinstance(source, str | os.PathLike) else "the given rows"
+
+
+def is_folder(source: Source) -> bool:
+    """Whether it is a folder of files."""
+    path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
+    return path is not None and path.is_dir() and not is_saved_dataset(path)
 
 
 def with_split(source: Source, split: str | None) -> Source:
@@ -44,13 +40,15 @@ def with_split(source: Source, split: str | None) -> Source:
     return f"{os.fspath(source)}:{split}"
 
 
-def read_records(source: Source, columns: Columns | None = None) -> Iterator[Record]:
+def read_records(
+    source: Source, columns: Columns | None = None, unreadable: Unreadable | None = None
+) -> Iterator[Record]:
     columns = columns or Columns({})
-    for place, row in _rows(source, columns):
+    for place, row in _rows(source, columns, unreadable or Unreadable()):
         row = {columns.main: row} if isinstance(row, str) else row
         if not isinstance(row, Mapping):
             raise InputError(f"{place}: expected named fields or a string, not {row!r:.60}.")
-        named = columns.named(place, row)
+        named = row if isinstance(row, Document) else columns.named(place, row)
         if not isinstance(source, str | os.PathLike):  # pandas and numpy give arrays for lists
             limits.size_of(place, named)  # which refuses what is nested too deeply to convert
             named = _without_arrays(named)
@@ -58,15 +56,16 @@ def read_records(source: Source, columns: Columns | None = None) -> Iterator[Rec
         yield place, named
 
 
-def _rows(source: Source, columns: Columns) -> _Rows:
+def _rows(source: Source, columns: Columns, unreadable: Unreadable) -> Rows:
     prefix = ""
     if isinstance(source, str | os.PathLike):
         if not os.fspath(source) or len(os.fspath(source)) > 1000 or "\n" in os.fspath(source):
             raise InputError(f"{source!r:.60} is not the name of a file. Give texts as a list, even if there is one.")
+        readers = readable_suffixes() if columns.main == "text" else {}
         if (path := Path(source).expanduser()).is_file():
-            return _file(path, columns)
-        if path.is_dir() and not is_saved_dataset(path):
-            return _folder(path, columns)
+            return file_rows(path, columns, readers.get(suffix(path)))
+        if is_folder(path):
+            return folder_rows(path, columns, readers, unreadable)
         if path.exists() and not path.is_dir():
             raise InputError(f"{path} is a pipe or a device. Save its content to a file first.")
         prefix, source = f"{os.fspath(source)}, ", open_dataset(os.path.expanduser(source))  # noqa: PTH111
@@ -94,66 +93,3 @@ def _without_arrays(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: _without_arrays(item) for name, item in value.items()}
     return list(map(_without_arrays, value)) if isinstance(value, list) else value
-
-
-@contextmanager
-def _readable(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (EOFError, OSError, zlib.error) as error:
-        raise InputError(f"{path} cannot be read: {error}") from None
-
-
-def _file(path: Path, columns: Columns) -> _Rows:
-    prose = columns.main == "text" and documents.is_document(path)
-    with _readable(path):
-        with open_bytes(path) as file:
-            reader = _BINARY_READERS.get(file.read(4))
-        if reader:
-            with tempfile.TemporaryFile() if hasattr(file, "fileobj") else path.open("rb") as unpacked:
-                if unpacked.writable():
-                    unpacked.writelines(blocks(path))
-                yield from reader(path, unpacked, columns)
-            return
-        if not prose or documents.suffix(path) == ".txt":
-            text = TextFile(path)
-            try:
-                yield from read_json_rows(text, columns) if is_json(text) else read_delimited(text, columns, prose)
-                return
-            except NoHeaderError:
-                if not prose:
-                    raise
-        yield str(path), documents.read_document(path, path.name)
-
-
-def _folder(folder: Path, columns: Columns) -> _Rows:
-    """Its documents; or, if it has none, its tables one after another. Hidden files are left out."""
-    files = list(_visible(folder))
-    wanted = [path for path in files if path.is_file() and documents.is_document(path) and columns.main == "text"]
-    tables = [] if wanted else [path for path in files if path.is_file() and documents.suffix(path) in _TABLE_SUFFIXES]
-    _report(folder, sorted(set(files) - {*wanted, *tables}), "of another kind than .txt, .md, .html or .pdf")
-    for path in tables:
-        yield from _file(path, columns)
-    empty = []
-    for path in wanted:
-        with _readable(path):
-            document = documents.read_document(path, path.relative_to(folder).as_posix())
-        if document["text"]:
-            yield str(path), document
-        else:
-            empty.append(path)
-    _report(folder, empty, "with no text (a scan needs OCR first)")
-
-
-def _visible(folder: Path) -> Iterator[Path]:
-    with _readable(folder):
-        entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
-    for entry in entries:
-        yield from _visible(entry) if entry.is_dir() and not entry.is_symlink() else [entry]
-
-
-def _report(folder: Path, skipped: list[Path], reason: str) -> None:
-    if skipped:
-        names = ", ".join(str(path.relative_to(folder)) for path in skipped[:5])
-        entries = counted(len(skipped), "entry", "entries")
-        warn(f"{folder}: skipped {entries} {reason}, such as {names}.")

@@ -1,43 +1,54 @@
-"""Cutting long documents into passages, at sentence ends where there are any. Passages do not overlap."""
+"""Cutting documents into passages: at every section, and within one where it is too long. Passages do not overlap."""
 
 import bisect
-import math
-import re
 from collections.abc import Callable, Iterator
-from itertools import pairwise
+from dataclasses import dataclass
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import sentencex
 
-from emdr2_hf.data.tables import BATCH_ROWS, join_tables
+from emdr2_hf.data.documents.outline import OUTLINE, Section, unpacked
+from emdr2_hf.data.sentences import Span, prose_parts, trimmed
+from emdr2_hf.data.tables import BATCH_ROWS, join_tables, rows_table
 from emdr2_hf.errors import InputError
 
-Span = tuple[int, int]
 # For titles and texts, the share of the available room that each text takes.
 Fullness = Callable[[list[str], list[str]], list[float]]
 
-_TARGET = 0.85  # a margin, since parts of equal length do not have equal numbers of tokens
+VERSION = 2  # of the way in which documents are read and cut, which an index records
 _LONGEST_MEASURED = 50_000  # characters
+_MEASURED_AT_ONCE = 512
+_LONGEST_HEADER = 0.5  # of the room; a table's parts do not repeat a longer one
 
 
-def sentence_spans(text: str, language: str = "en") -> list[Span]:
-    unwrapped = re.sub(r"(?<!\n)\n(?!\n)", " ", text)  # one line break does not end a sentence
-    ends = [found["end_index"] for found in sentencex.get_sentence_boundaries(language, unwrapped)]
-    return _trimmed(text, [0, *ends, len(text)])
+@dataclass(frozen=True)
+class _Part:
+    title: str
+    span: Span
+    header: str = ""  # of the table that it begins in, with a line break
+    section: Section | None = None
 
 
 def split_documents(passages: pa.Table, fullness: Fullness) -> pa.Table:
-    """Split what does not fit. A part has the id "<id>#<n>", `doc_id`, and its place in the text that it came from."""
-    cuts: dict[int, list[Span]] = {}
-    for start in range(0, len(passages), 512):
-        titles, texts = (passages[name].slice(start, 512).to_pylist() for name in ("title", "text"))
-        for row, share in enumerate(_shares(fullness, titles, texts)):
-            if share > 1:
-                cuts[start + row] = list(_parts(titles[row], texts[row], (0, len(texts[row])), share, fullness))
-    if not cuts:
+    """A part has the id "<id>#<n>", `doc_id`, and its place in the text that it came from."""
+    parts: dict[int, list[_Part]] = {}
+    for start in range(0, len(passages), _MEASURED_AT_ONCE):
+        known = [name for name in ("title", "text", OUTLINE) if name in passages.column_names]
+        rows = passages.slice(start, _MEASURED_AT_ONCE).select(known).to_pylist()
+        cutters = [
+            (number, _Cutter(row["title"], row["text"], section, fullness))
+            for number, row in enumerate(rows, start)
+            for section in unpacked(row["text"], row.get(OUTLINE)) or [None]
+        ]
+        shares = _shares(fullness, [cutter.title for _, cutter in cutters], [cutter.whole for _, cutter in cutters])
+        for (number, cutter), share in zip(cutters, shares, strict=True):
+            if share > 1 or cutter.section:
+                parts.setdefault(number, []).extend(cutter.parts(share))
+    passages = without_outlines(passages)
+    if not parts:
         return passages
-    batches = (_split_batch(passages, start, cuts) for start in range(0, len(passages), BATCH_ROWS))
+    batches = (_split_batch(passages, start, parts) for start in range(0, len(passages), BATCH_ROWS))
     table = join_tables("the split passages", batches).data.table
     counts = pc.value_counts(table["id"])
     if repeated := counts.field("values").filter(pc.greater(counts.field("counts"), 1)).to_pylist():
@@ -45,60 +56,117 @@ def split_documents(passages: pa.Table, fullness: Fullness) -> pa.Table:
     return table
 
 
+def without_outlines(passages: pa.Table) -> pa.Table:
+    return passages.drop_columns([OUTLINE]) if OUTLINE in passages.column_names else passages
+
+
+class _Cutter:
+    """Cuts one section, or a text that has none."""
+
+    def __init__(self, title: str, text: str, section: Section | None, fullness: Fullness) -> None:
+        self.section, self._text, self._fullness = section, text, fullness
+        self._own = own = section or Section(0, len(text))
+        self.title = " > ".join(filter(None, [title * own.titled, *own.headings]))
+        self._headers: dict[int, float] = {}  # the share of each table's, by the table's start
+
+    @property
+    def whole(self) -> str:
+        return self._text[self._own.start : self._own.end]
+
+    def parts(self, share: float) -> list[_Part]:
+        spans = [(self._own.start, self._own.end)]
+        if share > 1:
+            units = list(self._units(spans[0], share))
+            spans = self._packed(units) if self._own.cuts else [span for span, _ in units]
+        return [_Part(self.title, span, self._header(span[0])[0], self.section) for span in spans]
+
+    def _units(self, span: Span, share: float) -> Iterator[tuple[Span, float]]:
+        """The largest paragraphs, lists, items and rows that fit."""
+        cuts = self._own.cuts
+        inside = cuts[bisect.bisect(cuts, span[0], key=_first) : bisect.bisect_left(cuts, span[1], key=_first)]
+        if share <= 1 or not inside:
+            yield from prose_parts(self._text, span, share, self._measure)
+            return
+        best = min(rank for _, rank in inside)
+        spans = trimmed(self._text, [span[0], *(offset for offset, rank in inside if rank == best), span[1]])
+        for inner, inner_share in zip(spans, self._measure(spans), strict=True):
+            yield from self._units(inner, inner_share)
+
+    def _packed(self, units: list[tuple[Span, float]]) -> list[Span]:
+        """As many units together as fit."""
+        groups: list[list[Span]] = []
+        total = 0.0
+        for span, share in units:
+            total += share - self._header(span[0])[1]
+            if not groups or total > 1 + 1e-9:
+                groups.append([])
+                total = share
+            groups[-1].append(span)
+        return self._fitting(groups)
+
+    def _fitting(self, groups: list[list[Span]]) -> list[Span]:
+        """With some tokenizers, a whole has more tokens than its pieces."""
+        spans, fitting = [(group[0][0], group[-1][1]) for group in groups], []
+        for group, span, share in zip(groups, spans, self._measure(spans), strict=True):
+            half = len(group) // 2
+            fitting += self._fitting([group[:half], group[half:]]) if share > 1 and half else [span]
+        return fitting
+
+    def _measure(self, spans: list[Span]) -> list[float]:
+        texts = [self._header(start)[0] + self._text[start:end] for start, end in spans]
+        return _shares(self._fullness, [self.title] * len(spans), texts)
+
+    def _header(self, offset: int) -> tuple[str, float]:
+        """What a part that begins here repeats, and its share of the room."""
+        tables = self._own.tables
+        start, header_end, end = tables[bisect.bisect(tables, offset, key=_first) - 1] if tables else (0, 0, 0)
+        if not header_end < offset < end:
+            return "", 0.0
+        header = self._text[start : header_end + 1]
+        if start not in self._headers:
+            (self._headers[start],) = _shares(self._fullness, [self.title], [header])
+        return (header, self._headers[start]) if self._headers[start] <= _LONGEST_HEADER else ("", 0.0)
+
+
+def _first(entry: tuple[int, ...]) -> int:
+    return entry[0]
+
+
 def _shares(fullness: Fullness, titles: list[str], texts: list[str]) -> list[float]:
-    measured = fullness(titles, [text[:_LONGEST_MEASURED] for text in texts])
+    measured = []
+    for start in range(0, len(texts), _MEASURED_AT_ONCE):
+        some = slice(start, start + _MEASURED_AT_ONCE)
+        measured += fullness(titles[some], [text[:_LONGEST_MEASURED] for text in texts[some]])
     return [
         share if len(text) <= _LONGEST_MEASURED else max(share, 1) * len(text) / _LONGEST_MEASURED
         for share, text in zip(measured, texts, strict=True)
     ]
 
 
-def _parts(title: str, text: str, span: Span, share: float, fullness: Fullness) -> Iterator[Span]:
-    piece = text[span[0] : span[1]]
-    if share <= 1 or len(piece) == 1:
-        yield span
-        return
-    ((first, last),) = _trimmed(piece, [0, len(piece)])
-    places = [start for start, _ in sentence_spans(piece)[1:]]
-    places = places or [match.start() for match in re.finditer(r"(?<=\s)\S", piece) if match.start() > first]
-    count = math.ceil(share / _TARGET)
-    ideal = [first + (last - first) * n // count for n in range(1, count)]
-    chosen = sorted({_nearest(places, place) for place in ideal} if places else set(ideal))
-    spans = [(span[0] + start, span[0] + end) for start, end in _trimmed(piece, [0, *chosen, len(piece)])]
-    shares = _shares(fullness, [title] * len(spans), [text[start:end] for start, end in spans])
-    for part, part_share in zip(spans, shares, strict=True):
-        yield from _parts(title, text, part, part_share, fullness)
-
-
-def _nearest(places: list[int], place: int) -> int:
-    after = bisect.bisect(places, place)
-    return min(places[max(0, after - 1) : after + 1], key=lambda other: abs(other - place))
-
-
-def _trimmed(text: str, cuts: list[int]) -> list[Span]:
-    """The spans between cuts, without white space at their ends."""
-    pieces = ((start, text[start:end]) for start, end in pairwise(cuts))
-    return [(start + len(p) - len(p.lstrip()), start + len(p.rstrip())) for start, p in pieces if p.strip()]
-
-
-def _split_batch(passages: pa.Table, start: int, cuts: dict[int, list[Span]]) -> pa.Table:
+def _split_batch(passages: pa.Table, start: int, parts: dict[int, list[_Part]]) -> pa.Table:
     batch = passages.slice(start, BATCH_ROWS)
-    sources, parts = [], []
-    known = [name for name in ("id", "text", "doc_id") if name in batch.column_names]
+    sources, rows = [], list[dict[str, Any]]()
+    known = [
+        name for name in ("id", "title", "text", "doc_id", "headings", "page", "slide") if name in batch.schema.names
+    ]
     for row, record in enumerate(batch.select(known).to_pylist()):
-        for number, (first, last) in enumerate(cuts.get(start + row, [(0, len(record["text"]))])):
+        own = parts.get(start + row) or [_Part(record["title"], (0, len(record["text"])))]
+        for number, part in enumerate(own):
             sources.append(row)
-            parts.append(
-                {
-                    "id": f"{record['id']}#{number}" if start + row in cuts else record["id"],
-                    "text": record["text"][first:last],
+            rows.append(
+                record
+                | {
+                    "id": f"{record['id']}#{number}" if len(own) > 1 else record["id"],
+                    "title": part.title,
+                    "text": part.header + record["text"][slice(*part.span)],
                     "doc_id": record.get("doc_id") or record["id"],
                     "doc_position": number,
-                    "doc_start": first,
-                    "doc_end": last,
+                    "doc_start": part.span[0],
+                    "doc_end": part.span[1],
                 }
+                | ({"headings": part.section.headings or None} | part.section.place if part.section else {})
             )
-    new = pa.Table.from_pylist(parts)
+    new = rows_table("the split passages", rows)
     kept = batch.select([name for name in batch.column_names if name not in new.column_names]).take(sources)
     columns = {name: table[name] for table in (kept, new) for name in table.column_names}
     return pa.table({name: columns[name] for name in dict.fromkeys([*batch.column_names, *columns])})

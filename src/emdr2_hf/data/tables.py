@@ -18,6 +18,7 @@ from emdr2_hf.data.cells import TypedFloat, as_text
 from emdr2_hf.errors import InputError
 
 BATCH_ROWS = 5000
+_TEXTS = pa.list_(pa.string())
 
 
 def as_dataset(table: pa.Table) -> Dataset:
@@ -52,8 +53,8 @@ def join_tables(name: str, batches: Iterator[pa.Table]) -> Dataset:
             return as_dataset(first)
         # A later batch may bring a new column or a wider type, so the schema is known only at the end.
         parts = [_spill([batch], batch.schema) for batch in chain([first, second], batches)]
-        schema = pa.unify_schemas([read_table(part).schema for part in parts], promote_options="permissive")
-        path = _spill(_widened(parts, schema), schema)
+        empty = concatenated([read_table(part).schema.empty_table() for part in parts])
+        path = _spill((concatenated([empty, read_table(part)]) for part in parts), empty.schema)
         for part in parts:
             part.unlink()
     except pa.ArrowException as error:
@@ -73,28 +74,43 @@ def write_tables(path: Path, tables: Iterable[pa.Table], schema: pa.Schema) -> N
             writer.write_table(table)
 
 
+def rows_table(name: str, rows: list[dict[str, Any]]) -> pa.Table:
+    columns = {}
+    for column in dict.fromkeys(key for row in rows for key in row):
+        try:
+            columns[column] = _array([row.get(column) for row in rows])
+        except (pa.ArrowException, OverflowError, UnicodeError) as error:
+            raise InputError(f"{name}: the values of column {column!r} are not of one type ({error}).") from None
+    return pa.table(columns)
+
+
+def concatenated(tables: list[pa.Table]) -> pa.Table:
+    """With every column that any of them has. A text becomes a list where the others have lists of texts."""
+    listed = {field.name for table in tables for field in table.schema if field.type == _TEXTS}
+
+    def promoted(table: pa.Table) -> pa.Table:
+        for number, field in enumerate(table.schema):
+            if field.name in listed and field.type == pa.string():
+                values = [text if text is None else [text] for text in table[number].to_pylist()]
+                table = table.set_column(number, field.name, pa.array(values, _TEXTS))
+        return table
+
+    return pa.concat_tables(map(promoted, tables), promote_options="permissive")
+
+
 def _batches(name: str, rows: Iterator[dict[str, Any]]) -> Iterator[pa.Table]:
     while batch := list(islice(rows, BATCH_ROWS)):
-        columns = {}
-        for column in dict.fromkeys(key for row in batch for key in row):
-            try:
-                columns[column] = _array([row.get(column) for row in batch])
-            except (pa.ArrowException, OverflowError, UnicodeError) as error:
-                raise InputError(f"{name}: the values of column {column!r} are not of one type ({error}).") from None
-        yield pa.table(columns)
+        yield rows_table(name, batch)
 
 
 def _array(values: list[Any]) -> pa.Array:
-    """A column that mixes text and numbers, as JSON may, holds them all as typed."""
+    """A column that mixes text and numbers, as JSON may, holds them all as typed. Among lists, a text is one too."""
     kinds = set(map(type, values)) - {type(None)}
     if len(kinds) > 1 and str in kinds and kinds <= {str, int, float, TypedFloat}:
         values = [None if value is None or value != value else as_text("", "", value) for value in values]
+    elif kinds == {str, list}:
+        values = [[value] if isinstance(value, str) else value for value in values]
     return pa.array(values)
-
-
-def _widened(parts: list[Path], schema: pa.Schema) -> Iterator[pa.Table]:
-    for part in parts:
-        yield pa.concat_tables([schema.empty_table(), read_table(part)], promote_options="permissive")
 
 
 def _spill(tables: Iterable[pa.Table], schema: pa.Schema) -> Path:

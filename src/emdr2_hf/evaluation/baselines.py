@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from datasets import Dataset
 
-from emdr2_hf.configuration import settings_of
+from emdr2_hf.configuration import keywords, settings_of
 from emdr2_hf.errors import InputError
 from emdr2_hf.evaluation.scoring import Prediction, in_parts, read_ranked
 from emdr2_hf.index.build import build_index
@@ -23,7 +23,7 @@ _FUSED, _RANK_OFFSET, _RERANKED = 100, 60, 20  # as is usual for reciprocal rank
 def bm25_predictions(model: EMDR2ForOpenQA, questions: Dataset, depth: int) -> list[Prediction]:
     """Keyword search alone over the model's passages, with no reader."""
     corpus, predictions = require_index(model).corpus, []
-    search = corpus.bm25(model.config.lexical_language)
+    search = corpus.bm25(keywords(model.config.retriever))
     for scores in map(search.scores, questions["question"]):
         rows = _best_matches(scores, depth)
         predictions.append(Prediction(None, corpus.fetch(rows.tolist(), scores[rows].tolist())))
@@ -44,8 +44,8 @@ def untrained(model: EMDR2ForOpenQA, reranker: str | None = None) -> EMDR2ForOpe
         key: {"retriever": [tower.get(key) for tower in towers], "reranker": cross.get(key), "reader": own.get(key)}
         for key in ("revision", "subfolder")
     }
-    keywords: dict[str, Any] = settings_of(model.config) | places | {"reranker": cross["name"]}
-    return EMDR2ForOpenQA.from_backbones(retriever.base_models, reader.base_models[0], **keywords)
+    settings: dict[str, Any] = settings_of(model.config) | places | {"reranker": cross["name"]}
+    return EMDR2ForOpenQA.from_backbones(retriever.base_models, reader.base_models[0], **settings)
 
 
 def index_alike(model: EMDR2ForOpenQA, other: EMDR2ForOpenQA) -> None:
@@ -67,13 +67,13 @@ def stack_ranking(model: EMDR2ForOpenQA, texts: list[str], depth: int) -> list[P
     index, count = require_index(model), model.config.rerank_top_k
     deep = max(depth, model.config.top_k, count)
     dense = index.search_rows(model.retriever.embed_questions(texts), max(deep, _FUSED))
-    keywords = index.corpus.bm25(model.config.lexical_language)
+    search = index.corpus.bm25(keywords(model.config.retriever))
 
     def rank(part: slice) -> list[Prediction]:
         groups = []
         for text, (rows, _) in zip(texts[part], dense[part], strict=True):
             fused = defaultdict[int, float](float)
-            for ranking in (rows, _best_matches(keywords.scores(text), max(deep, _FUSED)).tolist()):
+            for ranking in (rows, _best_matches(search.scores(text), max(deep, _FUSED)).tolist()):
                 for place, row in enumerate(ranking, 1):
                     fused[row] += 1 / (_RANK_OFFSET + place)
             best = sorted(fused, key=lambda row: -fused[row])[:deep]

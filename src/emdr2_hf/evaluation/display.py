@@ -71,6 +71,7 @@ def answer_text(question: str, answer: Answer) -> str:
     for passage in answer.passages[:_SOURCES_SHOWN]:
         text = " ".join(f"{passage.title}: {passage.text}".removeprefix(": ").split())
         lines.append(f"   [{passage.id}] {passage.score:.2f}  {text if len(text) <= 140 else text[:137] + '...'}")
+        lines += [f"       in {passage.location}"] * bool(passage.location)
         lines += [f"       {terms_text(passage)}"] * (len(passage.scores) > 1)
     return "".join(f"{_inert(line)}\n" for line in lines)
 

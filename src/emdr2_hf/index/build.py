@@ -73,6 +73,7 @@ def build_index(
         encoder=encoder.fingerprint,
         backend=backend,
         next_id=next_id,
+        splitting=corpus.splitting,
     )
     vector_bytes = manifest.count * manifest.width * np.dtype(dtype).itemsize
     approximate, ram, disk = None, vector_bytes, vector_bytes + (0 if passages_file else corpus.table.nbytes)

@@ -1,6 +1,7 @@
 """The passages of an index, apart from their vectors. A corpus never changes, so refreshed indexes share it."""
 
 import functools
+import json
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import takewhile
@@ -12,7 +13,7 @@ import pyarrow.compute as pc
 
 from emdr2_hf.data.tables import as_dataset
 from emdr2_hf.errors import InputError, require_known
-from emdr2_hf.index.lexical import BM25, SentenceBM25
+from emdr2_hf.index.lexical import BM25, Keywords, Postings
 from emdr2_hf.index.manifest import corpus_digest
 from emdr2_hf.outputs import Passage
 
@@ -20,13 +21,17 @@ _REACH = 2  # a hit is padded with at most this many neighbours
 
 
 class Corpus:
-    def __init__(self, table: pa.Table) -> None:
+    """`splitting` says how documents were cut, and is None if that is not known. It is kept in the table's schema."""
+
+    def __init__(self, table: pa.Table, splitting: dict[str, Any] | None = None) -> None:
         if "embeddings" in table.column_names:
             raise InputError("The passages have a column named 'embeddings', which the index needs. Rename it.")
         self.table = table if "doc_id" in table.column_names else table.append_column("doc_id", table["id"])
-        self._rows = as_dataset(self.table).data
-        self._bm25: dict[str, BM25] = {}
-        self._sentence_bm25: dict[str, SentenceBM25] = {}
+        self.splitting = splitting or json.loads((table.schema.metadata or {}).get(b"splitting", "null"))
+        self.table = self.table.replace_schema_metadata(self.splitting and {"splitting": json.dumps(self.splitting)})
+        self.postings: dict[str, Postings] = {}  # by the name of their `Keywords`
+        self._rows, self._only_texts = (as_dataset(own).data for own in (self.table, self.table.select(["text"])))
+        self._bm25: dict[Keywords, BM25] = {}
         self._lock = threading.Lock()
 
     def __len__(self) -> int:
@@ -74,21 +79,41 @@ class Corpus:
         mask[owners[found]] = True
         return mask
 
-    def bm25(self, language: str) -> BM25:
-        """Over titles and texts. Like the next, it is built when it is first needed."""
+    def bm25(self, kind: Keywords) -> BM25:
+        """It is built when it is first needed, unless it was saved."""
         with self._lock:
-            if language not in self._bm25:
-                self._bm25[language] = BM25((f"{row['title']} {row['text']}" for row in self._texts()), language)
-            return self._bm25[language]
+            if kind not in self._bm25:
+                if str(kind) not in self.postings:
+                    self.postings[str(kind)] = Postings.of(kind, _texts(self.table))
+                self._bm25[kind] = BM25(kind, self.postings[str(kind)])
+            return self._bm25[kind]
 
-    def sentence_bm25(self, language: str) -> SentenceBM25:
-        with self._lock:
-            if language not in self._sentence_bm25:
-                self._sentence_bm25[language] = SentenceBM25((row["text"] for row in self._texts()), language)
-            return self._sentence_bm25[language]
+    def with_keywords(self, kinds: Iterable[Keywords]) -> "Corpus":
+        for kind in kinds:
+            self.bm25(kind)
+        return self
 
-    def _texts(self) -> Iterator[dict[str, str]]:
-        return (row for batch in self.table.select(["title", "text"]).to_batches(5000) for row in batch.to_pylist())
+    def inherit_keywords(self, old: "Corpus", sources: np.ndarray, kinds: Iterable[Keywords]) -> None:
+        """Index only the new passages. `sources` has each row's row in `old`, or -1."""
+        for kind in (kind for kind in kinds if str(kind) in old.postings):
+            new = Postings.of(kind, _texts(self.table.select(["title", "text"]).filter(pa.array(sources < 0))))
+            self.postings[str(kind)] = old.postings[str(kind)].rearranged(sources, new)
+
+    def first_of_each_text(self, rows: np.ndarray, count: int) -> list[int]:
+        """The places in `rows` of the first `count` that repeat no earlier one's text."""
+        places: dict[str, int] = {}
+        for start in range(0, len(rows), count):
+            for place, text in enumerate(self._only_texts.fast_gather(rows[start : start + count])[0], start):
+                places.setdefault(text.as_py(), place)
+            if len(places) >= count:
+                break
+        return list(places.values())[:count]
+
+    def was_read_otherwise(self, documents: pa.Table) -> bool:
+        """Whether it is from before splitting was recorded, and holds just these files, whose text now reads better."""
+        names = documents["doc_id" if "doc_id" in documents.column_names else "id"]
+        earlier = self.splitting is None and "file" in documents.column_names and "file" not in self.table.column_names
+        return earlier and bool(self.table["doc_id"].unique().equals(names.unique()))
 
     def _neighbors(self, row: int, excluded: int | None) -> tuple[str, str]:
         """The previous and the next passage of a hit's article; two on one side, where the other has none."""
@@ -105,6 +130,11 @@ class Corpus:
         kept = (sorted(takewhile(lambda other: other != excluded, rows)) for rows in (before, after))
         first, second = (" ".join(records[other]["text"] for other in rows) for rows in kept)
         return first, second
+
+
+def _texts(table: pa.Table) -> Iterator[tuple[str, str]]:
+    for batch in table.select(["title", "text"]).to_batches(5000):
+        yield from zip(*(column.to_pylist() for column in batch.columns), strict=True)
 
 
 def _one_article(first: dict[str, Any], second: dict[str, Any]) -> bool:

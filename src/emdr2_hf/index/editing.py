@@ -1,19 +1,27 @@
 """A new index from an old one, with passages added or removed. No kept passage is embedded again."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from emdr2_hf.errors import InputError
+from emdr2_hf.data.folders import Unreadable
+from emdr2_hf.data.tables import concatenated
+from emdr2_hf.errors import InputError, warn
 from emdr2_hf.index import faiss_search
 from emdr2_hf.index.build import PassageEncoder, embed_rows
 from emdr2_hf.index.corpus import Corpus
+from emdr2_hf.index.lexical import Keywords
 from emdr2_hf.index.store import SCANNED_AT_ONCE, IndexStore
+from emdr2_hf.index.syncing import files_of, not_the_folders
 from emdr2_hf.index.vectors import Vectors
+
+Edit = tuple[Corpus, np.ndarray]  # the new passages, and for each its row in the old index, or -1
 
 
 def next_id(index: IndexStore) -> int:
@@ -29,17 +37,54 @@ def require_new_ids(index: IndexStore, new: pa.Table) -> None:
             raise InputError(f"The index already holds {taken[0]!r}. To replace a passage, remove it first.")
 
 
-def with_passages(index: IndexStore, new: Corpus, encoder: PassageEncoder) -> IndexStore:
-    require_new_ids(index, new.table)
+def warn_of_copies(index: IndexStore, new: pa.Table) -> None:
+    """A file's id is its path within what was indexed, so one file may come again under another id."""
+    added = set(filter(None, files_of(new)))
+    names, held = {Path(file).name for file in added}, filter(None, set(files_of(index.corpus.table) if added else ()))
+    for old in sorted(file for file in held if Path(file).name in names):
+        if twin := next((f for f in sorted(added) if f.endswith(f"/{old}") or old.endswith(f"/{f}")), None):
+            warn(
+                f"{twin!r} is added beside {old!r}. If they are one file, both versions will now be retrieved: "
+                "remove the old one, or use sync_passages(folder), which replaces what has changed."
+            )
+            return
+
+
+def warn_of_mixing(old: Corpus, new: Corpus) -> None:
+    """An index that does not say how it was split has cut a table's rows as we do, but not documents."""
+    if old.splitting != new.splitting and (old.splitting or "file" in new.table.column_names):
+        warn(
+            f"The index now mixes two ways of splitting: {old.splitting or 'that of an earlier release'}, and "
+            f"{new.splitting}. Index all its sources again to have one."
+        )
+
+
+def joined(first: pa.Table, second: pa.Table) -> pa.Table:
     try:
-        table = pa.concat_tables([index.corpus.table, new.table], promote_options="permissive")
+        return concatenated([first, second])
     except pa.ArrowException as error:
         raise InputError(f"A column of the new passages has another type than in the index ({error}).") from None
-    added = embed_rows(new.table, encoder, index.manifest.dtype, 0, progress=True)
-    return _rebuilt(index, table, chain(_stored(index, np.arange(len(index))), added))
 
 
-def without_passages(index: IndexStore, ids: list[str]) -> IndexStore:
+def with_passages(index: IndexStore, new: Corpus) -> Edit:
+    require_new_ids(index, new.table)
+    corpus = Corpus(joined(index.corpus.table, new.table))
+    warn_of_copies(index, new.table)
+    warn_of_mixing(index.corpus, new)
+    return corpus, np.concatenate([np.arange(len(index)), np.full(len(new), -1)])
+
+
+def with_kept_passages(old: Corpus, fresh: Corpus, unreadable: Unreadable) -> Corpus:
+    """A folder's passages, and after them the old ones that the folder has no say in."""
+    if not len(rows := not_the_folders(old.table, fresh.table, unreadable)):
+        return fresh
+    kept = old.table.take(rows)
+    if old.splitting or unreadable.causes:
+        warn_of_mixing(old, fresh)
+    return Corpus(joined(fresh.table, kept.select([n for n in kept.column_names if kept[n].null_count < len(kept)])))
+
+
+def without_passages(index: IndexStore, ids: list[str]) -> Edit:
     """An id names a passage, or all the passages of a document."""
     corpus = index.corpus
     gone = corpus.holds("id", ids) | corpus.holds("doc_id", ids)
@@ -48,19 +93,34 @@ def without_passages(index: IndexStore, ids: list[str]) -> IndexStore:
         raise InputError(f"The index holds no passage or document {unknown[0]!r}. Nothing was removed.")
     if gone.all():
         raise InputError("That would remove every passage. To drop the index, set model.index = None.")
-    return _rebuilt(index, corpus.table.filter(pa.array(~gone)), _stored(index, np.flatnonzero(~gone)))
+    return Corpus(corpus.table.filter(pa.array(~gone))), np.flatnonzero(~gone)
 
 
-def _stored(index: IndexStore, rows: np.ndarray) -> Iterator[np.ndarray]:
-    return (index.vectors_of(rows[start : start + SCANNED_AT_ONCE]) for start in range(0, len(rows), SCANNED_AT_ONCE))
+def edited(old: IndexStore, edit: Edit, kinds: list[Keywords], encoder: PassageEncoder | None = None) -> IndexStore:
+    """`encoder` embeds the new passages, if there are any."""
+    corpus, sources = edit
+    content: dict[str, Any] = {
+        "count": len(corpus),
+        "corpus": corpus.digest,
+        "splitting": corpus.splitting,
+        "next_id": next_id(old),
+    }
+    manifest, added = replace(old.manifest, **content), corpus.table.filter(pa.array(sources < 0))
+    embedded = embed_rows(added, encoder, manifest.dtype, 0, progress=True) if encoder else ()
+    new = chain.from_iterable(embedded)
 
+    def blocks() -> Iterator[np.ndarray]:
+        for start in range(0, len(sources), SCANNED_AT_ONCE):
+            rows = sources[start : start + SCANNED_AT_ONCE]
+            block = np.array(old.vectors_of(np.maximum(rows, 0)))
+            for place in np.flatnonzero(rows < 0):
+                block[place] = next(new)
+            yield block
 
-def _rebuilt(old: IndexStore, table: pa.Table, blocks: Iterable[np.ndarray]) -> IndexStore:
-    corpus = Corpus(table)
-    manifest = replace(old.manifest, count=len(corpus), corpus=corpus.digest, next_id=next_id(old))
+    corpus.inherit_keywords(old.corpus, sources, kinds)
     if old.vectors:
-        return IndexStore(corpus, manifest, Vectors.collect(blocks, manifest.shape, manifest.dtype))
+        return IndexStore(corpus, manifest, Vectors.collect(blocks(), manifest.shape, manifest.dtype))
     approximate = faiss_search.emptied(old.content)
-    for block in blocks:
+    for block in blocks():
         approximate.add(block.astype(np.float32, copy=False))
     return IndexStore(corpus, manifest, approximate)

@@ -1,72 +1,142 @@
-"""BM25 keyword scores, by bm25s."""
+"""BM25 over an inverted index. It holds counts and not scores, so that an edit need read only the new passages."""
 
-import importlib
-import sys
-import threading
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from itertools import chain, islice
+from pathlib import Path
 
 import numpy as np
-import Stemmer
+import pyarrow as pa
 
-from emdr2_hf.data.splitting import sentence_spans
-from emdr2_hf.errors import require_known
+from emdr2_hf.data.sentences import sentence_spans
+from emdr2_hf.data.tables import read_table, write_tables
+from emdr2_hf.errors import warn
+from emdr2_hf.index.keywords import Analysis
 
-# A word of two or more characters, or a single digit or CJK character.
-_TOKEN = r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]{2,}|\d"
-_IMPORTING = threading.Lock()
-
-
-def require_language(language: str) -> None:
-    require_known("lexical_language", language, ["none", *Stemmer.algorithms()])
+_K1, _B = 0.9, 0.4  # as is usual for passages
+_AT_ONCE = 5000  # passages
+_Entries = tuple[np.ndarray, np.ndarray, np.ndarray]  # terms, the units that hold them, and how often
 
 
-def _import_bm25s() -> Any:
-    """bm25s starts JAX if it can import it, for a search that we do not use. JAX then takes 75% of a GPU's memory."""
-    with _IMPORTING:
-        earlier = sys.modules.get("jax.lax")
-        sys.modules["jax.lax"] = None  # type: ignore[assignment]
-        try:
-            return importlib.import_module("bm25s")
-        finally:
-            del sys.modules["jax.lax"]
-            if earlier:
-                sys.modules["jax.lax"] = earlier
+@dataclass(frozen=True)
+class Keywords:
+    """What a BM25 index is over: each passage with its title, or each of its sentences. These are its units."""
+
+    analysis: Analysis
+    by_sentence: bool = False
+
+    def __str__(self) -> str:
+        return f"{'sentences' if self.by_sentence else 'passages'}/{self.analysis}"
+
+    def units(self, title: str, text: str) -> list[str]:
+        if not self.by_sentence:
+            return [f"{title} {text}"]
+        return [text[start:end] for start, end in sentence_spans(text)] or [""]
+
+
+@dataclass(frozen=True)
+class Postings:
+    terms: np.ndarray  # in order
+    starts: np.ndarray  # where each term's entries begin in the next two, and their end
+    units: np.ndarray
+    counts: np.ndarray
+    lengths: np.ndarray  # of the units, in terms
+    firsts: np.ndarray  # each passage's first unit, and the number of units
+
+    @classmethod
+    def of(cls, kind: Keywords, passages: Iterable[tuple[str, str]]) -> "Postings":
+        """`passages` are titles and texts."""
+        parts, lengths, sizes, rest = list[_Entries](), list[int](), [0], iter(passages)
+        while batch := [kind.units(*passage) for passage in islice(rest, _AT_ONCE)]:
+            found = kind.analysis.terms(chain.from_iterable(batch))
+            terms, own = np.fromiter(chain.from_iterable(found), np.uint64), list(map(len, found))
+            units = np.repeat(np.arange(len(lengths), len(lengths) + len(own), dtype=np.uint32), own)
+            order = np.argsort(terms, kind="stable")
+            terms, units = terms[order], units[order]
+            starts = np.flatnonzero(_changes(terms) | _changes(units))
+            counts = np.minimum(np.diff(starts, append=len(terms)), 2**16 - 1).astype(np.uint16)
+            parts.append((terms[starts], units[starts], counts))
+            lengths += own
+            sizes += map(len, batch)
+        return cls._merged(parts, np.array(lengths, np.uint32), np.cumsum(sizes))
+
+    def rearranged(self, sources: np.ndarray, new: "Postings") -> "Postings":
+        """Those of a corpus whose rows come from these rows, each at most once. For -1 it has the next of `new`."""
+        added = sources < 0
+        origins = [(self, ~added, sources[~added]), (new, added, np.arange(added.sum()))]
+        sizes = np.zeros(len(sources), np.int64)
+        for postings, places, rows in origins:
+            sizes[places] = np.diff(postings.firsts)[rows]
+        firsts = np.concatenate([[0], np.cumsum(sizes)])
+        parts, lengths = [], np.zeros(firsts[-1], np.uint32)
+        for postings, places, rows in origins:
+            targets = np.flatnonzero(np.repeat(places, sizes))
+            units = targets + np.repeat(postings.firsts[rows] - firsts[:-1][places], sizes[places])
+            moved = np.full(len(postings.lengths), -1)
+            moved[units], lengths[targets] = targets, postings.lengths[units]
+            kept = (owners := moved[postings.units]) >= 0
+            terms = np.repeat(postings.terms, np.diff(postings.starts))
+            parts.append((terms[kept], owners[kept].astype(np.uint32), postings.counts[kept]))
+        return self._merged(parts, lengths, firsts)
+
+    @classmethod
+    def _merged(cls, parts: list[_Entries], lengths: np.ndarray, firsts: np.ndarray) -> "Postings":
+        parts.append((np.zeros(0, np.uint64), np.zeros(0, np.uint32), np.zeros(0, np.uint16)))
+        terms, units, counts = (np.concatenate(column) for column in zip(*parts, strict=True))
+        parts.clear()
+        order = np.argsort(terms, kind="stable")
+        starts = np.flatnonzero(_changes(terms := terms[order]))
+        return cls(terms[starts], np.append(starts, len(terms)), units[order], counts[order], lengths, firsts)
 
 
 class BM25:
-    """Lucene's BM25 with k1 = 0.9 and b = 0.4, as is usual for passages, after stemming and without stop words."""
+    """Lucene's variant. A passage has the score of its best unit."""
 
-    def __init__(self, texts: Iterable[str], language: str) -> None:
-        self._bm25s, self._language = _import_bm25s(), language
-        self._index = self._bm25s.BM25(k1=0.9, b=0.4)
-        self._index.index(self._tokenize(texts, return_ids=True), show_progress=False)
+    def __init__(self, kind: Keywords, postings: Postings) -> None:
+        self._kind, self._postings = kind, postings
+        self._mean_length = float(postings.lengths.mean())
 
     def scores(self, question: str) -> np.ndarray:
         """A score for every passage."""
-        (words,) = self._tokenize([question], return_ids=False)
-        return np.asarray(self._index.get_scores_from_ids(self._index.get_tokens_ids([word for word in words if word])))
+        own, (wanted,) = self._postings, self._kind.analysis.terms([question])
+        scores, terms = np.zeros(len(own.lengths), np.float32), np.array(wanted, np.uint64)
+        for term, place in zip(terms, np.searchsorted(own.terms, terms), strict=True):
+            if place < len(own.terms) and own.terms[place] == term:
+                entries = slice(own.starts[place], own.starts[place + 1])
+                units, counts = own.units[entries], own.counts[entries]
+                rarity = np.log1p((len(scores) - len(units) + 0.5) / (len(units) + 0.5))
+                damping = _K1 * (1 - _B + _B * own.lengths[units] / self._mean_length)
+                scores[units] += (rarity * counts / (counts + damping)).astype(np.float32)
+        return np.maximum.reduceat(scores, own.firsts[:-1]) if self._kind.by_sentence else scores
 
-    def _tokenize(self, texts: Iterable[str], return_ids: bool) -> Any:
-        stop = getattr(self._bm25s.stopwords, f"STOPWORDS_{self._language.upper().replace('ENGLISH', 'EN')}", ())
-        stemmer = None if self._language == "none" else Stemmer.Stemmer(self._language)  # threads cannot share one
-        options = {"token_pattern": _TOKEN, "stopwords": list(stop), "stemmer": stemmer, "show_progress": False}
-        return self._bm25s.tokenize(texts, return_ids=return_ids, **options)
+
+def write_postings(path: Path, digest: str, indexes: dict[str, Postings]) -> None:
+    """One Arrow file, with a row for each index and a list for each of its arrays. `digest` is the corpus's."""
+    rows = [
+        {"name": [name], "corpus": [digest]}
+        | {key: pa.LargeListArray.from_arrays([0, len(array)], array) for key, array in vars(postings).items()}
+        for name, postings in indexes.items()
+    ]
+    write_tables(path, tables := list(map(pa.table, rows)), tables[0].schema)
 
 
-class SentenceBM25:
-    """Gives each text the BM25 score of its best sentence."""
+def read_postings(path: Path, digest: str) -> dict[str, Postings]:
+    """Memory-mapped. They can be made again from the passages, so a file that does not fit them is no error."""
+    try:
+        batches = read_table(path).to_batches() if path.exists() else []
+        if any(batch["corpus"][0].as_py() != digest for batch in batches):
+            raise ValueError("it is of other passages")
+        return {
+            batch["name"][0].as_py(): Postings(*(batch[field.name].values.to_numpy() for field in fields(Postings)))
+            for batch in batches
+        }
+    except (OSError, ValueError, KeyError, pa.ArrowException) as error:
+        warn(f"{path} cannot be used ({error}), so the keywords are indexed again. Saving the index replaces it.")
+        return {}
 
-    def __init__(self, texts: Iterable[str], language: str) -> None:
-        counts: list[int] = []
 
-        def sentences() -> Iterator[str]:
-            for text in texts:
-                counts.append(len(spans := sentence_spans(text) or [(0, 0)]))
-                yield from (text[start:end] for start, end in spans)
-
-        self._sentences = BM25(sentences(), language)
-        self._firsts = np.cumsum([0, *counts[:-1]])
-
-    def scores(self, question: str) -> np.ndarray:
-        return np.asarray(np.maximum.reduceat(self._sentences.scores(question), self._firsts))
+def _changes(values: np.ndarray) -> np.ndarray:
+    """Where a value is not the one before it."""
+    changes = np.ones(len(values), bool)
+    changes[1:] = values[1:] != values[:-1]
+    return changes

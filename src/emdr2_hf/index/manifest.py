@@ -1,6 +1,6 @@
 """What an index records about itself, and the fingerprints that tie it to an encoder and a corpus."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import xxhash
 from emdr2_hf._files import read_json, reading, require_format, write_json
 from emdr2_hf.hub.layout import MANIFEST_FILE
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +31,7 @@ class Manifest:
     recall: float | None = None
     backend: str | None = None
     next_id: int = 0  # no passage, present or removed, has had a whole number this high as its id
+    splitting: dict[str, Any] | None = field(default=None, compare=False)  # as in `Corpus`
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -50,7 +51,7 @@ class Manifest:
         fields = read_json(path)
         with reading(path):
             require_format(str(path), fields.get("format_version"), FORMAT_VERSION)
-            return cls(**fields)
+            return cls(**fields | {"format_version": FORMAT_VERSION})
 
 
 def corpus_digest(passages: pa.Table) -> str:

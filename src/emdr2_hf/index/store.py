@@ -17,6 +17,7 @@ from emdr2_hf.errors import IndexMismatchError, InputError, require_count
 from emdr2_hf.hub.layout import (
     FAISS_FILE,
     INDEX_FILES,
+    KEYWORDS_FILE,
     MANIFEST_FILE,
     PASSAGES_FILE,
     VECTORS_FILE,
@@ -24,6 +25,7 @@ from emdr2_hf.hub.layout import (
 from emdr2_hf.hub.vetting import require_self_contained
 from emdr2_hf.index import faiss_search
 from emdr2_hf.index.corpus import Corpus
+from emdr2_hf.index.lexical import read_postings, write_postings
 from emdr2_hf.index.manifest import Manifest
 from emdr2_hf.index.search import ExactSearch, FaissSearch, Search, merge_hits, search_backends
 from emdr2_hf.index.vectors import Vectors
@@ -42,6 +44,7 @@ class IndexStore:
         self.mapped: dict[Path, tuple[int, int] | None] = {}  # the files that it was opened from, with their stamps
         # The manifests that it, or an index that it was edited from, wrote by itself and not with a model's save.
         self.written: dict[Path, Manifest] = {}
+        self.unsharded: IndexStore | None = None  # if all the processes must join in a search: one that needs none
 
     def __len__(self) -> int:
         return self.manifest.count
@@ -63,6 +66,7 @@ class IndexStore:
                 f"{folder / PASSAGES_FILE} does not hold the passages, in order, that the vectors were made from. "
                 "Restore the file, or rebuild the index with index_passages(...) or `emdr2 index`."
             )
+        corpus.postings = read_postings(folder / KEYWORDS_FILE, digest) | corpus.postings
         if manifest.factory is None:
             exact = cls(corpus, manifest, Vectors.open(folder / VECTORS_FILE, manifest.shape, manifest.dtype))
             exact.mapped = {folder.resolve() / name: stamp(folder / name) for name in (PASSAGES_FILE, VECTORS_FILE)}
@@ -139,6 +143,8 @@ class IndexStore:
                 link(files[PASSAGES_FILE], staging / PASSAGES_FILE)
             else:
                 write_tables(staging / PASSAGES_FILE, [self.corpus.table], self.corpus.table.schema)
+            if self.corpus.postings:
+                write_postings(staging / KEYWORDS_FILE, self.corpus.digest, dict(self.corpus.postings))
             replace(self.manifest, **manifest_changes).save(staging)
             if self.vectors is None:
                 faiss_search.save(self.content, staging / FAISS_FILE)

@@ -8,13 +8,15 @@ from collections.abc import Sequence
 
 import regex
 
+from emdr2_hf._words import UNSPACED
 from emdr2_hf.errors import InputError, require_count
 
 RECALL_DEPTHS = (1, 5, 20)
 METRICS = ("exact_match", "f1", *(f"recall@{k}" for k in RECALL_DEPTHS))
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLE = re.compile(r"\b(?:a|an|the)\b")
-_TOKEN = regex.compile(r"[\p{L}\p{N}\p{M}]+|[^\p{Z}\p{C}]")
+_TOKEN = regex.compile(rf"(?V1)[{UNSPACED}]\p{{M}}*|[\p{{L}}\p{{N}}\p{{M}}--[{UNSPACED}]]+|[^\p{{Z}}\p{{C}}]")
+_CHARACTER = regex.compile(rf"[{UNSPACED}]\p{{M}}*")
 
 
 def exact_match(prediction: str, answers: str | Sequence[str]) -> float:
@@ -25,8 +27,8 @@ def exact_match(prediction: str, answers: str | Sequence[str]) -> float:
 
 def f1(prediction: str, answers: str | Sequence[str]) -> float:
     """The best word-overlap F1 between the prediction and a gold answer, normalised as for `exact_match`."""
-    predicted = Counter(normal_words(prediction))
-    return max(_overlap(predicted, Counter(normal_words(answer))) for answer in gold_list(answers))
+    predicted = _word_counts(prediction)
+    return max(_overlap(predicted, _word_counts(answer)) for answer in gold_list(answers))
 
 
 def has_answer(text: str, answers: str | Sequence[str]) -> bool:
@@ -60,6 +62,11 @@ def normal_words(text: str) -> list[str]:
 
 def spaced_tokens(text: str) -> str:
     return f" {' '.join(_TOKEN.findall(_fold(text)))} "
+
+
+def _word_counts(text: str) -> Counter[str]:
+    """In a script without spaces, each character counts as a word."""
+    return Counter(_CHARACTER.sub(r" \g<0> ", " ".join(normal_words(text))).split())
 
 
 def _overlap(predicted: Counter[str], gold: Counter[str]) -> float:

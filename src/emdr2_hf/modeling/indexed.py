@@ -1,23 +1,25 @@
 """A model's index: building it, editing it, and keeping it in step with the passage tower."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
 
 from emdr2_hf._files import StrPath
-from emdr2_hf.configuration import vector_width
+from emdr2_hf.configuration import keywords_in_use, vector_width
+from emdr2_hf.data.folders import Unreadable
 from emdr2_hf.data.passages import load_passages, read_passages
-from emdr2_hf.data.records import Source
+from emdr2_hf.data.records import Source, is_folder
 from emdr2_hf.errors import IndexMismatchError, InputError
 from emdr2_hf.hub.folders import hub_options
-from emdr2_hf.index import editing
-from emdr2_hf.index.build import build_index
+from emdr2_hf.index import editing, syncing
+from emdr2_hf.index.build import PassageEncoder, build_index
 from emdr2_hf.index.corpus import Corpus
 from emdr2_hf.index.manifest import corpus_digest
 from emdr2_hf.index.passage_index import PassageIndex
 from emdr2_hf.index.store import IndexStore
+from emdr2_hf.index.syncing import Changes
 from emdr2_hf.interfaces import parts_of
 from emdr2_hf.modeling.base import EMDR2PreTrainedModel
 from emdr2_hf.modeling.retriever import EMDR2Retriever
@@ -56,17 +58,20 @@ class IndexedModel(EMDR2PreTrainedModel):
         factory: str | None = None,
         search_parameters: str | None = None,
         backend: str | None = None,
+        strict: bool = False,
     ) -> PassageIndex:
         """Embed passages, and attach their index.
 
         Args:
             source: whatever `load_passages` takes.
-            split: "auto" splits the documents that an encoder would cut; "never" or False splits nothing.
+            split: "auto" cuts documents into sections, and splits what an encoder would cut. "never" or False
+                splits nothing.
             path: build in this folder and not in memory. An interrupted build resumes when called again.
             dtype: "float32", or "float16" for half the size.
             factory: "hnsw", "ivfpq" or any faiss factory string, for approximate search.
             search_parameters: faiss's settings for such an index, such as "nprobe=64" or "efSearch=256".
             backend: the name of a plug-in that searches the stored vectors.
+            strict: as in `load_passages`.
 
         Returns:
             The index.
@@ -75,7 +80,7 @@ class IndexedModel(EMDR2PreTrainedModel):
             >>> index = model.index_passages("handbook/")
         """
         kind = {"dtype": dtype, "factory": factory, "search_parameters": search_parameters, "backend": backend}
-        return self._build(self._corpus(load_passages(source), split), path, kind)
+        return self._build(self._corpus(load_passages(source, strict=strict), split), path, kind)
 
     def refresh_index(self, *, path: StrPath | None = None) -> PassageIndex:
         """Embed the indexed passages again, with the passage tower as it is now.
@@ -110,7 +115,7 @@ class IndexedModel(EMDR2PreTrainedModel):
         passages = read_passages(source, editing.next_id(self._index.store))
         editing.require_new_ids(self._index.store, passages.data.table)
         new = self._corpus(passages, split)
-        self._succeed(editing.with_passages(self._index.store, new, passage_encoder(self.retriever)))
+        self._edit(editing.with_passages(self._index.store, new), passage_encoder(self.retriever))
         return list(new.table["id"].to_pylist())
 
     def remove_passages(self, ids: str | Iterable[str]) -> None:
@@ -123,7 +128,48 @@ class IndexedModel(EMDR2PreTrainedModel):
             >>> model.remove_passages(model.retrieve("Who approves refunds?")[0].id)
         """
         listed = [str(key) for key in ([ids] if isinstance(ids, str | int) else ids)]
-        self._succeed(editing.without_passages(require_index(self), listed))
+        self._edit(editing.without_passages(require_index(self), listed))
+
+    def sync_passages(
+        self,
+        source: Source,
+        *,
+        split: str | bool | None = None,
+        columns: Mapping[str, str] | None = None,
+        strict: bool = False,
+    ) -> Changes:
+        """Make the index what `index_passages` would build now, embedding only what is new or changed.
+
+        Args:
+            source: the folder that was indexed, or anything else that `load_passages` takes. With a folder, passages
+                that came from no file stay, and so do those of a file that cannot be read now.
+            split: as in `index_passages`; by default, as the index was split.
+            columns: as in `load_passages`.
+            strict: change nothing if a file cannot be read.
+
+        Returns:
+            The ids of the documents that were `added`, `changed` and `removed`, and the files that were `unreadable`.
+
+        Raises:
+            InputError: the source is missing or has no passages. The index stays as it was.
+
+        Example:
+            >>> print(model.sync_passages("handbook/"))
+        """
+        old, unreadable = self._index.store if self._index else None, Unreadable(strict)
+        if split is None:
+            split = ((old and old.corpus.splitting) or {}).get("split", "auto")
+        corpus = self._corpus(read_passages(source, 0, columns, unreadable), split)
+        if old is None:
+            self._build(corpus, None, {})
+            return syncing.changes(corpus.table[:0], corpus.table, unreadable, len(corpus))
+        corpus = editing.with_kept_passages(old.corpus, corpus, unreadable) if is_folder(source) else corpus
+        if Fingerprint(self.retriever).differences(old.manifest.encoder):  # no old vector fits
+            self._build(corpus, None, old.manifest.kind)
+            return syncing.changes(old.corpus.table, corpus.table, unreadable, len(corpus))
+        sources = syncing.same_passages(old.corpus.table, corpus.table)
+        self._edit((corpus, sources), passage_encoder(self.retriever))
+        return syncing.changes(old.corpus.table, corpus.table, unreadable, int((sources < 0).sum()))
 
     def attach_index(self, index: Any, *, passages: Source | None = None, accept_mismatch: bool = False) -> None:
         """Use an index that exists already.
@@ -156,7 +202,7 @@ class IndexedModel(EMDR2PreTrainedModel):
                     f"The index was made by another passage encoder (it differs in {', '.join(changed)}). "
                     f"{rebuild}, {accept}"
                 )
-            if passages is not None and not self._holds(built.corpus, load_passages(passages)):
+            if passages is not None and not self._holds(index.store.corpus, load_passages(passages)):
                 raise IndexMismatchError(f"The index holds other passages, or another order. {rebuild}, {accept}")
         self._index = index
 
@@ -230,15 +276,21 @@ class IndexedModel(EMDR2PreTrainedModel):
         return push_model(self, repo_id, kwargs, with_index)
 
     def _corpus(self, passages: Dataset, splitting: str | bool) -> Corpus:
-        return Corpus(split_to_fit(passages.data.table, [part.processor for part in parts_of(self)], splitting))
+        return split_to_fit(passages.data.table, [part.processor for part in parts_of(self)], splitting)
 
-    def _holds(self, digest: str, passages: Dataset) -> bool:
-        """Whether the digest is that of these passages, split or not."""
-        return corpus_digest(passages.data.table) == digest or self._corpus(passages, "auto").digest == digest
+    def _holds(self, corpus: Corpus, passages: Dataset) -> bool:
+        """Whether it is made of these passages, split or not."""
+        if corpus_digest(table := passages.data.table) == corpus.digest or corpus.was_read_otherwise(table):
+            return True
+        return self._corpus(passages, "auto").digest == corpus.digest
+
+    def _edit(self, edit: editing.Edit, encoder: PassageEncoder | None = None) -> None:
+        self._succeed(editing.edited(require_index(self), edit, keywords_in_use(self.retriever.config), encoder))
 
     def _build(self, corpus: Corpus, path: StrPath | None, kind: dict[str, Any]) -> PassageIndex:
         if folder := None if path is None else Path(path).resolve():
             before_building_in(self, folder)
+        corpus.with_keywords(keywords_in_use(self.retriever.config))
         index = self._succeed(build_index(corpus, passage_encoder(self.retriever), path=folder, **kind))
         index.store.written |= {folder: index.store.manifest} if folder else {}
         return index

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from emdr2_hf._files import PENDING, finish_pending
+from emdr2_hf.configuration import keywords_in_use
 from emdr2_hf.errors import InputError, warn
 from emdr2_hf.hub.layout import INDEX_FOLDER, MODEL_INDEX_FILES, MODEL_MANIFEST
 from emdr2_hf.hub.vetting import require_self_contained
@@ -45,6 +46,7 @@ def save_index(model: Indexed, fingerprint: Fingerprint, folder: Path, staging: 
         if (folder / MODEL_MANIFEST).exists():
             warn(f"This model is saved without an index, so the one in {folder} goes.")
         return
+    store.corpus.with_keywords(keywords_in_use(model.retriever.config))
     stale = fingerprint.differences(store.manifest.encoder)
     changes = {"stale_for": fingerprint.values} if stale else {"encoder": fingerprint.values, "stale_for": None}
     store.save(staging / INDEX_FOLDER, store.files_in(folder), **changes)

@@ -9,8 +9,9 @@ from datasets import Dataset
 from emdr2_hf._words import counted
 from emdr2_hf.configuration import reranks
 from emdr2_hf.data.limits import QUESTION_CHARACTERS
-from emdr2_hf.data.splitting import split_documents
+from emdr2_hf.data.splitting import VERSION, split_documents, without_outlines
 from emdr2_hf.errors import InputError, require_known, warn
+from emdr2_hf.index.corpus import Corpus
 from emdr2_hf.outputs import Passage
 from emdr2_hf.processing.reader_inputs import ReaderProcessor
 from emdr2_hf.processing.retriever_inputs import RetrieverProcessor
@@ -21,7 +22,7 @@ _SAMPLE = 50_000
 _FAULTS_SHOWN = 20
 
 
-def split_to_fit(passages: pa.Table, parts: Sequence[Processor], splitting: str | bool | None) -> pa.Table:
+def split_to_fit(passages: pa.Table, parts: Sequence[Processor], splitting: str | bool | None) -> Corpus:
     """The passages, split where they are too long unless `splitting` is "never". What will be cut off is reported."""
     splitting = "never" if not splitting else "auto" if splitting is True else splitting
     require_known("split", splitting, SPLITTING)
@@ -39,7 +40,8 @@ def split_to_fit(passages: pa.Table, parts: Sequence[Processor], splitting: str 
             about = "" if len(lengths) == len(checked) else "About "
             share = counted(cut * len(checked) // len(lengths), "passage exceeds", "passages exceed")
             warn(f"{about}{share} the {part.name}'s {part.passage_limit} tokens, so text is lost. {remedy}")
-    return passages
+    limits = [part.passage_limit for part in parts] if splitting == "auto" else None
+    return Corpus(without_outlines(passages), {"version": VERSION, "split": splitting, "tokens": limits})
 
 
 def _fullness(part: Processor, titles: list[str], texts: list[str]) -> list[float]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from emdr2_hf.components.scorers import ScorerInput, scorers
+from emdr2_hf.configuration import keywords
 from emdr2_hf.errors import InputError
 from emdr2_hf.index.store import IndexStore
 from emdr2_hf.interfaces import Retriever
@@ -47,7 +48,7 @@ def dense(request: Request) -> Iterator[Candidates]:
 
 def bm25(request: Request) -> Iterator[Candidates]:
     """Keywords. A passage that has none of the question's is no candidate."""
-    search, allowed = request.index.corpus.bm25(request.retriever.config.lexical_language), request.allowed
+    search, allowed = request.index.corpus.bm25(keywords(request.retriever.config)), request.allowed
     for scores, count in zip(map(search.scores, request.questions), request.counts, strict=True):
         rows = np.flatnonzero(scores) if allowed is None else allowed[scores[allowed] > 0]
         if len(rows) > count:
@@ -57,13 +58,13 @@ def bm25(request: Request) -> Iterator[Candidates]:
 
 def plug_in(name: str, request: Request) -> Iterator[Candidates]:
     """A registered scorer, which proposes no candidates of its own."""
-    corpus, language = request.index.corpus, request.retriever.config.lexical_language
+    corpus, sentences = request.index.corpus, keywords(request.retriever.config, by_sentence=True)
 
     def score(question: str, rows: np.ndarray) -> np.ndarray:
         batch = ScorerInput(
             question=question,
             _passages=lambda: corpus.fetch(rows.tolist(), [None] * len(rows)),
-            _sentence_scores=lambda: corpus.sentence_bm25(language).scores(question)[rows],
+            _sentence_scores=lambda: corpus.bm25(sentences).scores(question)[rows],
         )
         given = scorers.get(name).function(batch) if len(rows) else []
         with suppress(TypeError, ValueError):

@@ -1,6 +1,6 @@
 """Ranking: a first stage over the candidates of all the scorers, and then the re-ranker over its best."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from emdr2_hf.retrieval.weights import first_stage, total_score
 
 _CANDIDATES = 100  # from each of several scorers; the same for any smaller K, so that rankings agree
 _RERANKED_AT_ONCE = 16  # questions
+_Proposed = dict[str, Candidates]
 
 
 @dataclass(frozen=True)
@@ -60,11 +61,30 @@ class Retrieval:
         # A row more than is needed stands in for the excluded one.
         counts = [max(depth + (excluded is not None), _CANDIDATES * (len(weights) > 1)) for depth in depths]
         request = Request(self.retriever, self.index, questions, counts, allowed)
-        proposals = zip(*(propose(name, request) for name in weights), strict=True)
+        asked = zip(questions, counts, _proposals(weights, request), strict=True)
         return [
-            _best(dict(zip(weights, proposed, strict=True)), weights, depth, banned)
-            for proposed, depth, banned in zip(proposals, depths, excluded or [None] * len(depths), strict=True)
+            self._best(replace(request, questions=[question], counts=[count]), proposed, weights, depth, banned)
+            for (question, count, proposed), depth, banned in zip(
+                asked, depths, excluded or [None] * len(depths), strict=True
+            )
         ]
+
+    def _best(
+        self, request: Request, proposed: _Proposed, weights: dict[str, float], depth: int, excluded: int | None
+    ) -> Hits:
+        """One question's hits. Where copies of a text leave too few, the search is repeated deeper."""
+        rows, scores, terms = _summed(proposed, weights)
+        order = np.argsort(-scores, kind="stable")
+        order = order[rows[order] != excluded]
+        if depth and self.retriever.config.distinct_passages:
+            order = order[self.index.corpus.first_of_each_text(rows[order], depth)]
+            if len(order) < depth and len(proposed["dense"].rows) == request.counts[0]:
+                deeper = replace(request, index=self.index.unsharded or self.index, counts=[4 * request.counts[0]])
+                return self._best(deeper, next(_proposals(weights, deeper)), weights, depth, excluded)
+        kept = order[:depth]
+        return Hits(
+            rows[kept].tolist(), scores[kept].tolist(), {k: v[kept].tolist() for k, v in terms.items()}, excluded
+        )
 
     def rerank(self, questions: list[str], found: list[Hits], depths: Sequence[int]) -> list[Hits]:
         """Add the re-ranker's term to the first stage's best. The rest get the lowest such term, and stay behind."""
@@ -95,14 +115,18 @@ def _with_reranker(hits: Hits, logits: list[float], weights: dict[str, float]) -
     return Hits(hits.rows, scores.tolist(), terms, hits.excluded, len(logits)).take(order)
 
 
-def _best(proposed: dict[str, Candidates], weights: dict[str, float], depth: int, excluded: int | None) -> Hits:
+def _proposals(names: Collection[str], request: Request) -> Iterator[_Proposed]:
+    """For each question, every scorer's candidates."""
+    for proposed in zip(*(propose(name, request) for name in names), strict=True):
+        yield dict(zip(names, proposed, strict=True))
+
+
+def _summed(proposed: _Proposed, weights: dict[str, float]) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
+    """All the candidates' rows, their total scores, and their terms."""
     if len(proposed) == 1:  # its own scores serve, and some indexes could give no others
         ((name, only),) = proposed.items()
         rows, terms = only.rows, {name: only.scores}
     else:
         rows = np.unique(np.concatenate([candidates.rows for candidates in proposed.values()]))
         terms = {name: candidates.score(rows) for name, candidates in proposed.items()}
-    scores = total_score(terms, weights).astype(np.float32)
-    order = np.argsort(-scores, kind="stable")
-    kept = order[rows[order] != excluded][:depth]
-    return Hits(rows[kept].tolist(), scores[kept].tolist(), {k: v[kept].tolist() for k, v in terms.items()}, excluded)
+    return rows, total_score(terms, weights).astype(np.float32), terms

@@ -82,7 +82,8 @@ def _source(passage: Passage, score_share: float) -> str:
     if len(passage.scores) > 1:
         bars += f'<span class="note">{escape(terms_text(passage))}</span>'
     return (
-        f'<div class="source"><b>{escape(passage.title)}</b> <span class="note">{escape(passage.id)}</span>'
+        f'<div class="source"><b>{escape(passage.title)}</b> '
+        f'<span class="note">{escape(passage.location or passage.id)}</span>'
         f"<div>{bars}</div><p>{text}{escape(passage.text[position:])}</p></div>"
     )
 

@@ -107,7 +107,9 @@ def saved_model(model: Trainable, folder: Path) -> Trainable:
 
 
 def load_weights(model: Trainable, folder: Path) -> None:
-    model.load_state_dict(saved_model(model, folder).state_dict())
+    saved = saved_model(model, folder)
+    model.load_state_dict(saved.state_dict())
+    model.config.lexical_tokens = saved.config.lexical_tokens  # a run of an earlier release goes on with its own
 
 
 def _order(path: Path) -> tuple[int, int]:

@@ -62,7 +62,7 @@ class Inputs:
             return self.index.corpus
         assert self.passages is not None
         parts = [part.processor for part in parts_of(self.model)]
-        return Corpus(split_to_fit(self.passages().data.table, parts, self.args.split))
+        return split_to_fit(self.passages().data.table, parts, self.args.split)
 
 
 def load_inputs(

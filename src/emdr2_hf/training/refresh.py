@@ -145,6 +145,7 @@ class Refresher:
         hand_over(self._model, index)
         if self._ranks.count > 1 and index.vectors and not index.manifest.backend:
             self.index = copy.copy(index)  # the model's own must work when one process searches alone
+            self.index.unsharded = index
             self.index.search = ShardedSearch(index.vectors.array, self._ranks)
 
 

@@ -10,7 +10,7 @@ import xxhash
 from datasets import Dataset
 
 from emdr2_hf._files import current
-from emdr2_hf.configuration import settings_of
+from emdr2_hf.configuration import keywords_in_use, settings_of
 from emdr2_hf.data.tables import as_dataset
 from emdr2_hf.errors import InputError
 from emdr2_hf.hub.layout import INDEX_FOLDER, MODEL_MANIFEST
@@ -51,7 +51,8 @@ class Run:
     def __init__(self, inputs: Inputs, workspace: Workspace, ranks: Ranks, callbacks: Callbacks) -> None:
         self._inputs, self._args, self._model = inputs, inputs.args, inputs.model
         self._workspace, self._ranks, self._callbacks = workspace, ranks, callbacks
-        self._corpus = workspace.share_corpus(ranks, inputs.corpus) if inputs.has_corpus else None
+        kinds = keywords_in_use(retriever_in(inputs.model).config)
+        self._corpus = workspace.share_corpus(ranks, inputs.corpus, kinds) if inputs.has_corpus else None
         self._task = _task(inputs, self._corpus, ranks)
 
     def complete(self) -> TrainingResults:

@@ -7,10 +7,14 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+
 from emdr2_hf._files import current, locked, make_folder, read_json, write_json
 from emdr2_hf.data.tables import read_table, write_tables
 from emdr2_hf.errors import InputError
+from emdr2_hf.hub.layout import KEYWORDS_FILE
 from emdr2_hf.index.corpus import Corpus
+from emdr2_hf.index.lexical import Keywords, read_postings, write_postings
 from emdr2_hf.training.ranks import Ranks
 
 RESULTS_FILE = "results.json"
@@ -22,6 +26,7 @@ class Workspace:
         self.checkpoints, self.log = folder / "checkpoints", folder / "log.jsonl"
         self.work = folder / ".work"
         self.index, self.passages = self.work / "index", self.work / "passages.arrow"
+        self._keywords = self.work / KEYWORDS_FILE
         self._identity, self._lock = folder / "run.json", folder / ".training"
 
     @contextmanager
@@ -33,17 +38,26 @@ class Workspace:
                 raise InputError(f"{self.folder} must be on a file system that all the machines share.")
             yield
 
-    def share_corpus(self, ranks: Ranks, make: Callable[[], Corpus]) -> Corpus:
-        """The first process's corpus, memory-mapped by all."""
+    def share_corpus(self, ranks: Ranks, make: Callable[[], Corpus], kinds: list[Keywords]) -> Corpus:
+        """The first process's corpus and its keywords, memory-mapped by all."""
 
         def write() -> None:
-            table = make().table
+            corpus = make()
+            if self._identity.exists() and self.passages.exists():
+                with suppress(OSError, pa.ArrowException):  # a kill may have cut it short
+                    held = Corpus(read_table(self.passages))
+                    corpus = held if held.was_read_otherwise(corpus.table) else corpus
             self.work.mkdir(exist_ok=True)
             self.passages.unlink(missing_ok=True)  # checkpoints may hold links to it
-            write_tables(self.passages, [table], table.schema)
+            write_tables(self.passages, [corpus.table], corpus.table.schema)
+            self._keywords.unlink(missing_ok=True)
+            if kinds:
+                write_postings(self._keywords, corpus.digest, corpus.with_keywords(kinds).postings)
 
         ranks.on_main(write)
-        return Corpus(read_table(self.passages))
+        shared = Corpus(read_table(self.passages))
+        shared.postings = read_postings(self._keywords, shared.digest)
+        return shared
 
     def continues(self, identity: dict[str, Any]) -> bool:
         """Whether the folder holds that very run. Another one is refused, unless it has no step to lose."""

@@ -1,22 +1,25 @@
 """What a reader wrote, as answers that can be checked against their sources."""
 
+import unicodedata
 from dataclasses import replace
 from typing import Any
 
 import regex
 
+from emdr2_hf._words import UNSPACED
 from emdr2_hf.modeling.readers.base import Reading
 from emdr2_hf.outputs import NO_PASSAGE, Answer, Passage
 
 # A word of a script that has spaces between words, or any other character.
-_UNIT = regex.compile(r"(?V1)[\w--[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]]+|\S")
+_UNIT = regex.compile(rf"(?V1)[\w--[{UNSPACED}]]+|\S")
+_WORD = regex.compile(r"[^\s\p{P}]+")
 
 
 def make_answers(reading: Reading, groups: list[list[Passage]], floor: float | None) -> list[Answer]:
     shares: Any = reading.reliance or [[None] * len(group) for group in groups]
     answers = []
     for text, score, group, row in zip(reading.texts, reading.scores, groups, shares, strict=True):
-        shown = None if floor is not None and score < floor else text
+        shown = None if floor is not None and score < floor else as_spelled(text, [passage.text for passage in group])
         sources = [
             replace(passage, reliance=share, answer_offsets=find_offsets(shown or "", passage.text))
             for passage, share in zip(group, row, strict=False)
@@ -24,6 +27,17 @@ def make_answers(reading: Reading, groups: list[list[Passage]], floor: float | N
         ]
         answers.append(Answer(text=shown, score=score, passages=sources))
     return answers
+
+
+def as_spelled(answer: str, texts: list[str]) -> str:
+    """With the sources' own spelling of the words that a tokenizer normalises, as T5's makes "m2" of "m²"."""
+    if all(unicodedata.is_normalized("NFKC", text) for text in texts) or any(answer in text for text in texts):
+        return answer
+    spellings: dict[str, str] = {}
+    for text in sorted(texts, key=lambda text: answer not in unicodedata.normalize("NFKC", text)):
+        for word in _WORD.findall(text):
+            spellings.setdefault(unicodedata.normalize("NFKC", word), word)
+    return _WORD.sub(lambda word: spellings.get(word[0], word[0]), answer)
 
 
 def find_offsets(answer: str, text: str) -> tuple[tuple[int, int], ...]:

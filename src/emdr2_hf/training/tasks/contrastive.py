@@ -19,7 +19,7 @@ from emdr2_hf.data.cells import required_text
 from emdr2_hf.data.limits import QUESTION_CHARACTERS, require_question_length
 from emdr2_hf.data.questions import clean_contexts
 from emdr2_hf.data.records import Source, describe, read_records
-from emdr2_hf.data.splitting import sentence_spans
+from emdr2_hf.data.sentences import sentence_spans
 from emdr2_hf.data.tables import build_dataset
 from emdr2_hf.devices import on_device
 from emdr2_hf.errors import InputError

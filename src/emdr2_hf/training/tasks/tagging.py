@@ -19,7 +19,7 @@ from emdr2_hf._files import make_folder, reading
 from emdr2_hf.components.taggers import span_taggers
 from emdr2_hf.data.cells import required_text
 from emdr2_hf.data.records import read_records
-from emdr2_hf.data.splitting import sentence_spans
+from emdr2_hf.data.sentences import sentence_spans
 from emdr2_hf.data.tables import as_dataset, build_dataset, read_table, write_tables
 from emdr2_hf.errors import InputError
 from emdr2_hf.index.corpus import Corpus

@@ -1,0 +1,1 @@
+"""Documents: each format becomes Markdown, and Markdown becomes plain text with an outline."""

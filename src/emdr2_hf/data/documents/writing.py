@@ -1,0 +1,39 @@
+"""The pieces of Markdown that readers write. What goes in comes out of the parser as the same text."""
+
+import re
+
+import yaml
+
+VERBATIM = "paragraph"  # the language of a fenced block that holds prose
+
+
+def titled(title: str, markdown: str) -> str:
+    return f"---\n{yaml.safe_dump({'title': title})}---\n\n{markdown}"
+
+
+def escaped(text: str) -> str:
+    """As one line of inline Markdown."""
+    return re.sub(r"[\\`*_\[\]<>&#|!~]", r"\\\g<0>", " ".join(text.split()))
+
+
+def heading(level: int, text: str) -> str:
+    return f"{'#' * min(level, 6)} {escaped(text)}\n\n"
+
+
+def fenced(text: str, language: str = VERBATIM) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text}\n{fence}\n\n"
+
+
+def table(rows: list[list[str]]) -> str:
+    """The cells are inline Markdown. The first row is the header, and is as wide as the widest."""
+    if not (width := max(map(len, rows), default=0)):
+        return ""
+    lines = [rows[0] + [""] * (width - len(rows[0])), ["-"] * width, *rows[1:]]
+    cells = ([re.sub(r"(?<!\\)\|", r"\|", " ".join(cell.split())) for cell in line] for line in lines)
+    return "".join(f"| {' | '.join(line)} |\n" for line in cells) + "\n"
+
+
+def mark(unit: str, number: int) -> str:
+    """What follows is on this page or slide."""
+    return f"<!-- {unit} {number} -->\n\n"

@@ -1,0 +1,69 @@
+"""The rows of one file. A table is judged by its content, and a document by its suffix."""
+
+import tempfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from emdr2_hf.data.binary_files import read_parquet, read_workbook
+from emdr2_hf.data.columns import Columns
+from emdr2_hf.data.delimited import read_delimited
+from emdr2_hf.data.documents.readers import read_document, suffix
+from emdr2_hf.data.grids import NoHeaderError
+from emdr2_hf.data.json_files import is_json, read_json_rows
+from emdr2_hf.data.text_files import TextFile, blocks, open_bytes
+from emdr2_hf.errors import InputError
+
+Rows = Iterator[tuple[str, Any]]
+_BINARY_READERS = {b"PAR1": read_parquet, b"PK\x03\x04": read_workbook}
+
+
+class Document(dict[str, Any]):
+    """A row whose columns have our names already."""
+
+
+@contextmanager
+def readable(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeDecodeError as error:
+        near = error.object[max(0, error.start - 30) : error.end + 10]
+        raise InputError(
+            f"{path}: not valid {error.encoding} text at {near!r}. It is cut off, or mixes encodings."
+        ) from None
+    except (EOFError, OSError, zlib.error) as error:
+        raise InputError(f"{path} cannot be read: {error}") from None
+
+
+def document_row(path: Path, name: str, reader: str) -> Document:
+    with readable(path):
+        return Document(read_document(path, name, reader))
+
+
+def file_rows(path: Path, columns: Columns, reader: str | None = None) -> Rows:
+    """With the name of a `reader` it is one document, unless it is a .txt file that holds a table."""
+    if reader is None or suffix(path) == ".txt":
+        try:
+            with readable(path):
+                yield from _table_rows(path, columns, may_be_prose=reader is not None)
+            return
+        except NoHeaderError:
+            if reader is None:
+                raise
+    yield str(path), document_row(path, path.name, str(reader))
+
+
+def _table_rows(path: Path, columns: Columns, may_be_prose: bool) -> Rows:
+    with open_bytes(path) as file:
+        reader = _BINARY_READERS.get(file.read(4))
+    if reader:
+        with tempfile.TemporaryFile() if hasattr(file, "fileobj") else path.open("rb") as unpacked:
+            if unpacked.writable():
+                unpacked.writelines(blocks(path))
+            yield from reader(path, unpacked, columns)
+    elif is_json(text := TextFile(path), may_be_prose):
+        yield from read_json_rows(text, columns)
+    else:
+        yield from read_delimited(text, columns, may_be_prose)
