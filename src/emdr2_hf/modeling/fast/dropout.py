@@ -4,6 +4,7 @@ A mask is drawn 16 bits per element from a fast generator that torch's own gener
 and activation recomputation work as usual. The rate is rounded to a multiple of 1/65,536.
 
 Attention with dropout is written out on Apple's GPUs too, where torch's fused form raises unless it records gradients.
+So is any attention that learns in bf16 on a CPU, where the fused form's backward pass is the slower.
 """
 
 from collections.abc import Callable
@@ -83,7 +84,8 @@ def attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """A replacement for `torch.nn.functional.scaled_dot_product_attention`."""
-    if not dropout_p or query.device.type not in _DEVICES:
+    slow_backward = query.is_cpu and query.dtype == torch.bfloat16 and query.requires_grad
+    if not (dropout_p or slow_backward) or query.device.type not in _DEVICES:
         return functional.scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
@@ -117,5 +119,6 @@ class _CheapDropout(TorchFunctionMode):
 
 
 def cheap_dropout(module: nn.Module, device: torch.device) -> AbstractContextManager[Any]:
-    """A context in which a stock module uses this dropout. It affects the calling thread alone."""
-    return _CheapDropout() if module.training and device.type in _DEVICES else nullcontext()
+    """A context in which a stock module uses this dropout and attention. It affects the calling thread alone."""
+    learns = module.training or (torch.is_grad_enabled() and torch.is_autocast_enabled("cpu"))
+    return _CheapDropout() if learns and device.type in _DEVICES else nullcontext()
