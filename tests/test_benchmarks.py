@@ -1,11 +1,15 @@
 """The benchmarks compare like with like, and run. Their figures are not tested."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import approximate
+import document_quality
+import document_scale
+import first_question
 import operators
 import ranking
 import speed
@@ -70,3 +74,19 @@ def test_ranking_gives_the_models_recall_and_resumes(make_model, files, capsys, 
     assert capsys.readouterr().out.count(f"the preset | {expected:.1f} |") == 2
     lines = (tmp_path / "logits.jsonl").read_text().splitlines()
     assert len(lines) == len(set(lines))
+
+
+@linux
+def test_the_benchmarks_of_documents(make_model, files, capsys, tmp_path, monkeypatch):
+    make_model(lexical="bm25", scorers=["sentence_bm25"]).save_pretrained(tmp_path / "qa")
+    model = f"--model={tmp_path}/qa"
+    (tmp_path / "pages").mkdir()
+    (tmp_path / "pages/fox.md").write_text("# Fox\nThe fox eats mice.")
+    (tmp_path / "asked.csv").write_text("question,answer,document\nWhat?,eats mice,fox.md\nWho?,the owl,owl.md\n")
+    for module in (document_scale, first_question):  # a new process would import everything again
+        monkeypatch.setattr(module, "ProcessPoolExecutor", lambda *_, **__: ThreadPoolExecutor(1))
+    document_quality.main([f"{tmp_path}/pages", f"{tmp_path}/asked.csv", model])
+    document_scale.main(["--sections=1", model])
+    first_question.main([files["passages"], "--counts=30", model])
+    printed = capsys.readouterr().out
+    assert all(row in printed for row in ("| the preset | 1 | 1 |", "| One document |", "| Next question |"))

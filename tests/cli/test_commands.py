@@ -86,10 +86,10 @@ def test_small_estimates_get_small_units():
 
 
 def test_a_missing_extra_names_the_file_that_needs_it(emdr2, tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "pypdf", None)
+    monkeypatch.setitem(sys.modules, "pypdfium2", None)
     (tmp_path / "travel.pdf").write_bytes(b"%PDF-1.4")
     printed = emdr2("check", "--passages", tmp_path, status=2)
-    assert "travel.pdf needs pypdf: install emdr2_hf with its 'pdf' extra" in printed.out + printed.err
+    assert "travel.pdf needs pypdfium2: install emdr2_hf with its 'pdf' extra" in printed.out + printed.err
 
 
 @pytest.mark.parametrize("kind", ["passages", "questions"])
