@@ -62,7 +62,7 @@ def main(argv: list[str] | None = None) -> None:
             with tempfile.TemporaryDirectory() as folder:
                 columns.append([pool.submit(build, flags, count, folder).result(), *pool.submit(ask, folder).result()])
     names = [
-        "Index the keywords, and save",
+        "Index keywords, save",
         "Load",
         "First question",
         "Second question",
