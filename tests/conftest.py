@@ -1,6 +1,7 @@
 import functools
 import gc
 import os
+import uuid
 from pathlib import Path
 
 # Commands choose bf16 on a CPU that has it, and most tests compare in fp32. torch reads this once, so it comes first.
@@ -33,6 +34,13 @@ def pytest_configure(config):
 
 def pytest_collection_finish():
     gc.freeze()  # or each collection of garbage would walk through all of torch and transformers
+
+
+@pytest.fixture(autouse=True)
+def own_cache(monkeypatch, tmp_path_factory):
+    """Teachers' scores and generated questions stay out of the user's cache, and out of other tests."""
+    folder = tmp_path_factory.getbasetemp() / "assets" / uuid.uuid4().hex
+    monkeypatch.setattr("emdr2_hf._journal.cached_assets_path", lambda *names: folder.joinpath(*names))
 
 
 @pytest.fixture(scope="session")

@@ -56,7 +56,9 @@ def run_pages(backbone, tmp_path_factory):
         "distilbert/distilbert-base-uncased": backbone("distilbert"),
         "dslim/bert-base-NER": tiny.token_classifier(tmp_path / "ner"),
     }
-    for name, folder in folders.items():
+    terse = shutil.copytree(backbone("chat"), tmp_path / "terse")
+    GenerationConfig(eos_token_id=list(range(258))).save_pretrained(terse)
+    for name, folder in (folders | {"HuggingFaceTB/SmolLM2-135M-Instruct": terse}).items():
         hub.commit(name, {str(p.relative_to(folder)): p.read_bytes() for p in Path(folder).rglob("*") if p.is_file()})
     (start / "handbook").mkdir(parents=True)
     for row in tiny.PASSAGES[:4]:

@@ -78,6 +78,22 @@ def _bart(model_class=transformers.BartForConditionalGeneration):
     return model_class(config), tokenizer
 
 
+def _causal(chat):
+    """A Llama with a chat template, or a GPT-2, which has neither that nor a padding token."""
+    vocab = {piece: n for n, piece in enumerate(["<|end|>", "<|turn|>", *sorted(ByteLevel.alphabet())])}
+    special = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|end|>")
+    tokenizer = transformers.GPT2Tokenizer(vocab=vocab, merges=[], extra_special_tokens=["<|turn|>"], **special)
+    shared = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 0, "initializer_range": 0.3}
+    if not chat:
+        config = transformers.GPT2Config(n_embd=16, n_layer=2, n_head=2, n_positions=512, **shared)
+        return transformers.GPT2LMHeadModel(config), tokenizer
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role }}: {% if m.content is string %}{{ m.content }}{% else %}"
+        "{{ m.content[0].text }}{% endif %}<|turn|>\n{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**_ENCODER, **shared)), tokenizer
+
+
 BUILDERS = {
     "bert": lambda: _encoder(transformers.BertModel, **_ENCODER),
     "minilm": lambda: _encoder(transformers.BertModel, **_ENCODER),
@@ -92,6 +108,8 @@ BUILDERS = {
     "bart": _bart,
     "pegasus": lambda: _bart(transformers.PegasusForConditionalGeneration),
     "cross": lambda: _encoder(transformers.BertForSequenceClassification, num_labels=1, **_ENCODER),
+    "chat": lambda: _causal(chat=True),
+    "gpt2": lambda: _causal(chat=False),
 }
 
 

@@ -85,7 +85,7 @@ class Study:
             dev = load_questions(self.folder / "dev.jsonl")
             retrieval = Retrieval(model.retriever, model.index.store) if top_k else None
             predictions = predict(model if name in RUNS else None, retrieval, dev)
-            scores = per_question(predictions, list(dev["answers"]), RECALL_DEPTHS)
+            scores = per_question(predictions, list(dev), RECALL_DEPTHS)
             write_whole(path, [json.dumps({metric_title(key): values for key, values in scores.items()})])
         return json.loads(path.read_text(encoding="utf-8"))
 

@@ -36,11 +36,13 @@ if TYPE_CHECKING:
     from emdr2_hf.index.search import search_backends as search_backends
     from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA as EMDR2ForOpenQA
     from emdr2_hf.modeling.reader import EMDR2FiDReader as EMDR2FiDReader
+    from emdr2_hf.modeling.readers.endpoint import EndpointReader as EndpointReader
     from emdr2_hf.modeling.retriever import EMDR2Retriever as EMDR2Retriever
     from emdr2_hf.outputs import Answer as Answer
     from emdr2_hf.outputs import Passage as Passage
     from emdr2_hf.serving.export import export_model as export_model
     from emdr2_hf.serving.page import serve_model as serve_model
+    from emdr2_hf.synthesis.questions import generate_questions as generate_questions
     from emdr2_hf.training.arguments import EMDR2TrainingArguments as EMDR2TrainingArguments
     from emdr2_hf.training.callbacks import EarlyStoppingCallback as EarlyStoppingCallback
     from emdr2_hf.training.recipes import parse_training_flags as parse_training_flags
@@ -65,10 +67,12 @@ _NAMES = {
     "index.search": ["search_backends"],
     "modeling.open_qa": ["EMDR2ForOpenQA"],
     "modeling.reader": ["EMDR2FiDReader"],
+    "modeling.readers.endpoint": ["EndpointReader"],
     "modeling.retriever": ["EMDR2Retriever"],
     "outputs": ["Answer", "Passage"],
     "serving.export": ["export_model"],
     "serving.page": ["serve_model"],
+    "synthesis.questions": ["generate_questions"],
     "training.arguments": ["EMDR2TrainingArguments"],
     "training.callbacks": ["EarlyStoppingCallback"],
     "training.recipes": ["parse_training_flags"],

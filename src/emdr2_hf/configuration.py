@@ -111,7 +111,9 @@ class EMDR2FiDReaderConfig(_Config, ReaderSettings):
     _default_backbones: ClassVar[dict[str, str]] = {"seq2seq": "t5"}
     settings = tuple(setting_fields(ReaderSettings))
 
-    seq2seq: Any = None
+    seq2seq: Any = None  # the backbone's, of either kind
+    decoder_only: bool = False
+    base_digest: str | None = None  # of the weights in its repository, if it may be saved by name
     base_models: list[str] | None = None
     base_places: list[dict[str, str]] | None = None
     untied_head: bool = False  # T5's own config always claims a tied head, even for Flan-T5 and mT5
@@ -173,6 +175,12 @@ def require_consistent(config: EMDR2RetrieverConfig | EMDR2FiDReaderConfig) -> N
     if isinstance(config, EMDR2FiDReaderConfig):
         decoders.get(config.decoding)
         _require_length("reader_max_length", config.reader_max_length, config.seq2seq)
+        if config.decoder_only and config.max_answer_length >= position_limit(config.seq2seq):
+            raise InputError(
+                f"max_answer_length leaves no room for a prompt in {position_limit(config.seq2seq)} tokens."
+            )
+        if config.reader_by_name and config.reader_lora_rank:
+            raise InputError("reader_by_name is for a frozen reader, which has no use for reader_lora_rank.")
         return
     if config.shared_towers != (config.passage_encoder is None):
         raise InputError("shared_towers is chosen in from_backbones. Later, call retriever.separate_towers().")

@@ -45,16 +45,19 @@ class Passage:
 class Answer:
     """An answer, its log-probability under the reader, and the passages read, in retrieval order.
 
-    `text` is None if the model declined, because the score is below `min_score`.
+    `text` is None if the model declined, because the score is below `min_score`, or if an endpoint gave no answer.
+    An endpoint's `score` is NaN. `truncated` says that the answer was cut off at the limit on its length.
     """
 
     text: str | None
     score: float
     passages: list[Passage]
+    truncated: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values that `json.dumps` accepts."""
-        return {"answer": self.text, "score": _plain(self.score), "passages": [p.to_dict() for p in self.passages]}
+        passages = [passage.to_dict() for passage in self.passages]
+        return {"answer": self.text, "score": _plain(self.score), "truncated": self.truncated, "passages": passages}
 
 
 NO_PASSAGE = Passage(id="", title="", text="")  # what a closed-book question reads

@@ -16,6 +16,7 @@ BASELINES = ("bm25", "untrained", "stack")
 OWN_TERMS = ("dense", "bm25", "reranker")  # of a passage's score; the others come from plug-ins
 SPLITTING = ("auto", "never")
 VECTOR_DTYPES = ("float32", "float16")
+READER_PROMPT = "{passages}\n\nAnswer from these passages, as briefly as the question allows.\nQuestion: {question}"
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -47,11 +48,13 @@ class RetrieverSettings:
 class ReaderSettings:
     reader_template: str = "question: {question} title: {title} context: {text}"
     closed_book_template: str = "question: {question}"
+    reader_prompt: str = READER_PROMPT
     reader_max_length: int = 512
     max_answer_length: int = 32
     prior_weight: float = 1.0
     decoding: str = "fused"
     reader_lora_rank: int = 0
+    reader_by_name: bool = False
     fast_path: bool = True
     low_memory: bool = False
     precision: str | None = None
@@ -150,6 +153,7 @@ RULES: dict[str, Callable[[str, Any], None]] = {
 } | {
     "passage_format": partial(_require_template, {"text"}),
     "reader_template": partial(_require_template, {"question", "text"}),
+    "reader_prompt": partial(_require_template, {"question", "passages"}),
     "closed_book_template": partial(_require_template, {"question"}),
     "retriever_max_length": partial(require_count, minimum=8),
     "reader_max_length": partial(require_count, minimum=8),

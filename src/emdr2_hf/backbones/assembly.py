@@ -10,7 +10,15 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from emdr2_hf._files import StrPath
-from emdr2_hf.backbones.loading import encoder_class, is_saved_model, load_cross_encoder, load_encoder, load_seq2seq
+from emdr2_hf.backbones.loading import (
+    encoder_class,
+    is_saved_model,
+    load_cross_encoder,
+    load_encoder,
+    load_reader,
+    pinned_revision,
+    rounded_digest,
+)
 from emdr2_hf.backbones.lora import add_lora
 from emdr2_hf.backbones.options import encoder_options, origins, sort_keywords
 from emdr2_hf.backbones.projection import add_projection, load_projection
@@ -82,14 +90,21 @@ def assemble_reader(kind: type[Part], source: StrPath, keywords: dict[str, Any])
     name, (settings, options) = os.fspath(source), sort_keywords(keywords, EMDR2FiDReaderConfig.settings)
     if is_saved_model(name, **options):
         return kind.from_pretrained(source, **({"dtype": "float32"} | options), **settings)
-    seq2seq, tokenizer = load_seq2seq(name, **options)
+    if by_name := settings.get("reader_by_name"):
+        options |= {"revision": pinned_revision(name, options)}
+    backbone, tokenizer = load_reader(name, **options)
+    decoder_only, limit = not backbone.config.is_encoder_decoder, position_limit(backbone.config)
+    lengths = {"reader_max_length": min(2048, limit), "max_answer_length": min(128, limit // 4)}
     config = EMDR2FiDReaderConfig(
-        seq2seq=seq2seq.config,
-        untied_head=seq2seq.get_output_embeddings().weight is not seq2seq.get_input_embeddings().weight,
+        seq2seq=backbone.config,
+        decoder_only=decoder_only,
+        base_digest=rounded_digest(backbone) if by_name else None,
+        untied_head=not decoder_only
+        and backbone.get_output_embeddings().weight is not backbone.get_input_embeddings().weight,
         **origins([(name, options)]),
-        **({"reader_max_length": min(512, position_limit(seq2seq.config))} | settings),
+        **((lengths if decoder_only else {"reader_max_length": min(512, limit)}) | settings),
     )
-    model = kind(config, _seq2seq=seq2seq)
+    model = kind(config, _seq2seq=backbone.requires_grad_(False) if by_name else backbone)
     model.processor.encoders = {"reader_tokenizer": TextEncoder(tokenizer)}
     warn_of_fp16(model.dtype)
     return model.eval()

@@ -1,9 +1,12 @@
-"""Loading encoders and seq2seq models from the Hub or from disk, with the settings that they were trained with."""
+"""Loading encoders and readers from the Hub or from disk, with the settings that they were trained with."""
 
 import inspect
+from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
+import xxhash
 from torch import nn
 from transformers import (
     AutoConfig,
@@ -16,6 +19,7 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
+from transformers.utils import cached_file
 
 from emdr2_hf._words import counted
 from emdr2_hf.errors import InputError
@@ -56,14 +60,20 @@ def load_encoder(name: str, **options: Any) -> Loaded:
     return model, _load_tokenizer(name, options)
 
 
-def load_seq2seq(name: str, **options: Any) -> Loaded:
+def load_reader(name: str, **options: Any) -> Loaded:
     config = _load_config(name, options)
-    if type(config) not in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
-        raise InputError(
-            f"{name} is a {config.model_type} model. The reader must be a seq2seq model, such as T5 or BART."
-        )
+    auto = AutoModelForSeq2SeqLM
+    if type(config) not in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING or not config.is_encoder_decoder:
+        auto = transformers.AutoModelForCausalLM
+        # Encoders such as BERT have a causal form too, which their weights were not trained for.
+        masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+        if masked or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise InputError(
+                f"{name} is a {config.model_type} model. The reader must be a seq2seq model, such as T5 or BART, or a "
+                "decoder-only one."
+            )
     renames = {"key_mapping": _FID_KEYS} if config.model_type == "t5" else {}
-    model = _load_weights(AutoModelForSeq2SeqLM, name, config=config, **renames, **options)
+    model = _load_weights(auto, name, config=config, **renames, **options)
     # Its special tokens alone: the beams and minimum lengths of a summariser do not suit short answers.
     model.generation_config = GenerationConfig(**{key: getattr(model.generation_config, key, None) for key in _TOKENS})
     return model, _load_tokenizer(name, options)
@@ -131,3 +141,17 @@ def _load_weights(auto: Any, name: str, **options: Any) -> PreTrainedModel:
     keep_renamed_weights(model)
     model.config.name_or_path = ""  # it would be saved, and a local path is nobody else's business
     return model
+
+
+def pinned_revision(name: str, options: dict[str, Any]) -> str:
+    """The commit that a repository's branch is at now."""
+    if Path(name).exists():
+        raise InputError(f"reader_by_name needs a repository of the Hub, and {name} is a folder on this machine.")
+    file = Path(cached_file(name, "config.json", **hub_options(options), subfolder=options.get("subfolder", "")))
+    return file.parents[len(Path(options.get("subfolder", "")).parts)].name
+
+
+def rounded_digest(model: nn.Module) -> str:
+    """Of the weights in bf16, so that it holds in either precision."""
+    rounded = (p.detach().to("cpu", torch.bfloat16).reshape(-1).view(torch.uint8).numpy() for p in model.parameters())
+    return xxhash.xxh3_128_hexdigest(b"".join(sorted(xxhash.xxh3_128_digest(array.data) for array in rounded)))

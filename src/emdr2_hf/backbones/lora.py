@@ -3,7 +3,7 @@
 import copy
 
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import Conv1D, PreTrainedModel
 
 from emdr2_hf.errors import import_extra
 from emdr2_hf.internals import mark_initialised
@@ -18,9 +18,13 @@ def add_lora(model: PreTrainedModel, rank: int) -> None:
     targets = [
         name
         for name, module in model.named_modules()
-        if type(module) is nn.Linear and module is not head and not name.endswith(("DecAttention.k", "DecAttention.v"))
+        if type(module) in (nn.Linear, Conv1D)
+        and module is not head
+        and not name.endswith(("DecAttention.k", "DecAttention.v"))
     ]
-    peft.inject_adapter_in_model(peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=targets), model)
+    transposed = any(type(module) is Conv1D for module in model.modules())  # as GPT-2 stores its weights
+    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=targets, fan_in_fan_out=transposed)
+    peft.inject_adapter_in_model(config, model)
     for name, module in model.named_modules():
         if ".lora_" in name:
             mark_initialised(module)  # or a parent's post_init would fill the adapters' zeros with noise

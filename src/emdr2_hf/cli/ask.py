@@ -3,12 +3,13 @@
 import argparse
 import json
 
-from emdr2_hf.cli.loading import add_model_flags, load_model
+from emdr2_hf.cli.loading import add_model_flags, add_reader_flags, load_model, named_reader
 from emdr2_hf.evaluation.display import answer_text
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser)
+    add_reader_flags(parser)
     parser.add_argument("questions", nargs="+", metavar="question", help="in quotation marks")
     parser.add_argument("--num-beams", type=int, help="beam search in place of greedy decoding")
     parser.add_argument("--json", action="store_true", help="print one JSON object per question, with every passage")
@@ -16,6 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> None:
     options = {} if flags.num_beams is None else {"num_beams": flags.num_beams}
-    answers = load_model(flags).answer(flags.questions, **options)
+    reader = named_reader(flags.reader, flags.endpoint)
+    answers = load_model(flags).answer(flags.questions, reader=reader, **options)
     for question, answer in zip(flags.questions, answers, strict=True):
         print(json.dumps(answer.to_dict(), ensure_ascii=False) if flags.json else answer_text(question.strip(), answer))

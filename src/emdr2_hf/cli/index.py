@@ -21,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", help="saved EMDR2 model, in place of --retriever and --reader")
     parser.add_argument("--retriever", nargs="+", help="encoder, or a question and a passage encoder")
     parser.add_argument("--reranker", help="cross-encoder to add to the model")
-    parser.add_argument("--reader", help="seq2seq model")
+    parser.add_argument("--reader", help="seq2seq or decoder-only model")
     parser.add_argument("--passages", required=True, help="file, folder or Hub data set of passages or documents")
     add_columns_flag(parser, "passage")
     parser.add_argument(

@@ -42,3 +42,12 @@ def loading_options(flags: argparse.Namespace) -> dict[str, Any]:
 def load_model(flags: argparse.Namespace) -> "emdr2_hf.EMDR2ForOpenQA":
     model: emdr2_hf.EMDR2ForOpenQA = emdr2_hf.EMDR2ForOpenQA.from_pretrained(flags.model, **loading_options(flags))
     return model.run_on(flags.device, flags.precision)
+
+
+def add_reader_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--reader", help="seq2seq or decoder-only model that answers in place of the model's own")
+    parser.add_argument("--endpoint", metavar="URL", help="OpenAI-compatible server that has the --reader")
+
+
+def named_reader(name: str | None, endpoint: str | None) -> Any:
+    return emdr2_hf.EndpointReader(endpoint, name or "") if endpoint else name

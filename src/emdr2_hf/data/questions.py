@@ -21,7 +21,12 @@ _USUAL = {
     "id": ("_id", "qid", "question_id", "questionid"),
     "target": (),
     "ctxs": (),
+    "passage_id": (),
+    "document": (),
+    "yes_no": (),
+    "generated": (),
 }
+_LONGEST_ID = 500
 
 
 def load_questions(source: Source, *, columns: Mapping[str, str] | None = None, split: str | None = None) -> Dataset:
@@ -33,7 +38,8 @@ def load_questions(source: Source, *, columns: Mapping[str, str] | None = None, 
         split: which part of a Hub data set or of a saved `DatasetDict` to read.
 
     Returns:
-        A `Dataset` with `question` and `answers`, a list of strings; and `id`, `target` and `ctxs` if there are any.
+        A `Dataset` with `question` and `answers`, a list of strings; and `id`, `target`, `ctxs`, `passage_id`,
+        `document`, `yes_no` and `generated` if there are any.
 
     Example:
         >>> questions = load_questions("questions.csv")
@@ -117,8 +123,12 @@ def _question(place: str, row: dict[str, Any]) -> dict[str, Any]:
             value = [value["value"], *(aliases if isinstance(aliases, list) else [aliases])]
         else:
             value = value.get("text", [value])
-    question = {"question": text, "answers": _answers(place, value)}
+    question: dict[str, Any] = {"question": text, "answers": _answers(place, value)}
     question |= {name: found for name, found in (("id", optional_text(place, row, "id")), ("target", target)) if found}
+    # Other layouts have a whole text, or a record, under these names.
+    labels = {name: row[name] for name in ("passage_id", "document", "yes_no") if type(row.get(name)) in (str, int)}
+    question |= {name: text for name, value in labels.items() if 0 < len(text := str(value).strip()) <= _LONGEST_ID}
+    question |= {"generated": True} if str(row.get("generated")).lower() == "true" else {}
     return question | ({"ctxs": clean_contexts(place, row["ctxs"])} if "ctxs" in row else {})
 
 

@@ -19,6 +19,7 @@ Fullness = Callable[[list[str], list[str]], list[float]]
 VERSION = 2  # of the way in which documents are read and cut, which an index records
 _LONGEST_MEASURED = 50_000  # characters
 _MEASURED_AT_ONCE = 512
+_NO_SECTIONS: list[Any] = [None]
 _LONGEST_HEADER = 0.5  # of the room; a table's parts do not repeat a longer one
 
 
@@ -39,7 +40,7 @@ def split_documents(passages: pa.Table, fullness: Fullness) -> pa.Table:
         cutters = [
             (number, _Cutter(row["title"], row["text"], section, fullness))
             for number, row in enumerate(rows, start)
-            for section in unpacked(row["text"], row.get(OUTLINE)) or [None]
+            for section in unpacked(row["text"], row.get(OUTLINE)) or _NO_SECTIONS
         ]
         shares = _shares(fullness, [cutter.title for _, cutter in cutters], [cutter.whole for _, cutter in cutters])
         for (number, cutter), share in zip(cutters, shares, strict=True):

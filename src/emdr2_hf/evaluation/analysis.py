@@ -6,7 +6,8 @@ from typing import Any
 from datasets import Dataset
 
 from emdr2_hf import metrics
-from emdr2_hf.evaluation.scoring import Prediction, answer_texts, first_stages, score
+from emdr2_hf.evaluation.relevance import Row, counts_for_recall, is_relevant, notes, plain_rows
+from emdr2_hf.evaluation.scoring import RIGHT, Prediction, first_stages, marked_rankings, score, scored_answers
 from emdr2_hf.evaluation.uncertainty import interval, paired
 
 _EXAMPLES = 5
@@ -19,7 +20,7 @@ def analyse(
     depths: Sequence[int],
 ) -> dict[str, Any]:
     """The first of `runs` is the one under study, and `sweep` holds its answers at other K. Values are plain JSON."""
-    gold = list(questions["answers"])
+    gold = plain_rows(questions)
 
     def summary(predictions: list[Prediction], depths: Sequence[int]) -> tuple[dict[str, Any], dict[str, list[float]]]:
         values = per_question(predictions, gold, depths)
@@ -40,35 +41,35 @@ def analyse(
     )
     first = first_stages(predictions)
     stages = {"the first stage": summary(first, depths)[0], "all the terms": own} if first else {}
-    parts = {"compared": compared, "errors": errors, "sweep": swept, "stages": stages}
+    parts: dict[str, Any] = {"compared": compared, "errors": errors, "sweep": swept, "stages": stages}
+    parts |= {"notes": notes(questions, predictions[0].ranked is not None)}
     return {"name": name, "questions": len(gold), **own, **parts}
 
 
-def per_question(predictions: list[Prediction], gold: list[list[str]], depths: Sequence[int]) -> dict[str, list[float]]:
-    values = {}
-    if answers := answer_texts(predictions):
+def per_question(predictions: list[Prediction], rows: list[Row], depths: Sequence[int]) -> dict[str, list[float]]:
+    """Recall has no value for a question that is left out of it."""
+    values, (answers, gold) = {}, scored_answers(predictions, rows)
+    if answers:
         values = {f.__name__: list(map(f, answers, gold)) for f in (metrics.exact_match, metrics.f1)}
-    if rankings := [[hit.text for hit in p.ranked] for p in predictions if p.ranked is not None]:
-        values |= {
-            f"recall@{k}": [metrics.recall_at_k(*pair, k) for pair in zip(rankings, gold, strict=True)] for k in depths
-        }
+    if rankings := marked_rankings(predictions, rows, max(depths)):
+        values |= {f"recall@{k}": [float(RIGHT in hits[:k]) for hits in rankings] for k in depths}
     return values
 
 
 def _errors(predictions: list[Prediction], questions: Dataset, right: list[float], f1: list[float]) -> dict[str, Any]:
-    """The answers that are no exact match, by how far a passage that holds a gold answer came."""
+    """The answers that are no exact match, by how far a right passage came."""
     kinds: dict[str, list[dict[str, Any]]] = {"not retrieved": [], "ranked out": [], "retrieved but misread": []}
     for row, prediction, correct, overlap in zip(questions, predictions, right, f1, strict=True):
         if correct or prediction.answer is None:
             continue
         read = prediction.answer.passages
         holding, lower = (
-            [passage for passage in passages if metrics.has_answer(passage.text, row["answers"])]
+            [passage for passage in passages if is_relevant(passage, row)]
             for passages in (read, prediction.ranked or ())
         )
         shown = next(({"id": p.id, "title": p.title, "text": p.text} for p in holding or lower or read), None)
         example = {"question": row["question"], "answers": row["answers"], "prediction": prediction.answer.text}
-        kinds["retrieved but misread" if holding else "ranked out" if lower else "not retrieved"].append(
-            example | {"f1": overlap, "passage": shown}
-        )
+        kind = "retrieved but misread" if holding else "ranked out" if lower else "not retrieved"
+        kind = kind if counts_for_recall(row) else "right passage unknown"
+        kinds.setdefault(kind, []).append(example | {"f1": overlap, "passage": shown})
     return {kind: {"count": len(rows), "examples": rows[:_EXAMPLES]} for kind, rows in kinds.items()}

@@ -1,5 +1,6 @@
 """Scores and answers as tables and as text for a terminal."""
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -61,19 +62,26 @@ def findings_text(findings: dict[str, Any]) -> str:
         for kind, found in findings["errors"].items()
         for example in found["examples"][:_EXAMPLES_SHOWN]
     ]
-    return "\n\n".join(filter(None, [*map(_markdown, findings_tables(findings).values()), "\n".join(examples)]))
+    return "\n\n".join(
+        filter(None, [*map(_markdown, findings_tables(findings).values()), *findings["notes"], "\n".join(examples)])
+    )
 
 
 def answer_text(question: str, answer: Answer) -> str:
     """An answer and its best sources, each with its id and retrieval score."""
     said = "(declined)" if answer.text is None else answer.text
-    lines = [f"Q: {question}", f"A: {said}   (log-probability {answer.score:.2f})"]
+    lines = [f"Q: {question}", f"A: {said}" + f"   ({remarks(answer)})" * bool(remarks(answer))]
     for passage in answer.passages[:_SOURCES_SHOWN]:
         text = " ".join(f"{passage.title}: {passage.text}".removeprefix(": ").split())
         lines.append(f"   [{passage.id}] {passage.score:.2f}  {text if len(text) <= 140 else text[:137] + '...'}")
         lines += [f"       in {passage.location}"] * bool(passage.location)
         lines += [f"       {terms_text(passage)}"] * (len(passage.scores) > 1)
     return "".join(f"{_inert(line)}\n" for line in lines)
+
+
+def remarks(answer: Answer) -> str:
+    score = [] if math.isnan(answer.score) else [f"log-probability {answer.score:.2f}"]
+    return "; ".join([*score, *["cut off at the limit on its length"] * answer.truncated])
 
 
 def terms_text(passage: Passage) -> str:

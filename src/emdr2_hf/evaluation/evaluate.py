@@ -15,11 +15,13 @@ from emdr2_hf.errors import InputError, require_count, require_known
 from emdr2_hf.evaluation import files
 from emdr2_hf.evaluation.analysis import analyse
 from emdr2_hf.evaluation.baselines import bm25_predictions, index_alike, stack_predictions, untrained
+from emdr2_hf.evaluation.relevance import with_judges
 from emdr2_hf.evaluation.report import EvaluationReport
 from emdr2_hf.evaluation.scoring import Prediction, predict, read_ranked
 from emdr2_hf.hub.folders import require_folder_or_repository
 from emdr2_hf.metrics.text import RECALL_DEPTHS
-from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
+from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA, answering_with
+from emdr2_hf.modeling.readers.local import AnyReader
 from emdr2_hf.persistence.indexes import require_index
 from emdr2_hf.presets import CROSS_ENCODER
 from emdr2_hf.processing.lengths import require_readable
@@ -47,6 +49,7 @@ def evaluate_model(
     save_retrieval: StrPath | None = None,
     device: str | None = None,
     precision: str | None = None,
+    reader: AnyReader | None = None,
     **loading: Any,
 ) -> EvaluationReport:
     """Score a model with intervals, and compare it with others on the same questions.
@@ -66,6 +69,7 @@ def evaluate_model(
         save_retrieval: a file for the hits, as DPR's and FiD's JSON.
         device: as in `run_on`. By default, a model that is given stays where it is, and others join it.
         precision: as in `run_on`.
+        reader: one to answer for the model and its baselines in place of their own, as in `answer`.
         **loading: keywords of `from_pretrained`, such as `index` or `top_k`, for a model that is given by name.
 
     Returns:
@@ -76,7 +80,7 @@ def evaluate_model(
         >>> print(report.scores["f1"], report.compared["bm25"]["paired"]["recall@1"]["p"])
     """
     baselines, recall_at, sweep_k = map(_listed, (baselines, recall_at, sweep_k))
-    extras = dataset is not None or baselines or sweep_k or save_predictions or save_retrieval
+    extras = dataset is not None or baselines or sweep_k or save_predictions or save_retrieval or reader
     if (model is not None or extras) if predictions else (model is None or dataset is None):
         raise InputError("Give a model and questions; or predictions, which can only be scored and compared.")
     _check_choices(baselines, recall_at, sweep_k)
@@ -93,15 +97,18 @@ def evaluate_model(
     from_files |= {label: run for label, run in others.items() if isinstance(run, str | os.PathLike) and _is_file(run)}
     runs = {label: files.read_predictions(os.fspath(path), questions, columns) for label, path in from_files.items()}
     sweep: dict[int, list[Prediction]] = {}
+    corpus = None
     if model is not None:
-        opened = study.open(model, **loading)
+        opened = answering_with(study.open(model, **loading), reader)
+        corpus = opened.index.store.corpus if searches and opened.index and opened.config.top_k else None
         if not opened.config.top_k and (save_retrieval or sweep_k):
             raise InputError("With --top-k 0 nothing is retrieved, which --save-retrieval and --sweep-k need.")
         own, rivals = study.with_baselines(opened, baselines, save_predictions, save_retrieval)
         runs, sweep = {name: own} | rivals | runs, study.sweep(opened, own, sweep_k)
     runs |= {label: study.predict(study.open(run)) for label, run in others.items() if label not in runs}
     folder = live.name_or_path if live else name
-    report = EvaluationReport(analyse(runs, sweep, questions, recall_at), Path(folder, "log.jsonl") if folder else None)
+    findings = analyse(runs, sweep, with_judges(questions, corpus), recall_at)
+    report = EvaluationReport(findings, Path(folder, "log.jsonl") if folder else None)
     if save_report:
         report.save(save_report)
     return report
@@ -151,7 +158,7 @@ class _Study:
             files.write_retrieval(Path(hits), self.questions, own, temperature(model.retriever.config))
         indexed = model
         for name, start in starts.items():
-            self._placed(start)
+            self._placed(start).stand_in = model.stand_in
             if name == "stack" or (model.index is not None and self.searches):
                 index_alike(start, indexed)
                 indexed = start  # the next one has the same encoder

@@ -17,6 +17,7 @@ from emdr2_hf.data.questions import question_columns
 from emdr2_hf.data.records import read_records
 from emdr2_hf.errors import InputError, warn
 from emdr2_hf.evaluation.contexts import as_context
+from emdr2_hf.evaluation.relevance import JUDGED_BY
 from emdr2_hf.evaluation.scoring import Prediction
 from emdr2_hf.hub.layout import CARD_FILE, CONFIG_FILE, GENERATION_FILE
 from emdr2_hf.outputs import Answer
@@ -79,7 +80,7 @@ def read_predictions(path: str, questions: Dataset, columns: Mapping[str, str] |
 
 def _rows(questions: Dataset) -> Iterator[dict[str, Any]]:
     return (
-        {name: value for name, value in row.items() if name not in ("ctxs", "place") and value is not None}
+        {name: value for name, value in row.items() if name not in ("ctxs", "place", JUDGED_BY) and value is not None}
         for row in questions
     )
 

@@ -39,6 +39,7 @@ class EvaluationReport:
         errors: by their kind, the `count` of the wrong answers and some `examples`.
         stages: with a re-ranker, the `scores` and `intervals` of "the first stage" and of "all the terms".
         sweep: by K, the `scores` and `intervals` when so many passages are read.
+        notes: sentences on the questions, such as how many were left out of recall.
     """
 
     def __init__(self, findings: dict[str, Any], log: Path | None = None) -> None:
@@ -48,6 +49,7 @@ class EvaluationReport:
         self.compared: dict[str, dict[str, Any]] = findings["compared"]
         self.errors: dict[str, dict[str, Any]] = findings["errors"]
         self.stages: dict[str, dict[str, Any]] = findings["stages"]
+        self.notes: list[str] = findings["notes"]
         self.sweep: dict[int, dict[str, Any]] = {int(k): row for k, row in findings["sweep"].items()}
 
     def __repr__(self) -> str:
@@ -88,6 +90,7 @@ class EvaluationReport:
             f'<h2>{title}</h2><p class="note">{_NOTES[title]}</p>{_table(cells)}{extras.get(title, "")}'
             for title, cells in findings_tables(findings).items()
         )
+        body = "".join(f"<p>{escape(note)}</p>" for note in self.notes) + body
         if not drawing:
             return f'{body}<p class="note">For plots, install emdr2_hf with its "plots" extra.</p>'
         curves = plots.learning_plot(self._log) if self._log and self._log.is_file() else None

@@ -10,6 +10,7 @@ from tqdm.auto import tqdm
 from emdr2_hf import metrics
 from emdr2_hf.configuration import reranks
 from emdr2_hf.evaluation.contexts import context_passages
+from emdr2_hf.evaluation.relevance import Row, as_scored, counts_for_recall, is_relevant, plain_rows
 from emdr2_hf.metrics.text import RECALL_DEPTHS
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
 from emdr2_hf.outputs import NO_PASSAGE, Answer, Passage
@@ -17,6 +18,7 @@ from emdr2_hf.retrieval.search import Hits, Retrieval
 from emdr2_hf.retrieval.weights import temperature
 
 T = TypeVar("T")
+RIGHT = "right"
 Share = Callable[[Callable[[Any], Any], Any], Any]
 _READ_AT_ONCE, _SEARCHED_AT_ONCE = 8, 256  # questions
 
@@ -100,14 +102,30 @@ def answer_texts(predictions: list[Prediction]) -> list[str]:
     return ["\0" if p.answer.text is None else p.answer.text for p in predictions if p.answer]
 
 
+def scored_answers(predictions: list[Prediction], rows: list[Row]) -> tuple[list[str], list[list[str]]]:
+    """The answers and the gold answers, as the metrics get them."""
+    pairs = list(map(as_scored, answer_texts(predictions), rows))
+    return [text for text, _ in pairs], [gold for _, gold in pairs]
+
+
+def marked_rankings(predictions: list[Prediction], rows: list[Row], depth: int) -> list[list[str]]:
+    """For each question that counts for recall, its hits as `RIGHT` or as an empty text."""
+    return [
+        [RIGHT * is_relevant(hit, row) for hit in prediction.ranked[:depth]]
+        for prediction, row in zip(predictions, rows, strict=True)
+        if prediction.ranked is not None and counts_for_recall(row)
+    ]
+
+
 def score(predictions: list[Prediction], questions: Dataset, depths: Sequence[int] = RECALL_DEPTHS) -> dict[str, float]:
-    """Exact match and F1 if there are answers, and recall@k if there is a ranking; from 0 to 1."""
-    gold, scores = list(questions["answers"]), dict[str, float]()
-    if answers := answer_texts(predictions):
+    """Exact match and F1 if there are answers, and recall@k if there is a ranking to judge; from 0 to 1."""
+    rows, scores = plain_rows(questions), dict[str, float]()
+    answers, gold = scored_answers(predictions, rows)
+    if answers:
         scores |= metrics.ExactMatch().compute(predictions=answers, references=gold)
         scores |= metrics.F1().compute(predictions=answers, references=gold)
-    if rankings := [[hit.text for hit in p.ranked[: max(depths)]] for p in predictions if p.ranked is not None]:
-        scores |= metrics.RecallAtK().compute(predictions=rankings, references=gold, k=depths)
+    if rankings := marked_rankings(predictions, rows, max(depths)):
+        scores |= metrics.RecallAtK().compute(predictions=rankings, references=[[RIGHT]] * len(rankings), k=depths)
     return scores
 
 
@@ -121,9 +139,10 @@ def stage_scores(predictions: list[Prediction], questions: Dataset) -> dict[str,
     if not (first := first_stages(predictions)):
         return {}
     scores = {f"first_stage_{name}": value for name, value in score(first, questions).items()}
+    rows = plain_rows(questions)
     read = [
         metrics.f1(text, gold)
-        for text, prediction, gold in zip(answer_texts(predictions), predictions, questions["answers"], strict=False)
-        if prediction.answer and any(metrics.has_answer(passage.text, gold) for passage in prediction.answer.passages)
+        for text, gold, prediction, row in zip(*scored_answers(predictions, rows), predictions, rows, strict=False)
+        if prediction.answer and any(is_relevant(passage, row) for passage in prediction.answer.passages)
     ]
     return scores | ({"f1_when_read": sum(read) / max(1, len(read))} if predictions[0].answer else {})

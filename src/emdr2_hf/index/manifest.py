@@ -1,6 +1,6 @@
 """What an index records about itself, and the fingerprints that tie it to an encoder and a corpus."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +51,7 @@ class Manifest:
         fields = read_json(path)
         with reading(path):
             require_format(str(path), fields.get("format_version"), FORMAT_VERSION)
-            return cls(**fields | {"format_version": FORMAT_VERSION})
+            return replace(cls(**fields), format_version=FORMAT_VERSION)
 
 
 def corpus_digest(passages: pa.Table) -> str:

@@ -1,5 +1,6 @@
 """The retriever and the reader as one model."""
 
+import copy
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import zip_longest
@@ -21,8 +22,8 @@ from emdr2_hf.modeling.indexed import IndexedModel
 from emdr2_hf.modeling.outputs import OpenQAOutput
 from emdr2_hf.modeling.reader import EMDR2FiDReader
 from emdr2_hf.modeling.readers.answers import make_answers
-from emdr2_hf.modeling.readers.base import Reader
-from emdr2_hf.modeling.readers.fusion import FusionInDecoder
+from emdr2_hf.modeling.readers.base import TextReader
+from emdr2_hf.modeling.readers.local import AnyReader, likelihoods, text_reader
 from emdr2_hf.modeling.retriever import EMDR2Retriever
 from emdr2_hf.outputs import NO_PASSAGE, Answer, Passage
 from emdr2_hf.persistence.indexes import require_index
@@ -46,6 +47,7 @@ class EMDR2ForOpenQA(IndexedModel):
 
     config_class = EMDR2Config
     reader: EMDR2FiDReader
+    stand_in: TextReader | None = None  # internal: it answers for a copy that `answering_with` has made
 
     def __init__(self, config: EMDR2Config, *, _parts: tuple[EMDR2Retriever, EMDR2FiDReader] | None = None) -> None:
         super().__init__(config)
@@ -69,7 +71,7 @@ class EMDR2ForOpenQA(IndexedModel):
 
         Args:
             retriever: an encoder, a (question, passage) pair of encoders, or a saved retriever.
-            reader: any seq2seq model, a FiD checkpoint or a saved reader.
+            reader: any seq2seq or decoder-only model, a FiD checkpoint or a saved reader.
             reranker: a cross-encoder, whose logit becomes a further term for the best `rerank_top_k` passages.
             **keywords: settings of the config; an unknown one is an error. transformers' loading options, such as
                 `revision` and `device_map`, apply to every backbone, unless they come as a dict such as
@@ -124,6 +126,9 @@ class EMDR2ForOpenQA(IndexedModel):
         *,
         pool_mask: Tensor | None = None,
         fused_mask: Tensor | None = None,
+        prompt_input_ids: Tensor | None = None,
+        prompt_attention_mask: Tensor | None = None,
+        teacher_log_probs: Tensor | None = None,
         **retriever_inputs: Tensor,
     ) -> OpenQAOutput:
         """Compute the losses for a batch from `prepare`.
@@ -139,6 +144,9 @@ class EMDR2ForOpenQA(IndexedModel):
             num_answer_tokens: of that batch too.
             pool_mask: with `pool_size`, the passages that the retriever scores. The reader's are the first of them.
             fused_mask: with `pool_size`, those of the reader's passages that it reads together.
+            prompt_input_ids: for a decoder-only reader, those passages in one prompt.
+            prompt_attention_mask: its mask.
+            teacher_log_probs: log p(answer | question, passage), [questions, K], in place of the reader's own.
             **retriever_inputs: those of `EMDR2Retriever.forward`, which scores the passages again, with gradients.
 
         Returns:
@@ -156,13 +164,14 @@ class EMDR2ForOpenQA(IndexedModel):
         tokens = answer_mask.sum() if num_answer_tokens is None else num_answer_tokens
         batch = {"input_ids": input_ids, "attention_mask": attention_mask, "labels": labels, "fused": fused_mask}
         batch |= {"single_input_ids": single_input_ids, "single_attention_mask": single_attention_mask}
+        batch |= {"prompt_input_ids": prompt_input_ids, "prompt_attention_mask": prompt_attention_mask}
 
         # p(z | q), from the retriever. With a re-ranker, the first stage's own follows it.
         log_priors = self._retrieval_log_probs(passage_mask, passage_scores, retriever_inputs)
         # p(a | q, all the z) and p(a | q, z) for each, from the reader.
         needs = [need for need in objective.needs if judges or need == "fused_loss"]
         given = {name: tensor for name, tensor in batch.items() if tensor is not None}
-        read = self._reader.likelihoods(given, log_priors[0][:, : read_mask.shape[1]], needs)
+        read = likelihoods(self.reader, given, log_priors[0][:, : read_mask.shape[1]], needs, teacher_log_probs)
         # Equation 6: the reader learns from the first, and the retriever from the second.
         reader_loss = retriever_loss = log_priors[0].new_zeros(())
         if read.together is not None:
@@ -219,6 +228,7 @@ class EMDR2ForOpenQA(IndexedModel):
         passage_mass: float | None = None,
         min_score: float | None = None,
         batch_size: int | None = None,
+        reader: AnyReader | None = None,
         **options: Any,
     ) -> Any:
         """Retrieve passages, and answer from them.
@@ -231,6 +241,7 @@ class EMDR2ForOpenQA(IndexedModel):
             passage_mass: below 1, read only the best passages that hold this share of the retriever's probability.
             min_score: decline, with `text=None`, when the answer's log-probability is lower.
             batch_size: questions read at once.
+            reader: one to answer in place of the model's own, such as an `EndpointReader`.
             **options: `decoding`, and those of transformers' `generate`, such as `num_beams` or `do_sample`.
 
         Returns:
@@ -248,13 +259,14 @@ class EMDR2ForOpenQA(IndexedModel):
         size = max(1, _PASSAGES_AT_ONCE // max(map(len, groups))) if batch_size is None else batch_size
         require_count("batch_size", size)
         answers, cut = [], []
+        answering = self._answering if reader is None else text_reader(reader, self.reader)
         for start in range(0, len(texts), size):
             part = groups[start : start + size]
             log_prior = self._log_prior(given_scores(part), prefix_mask(list(map(len, part))).to(self.reader.device))
-            reading = self._reader.answer(list(map(Example, texts[start : start + size], part)), log_prior, **options)
+            reading = answering.answer(list(map(Example, texts[start : start + size], part)), log_prior, **options)
             answers += make_answers(reading, part, floor)
             cut += reading.cut
-        report_full_passages(self.reader.processor, [] if passages is None else cut)
+        report_full_passages(self.reader.processor, [] if passages is None or reader is not None else cut)
         return answers[0] if isinstance(questions, str) else answers
 
     def prepare(
@@ -334,8 +346,8 @@ class EMDR2ForOpenQA(IndexedModel):
         self.reader.generation_config = value
 
     @property
-    def _reader(self) -> Reader:
-        return FusionInDecoder(self.reader)
+    def _answering(self) -> TextReader:
+        return self.stand_in or text_reader(self.reader, self.reader)
 
     def _retrieval(self) -> Retrieval:
         return Retrieval(self.retriever, require_index(self), self.config.neighbor_padding)
@@ -385,6 +397,15 @@ class EMDR2ForOpenQA(IndexedModel):
         ranked = logits.softmax(0).sort(descending=True, stable=True)
         needed = ranked.indices[ranked.values.cumsum(0) - ranked.values < mass]
         return [passages[row] for row in sorted(needed.tolist())]
+
+
+def answering_with(model: EMDR2ForOpenQA, reader: AnyReader | None) -> EMDR2ForOpenQA:
+    """The model, or a view of it that answers with another reader."""
+    if reader is None:
+        return model
+    view = copy.copy(model)
+    view.stand_in = text_reader(reader, model.reader)
+    return view
 
 
 AutoModel.register(EMDR2Config, EMDR2ForOpenQA, exist_ok=True)

@@ -1,11 +1,18 @@
-"""The Fusion-in-Decoder reader."""
+"""The reader: Fusion-in-Decoder around a seq2seq model, or a decoder-only model with a prompt."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import starmap, zip_longest
 from typing import Any, Self
 
 from torch import Tensor
-from transformers import AutoModel, AutoModelForSeq2SeqLM, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    GenerationConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 
 from emdr2_hf._files import StrPath
 from emdr2_hf.backbones.assembly import assemble_reader
@@ -16,16 +23,27 @@ from emdr2_hf.devices import on_device
 from emdr2_hf.errors import InputError
 from emdr2_hf.modeling.base import EMDR2PreTrainedModel
 from emdr2_hf.modeling.outputs import ReaderOutput
+from emdr2_hf.modeling.readers.base import Reader
+from emdr2_hf.modeling.readers.causal import DecoderOnly
 from emdr2_hf.modeling.readers.evidence import token_log_probs
 from emdr2_hf.modeling.readers.fusion import FusionInDecoder
+from emdr2_hf.persistence.references import Absent
 from emdr2_hf.processing.batches import Example, reader_batch
+from emdr2_hf.processing.chat_inputs import ChatProcessor
 from emdr2_hf.processing.inputs import answer_list, passage_groups, text_list
 from emdr2_hf.processing.reader_inputs import ReaderProcessor
 from emdr2_hf.processing.tokens import IGNORED_LABEL
 
+# By whether the backbone is decoder-only.
+_KINDS: dict[bool, tuple[Any, Any, Callable[[Any], Reader]]] = {
+    False: (AutoModelForSeq2SeqLM, ReaderProcessor, FusionInDecoder),
+    True: (AutoModelForCausalLM, ChatProcessor, DecoderOnly),
+}
+_PROMPT = ("prompt_input_ids", "prompt_attention_mask")
+
 
 class EMDR2FiDReader(EMDR2PreTrainedModel):
-    """Writes an answer from several passages. `seq2seq` is a plain model of transformers."""
+    """Writes an answer from several passages. `seq2seq` is a plain model of transformers, of either kind."""
 
     config_class = EMDR2FiDReaderConfig
     base_model_prefix = "reader"
@@ -34,9 +52,11 @@ class EMDR2FiDReader(EMDR2PreTrainedModel):
     def __init__(self, config: EMDR2FiDReaderConfig, *, _seq2seq: PreTrainedModel | None = None) -> None:
         require_consistent(config)
         super().__init__(config)
-        self.processor = ReaderProcessor(self.config)
-        self.seq2seq = _seq2seq or AutoModelForSeq2SeqLM.from_config(config.seq2seq, trust_remote_code=False)
-        if config.untied_head:
+        auto, processor, _ = _KINDS[config.decoder_only]
+        self.processor = processor(self.config)
+        named = Absent() if config.reader_by_name else None  # loading fetches it
+        self.seq2seq = _seq2seq or named or auto.from_config(config.seq2seq, trust_remote_code=False)
+        if config.untied_head and self.seq2seq is not named:
             untie_head(self.seq2seq)
         self.post_init()
         add_lora(self.seq2seq, config.reader_lora_rank)
@@ -46,7 +66,7 @@ class EMDR2FiDReader(EMDR2PreTrainedModel):
         """Start from pre-trained weights.
 
         Args:
-            reader: any seq2seq model, a FiD checkpoint or a saved reader.
+            reader: any seq2seq or decoder-only model, a FiD checkpoint or a saved reader.
             **keywords: settings of the config, and transformers' loading options.
 
         Returns:
@@ -64,6 +84,8 @@ class EMDR2FiDReader(EMDR2PreTrainedModel):
         labels: Tensor | None = None,
         decoder_input_ids: Tensor | None = None,
         passage_log_probs: Tensor | None = None,
+        prompt_input_ids: Tensor | None = None,
+        prompt_attention_mask: Tensor | None = None,
     ) -> ReaderOutput:
         """Encode each passage with its question, and decode the answer from all of them.
 
@@ -74,6 +96,8 @@ class EMDR2FiDReader(EMDR2PreTrainedModel):
             decoder_input_ids: by default the labels, shifted.
             passage_log_probs: [questions, K]. Times `prior_weight`, it is added to the attention logits of each
                 passage's tokens. It gets no gradient.
+            prompt_input_ids: for a decoder-only reader, all the passages in one prompt, [questions, 1, length].
+            prompt_attention_mask: its mask.
 
         Returns:
             The `logits`, and with labels the mean `loss` of an answer token.
@@ -82,13 +106,11 @@ class EMDR2FiDReader(EMDR2PreTrainedModel):
             >>> inputs = model.reader.prepare("Who approves refunds?", ["The duty manager does."], "the duty manager")
             >>> loss = model.reader(**inputs).loss
         """
-        fusion = FusionInDecoder(self)
-        if decoder_input_ids is None:
-            if labels is None:
-                raise InputError("forward needs labels: give prepare() the answers. To answer, call generate.")
-            decoder_input_ids = fusion.decoder_inputs(labels)
-        with fusion.computing():
-            logits = fusion.encode(input_ids, attention_mask, passage_log_probs).logits(decoder_input_ids)
+        if decoder_input_ids is None and labels is None:
+            raise InputError("forward needs labels: give prepare() the answers. To answer, call generate.")
+        batch = {"input_ids": input_ids, "attention_mask": attention_mask, "labels": labels}
+        batch |= {"prompt_input_ids": prompt_input_ids, "prompt_attention_mask": prompt_attention_mask}
+        logits = self.method.logits(_given(batch | {"decoder_input_ids": decoder_input_ids}), passage_log_probs)
         loss = None if labels is None else -token_log_probs(logits, labels).sum() / (labels != IGNORED_LABEL).sum()
         return ReaderOutput(loss=loss, logits=logits)
 
@@ -107,7 +129,7 @@ class EMDR2FiDReader(EMDR2PreTrainedModel):
             attention_mask: as in `forward`.
             passage_log_probs: as in `forward`.
             labels: not used, so that any batch of `prepare` will do.
-            **options: `decoding`, and those of transformers' `generate`.
+            **options: the rest of the batch, `decoding`, and those of transformers' `generate`.
 
         Returns:
             The answers' token ids, or whatever else the options ask `generate` for.
@@ -115,11 +137,9 @@ class EMDR2FiDReader(EMDR2PreTrainedModel):
         Example:
             >>> ids = model.reader.generate(**model.reader.prepare("Who approves refunds?", ["The manager does."]))
         """
-        inputs, decoding = (input_ids, attention_mask, passage_log_probs), options.pop("decoding", self.config.decoding)
-        if decoding != "fused":
-            return FusionInDecoder(self).decode(*inputs, decoding, **options).ids
-        with FusionInDecoder(self).writing(*inputs, **options) as generation:
-            return generation.fused()
+        prompt = {name: options.pop(name) for name in list(options) if name in _PROMPT}
+        batch = _given({"input_ids": input_ids, "attention_mask": attention_mask} | prompt)
+        return self.method.generate(batch, passage_log_probs, **options)
 
     def prepare(
         self, questions: str | Iterable[str], passages: Sequence[Any], answers: str | Iterable[str] | None = None
@@ -143,8 +163,13 @@ class EMDR2FiDReader(EMDR2PreTrainedModel):
         return on_device(reader_batch(self.processor, examples)[0], self.device)
 
     @property
+    def method(self) -> Reader:
+        """How the backbone reads. This is internal."""
+        return _KINDS[self.config.decoder_only][2](self)
+
+    @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        """The seq2seq model's."""
+        """The backbone's."""
         return self.processor.text.tokenizer
 
     @property
@@ -155,6 +180,10 @@ class EMDR2FiDReader(EMDR2PreTrainedModel):
     @generation_config.setter
     def generation_config(self, value: GenerationConfig) -> None:
         self.seq2seq.generation_config = value
+
+
+def _given(batch: dict[str, Tensor | None] | dict[str, Any]) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in batch.items() if tensor is not None}
 
 
 AutoModel.register(EMDR2FiDReaderConfig, EMDR2FiDReader, exist_ok=True)

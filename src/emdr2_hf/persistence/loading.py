@@ -12,7 +12,7 @@ from emdr2_hf._files import StrPath, current, read_json, read_whole, reading
 from emdr2_hf._words import counted
 from emdr2_hf.backbones.assembly import attach_reranker
 from emdr2_hf.backbones.lora import add_lora
-from emdr2_hf.configuration import AUTO_OVERRIDES
+from emdr2_hf.configuration import AUTO_OVERRIDES, require_consistent
 from emdr2_hf.devices import warn_of_fp16
 from emdr2_hf.errors import InputError, require_count, require_known
 from emdr2_hf.hub.folders import hub_options, local_folder
@@ -32,6 +32,7 @@ from emdr2_hf.interfaces import parts_of, reader_of, retriever_of
 from emdr2_hf.persistence.fingerprint import weights_digest
 from emdr2_hf.persistence.indexes import load_index
 from emdr2_hf.persistence.records import WHOLE, records
+from emdr2_hf.persistence.references import fetch_named
 from emdr2_hf.processing.tokens import TextEncoder
 
 Kind = type[PreTrainedModel]
@@ -90,6 +91,7 @@ def _read(
     if from_auto and config.content_digest != saved.get("content_digest"):
         kwargs |= getattr(kwargs.pop("config"), AUTO_OVERRIDES)  # AutoModel read the config of the save before
     ranks = {name: kwargs.pop(name) for name in settings if "lora" in name and name in kwargs}
+    by_name, options = kwargs.pop("reader_by_name", None), hub_options(kwargs)
     try:
         model, report = PreTrainedModel.from_pretrained.__func__(
             kind, folder, *args, output_loading_info=True, **({"use_safetensors": True} | kwargs)
@@ -105,6 +107,9 @@ def _read(
         lacks = counted(len(missing), "weight")
         raise InputError(f"{source} lacks {lacks} of an {kind.__name__}, such as {missing[0]}.")
     vars(model.config).pop(AUTO_OVERRIDES, None)
+    if (reader := reader_of(model)) is not None:
+        fetch_named(reader, options)
+        reader.config.reader_by_name = reader.config.reader_by_name if by_name is None else by_name
     _complete_parts(model, folder, ranks)
     if saved["model_type"] == kind.config_class.model_type:
         adopt_card(model, folder)
@@ -147,6 +152,8 @@ def _add_adapters(model: PreTrainedModel, name: str, ranks: dict[str, int], back
     if saved not in (0, rank):
         raise InputError(f"{name} is {saved} in the saved model. To change it, start from an `emdr2 export`.")
     setattr(model.config, name, rank)
+    for part in parts_of(model) if rank else ():
+        require_consistent(part.config)
     for backbone in () if saved else dict.fromkeys(backbones):
         add_lora(backbone, rank)
 

@@ -27,6 +27,7 @@ from emdr2_hf.persistence.records import (
     saved_variant,
     setting,
 )
+from emdr2_hf.persistence.references import weights_to_save
 
 _SAVE_OPTIONS = ("max_shard_size", "state_dict", "variant")
 _PUSH_OPTIONS = ("private", "token", "commit_message", "commit_description", "revision", "create_pr", "replace_card")
@@ -92,6 +93,7 @@ def _write(model: PreTrainedModel, folder: Path, name: str, options: dict[str, A
     config, whole, index = model.config, model.config.model_type == WHOLE, getattr(model, "index", None)
     with staged(folder, replaced_files(folder, options.get("variant"), whole)) as staging:
         fingerprint = _write_parts(model, staging)
+        options = {"state_dict": weights_to_save(model)} | options
         if whole and fingerprint:
             save_index(model, fingerprint, folder, staging, with_index)
         weights = weights_digest(model)

@@ -74,6 +74,8 @@ def reader_batch(
     batch = reader.pad(
         [[reader.with_neighbors(e.question, *pair) for pair in zip(e.passages, row, strict=True)] for e, row in rows]
     )
+    if prompts := [prompt for e in examples if (prompt := reader.together(e.question, e.passages[: e.fused]))]:
+        batch |= reader.pad([[ids] for ids, _ in prompts], "prompt_")
     if answers := [example.answer for example in examples if example.answer is not None]:
         batch["labels"] = reader.labels(answers)
     if also_alone and any(any(neighbors(passage)) for example in examples for passage in example.passages):

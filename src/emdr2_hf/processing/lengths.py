@@ -67,7 +67,7 @@ def report_full_passages(reader: ReaderProcessor, passages: list[Passage]) -> No
     if count := len({(passage.title, passage.text) for passage in passages}):
         warn(
             f"{counted(count, 'given passage fills', 'given passages fill')} the reader's "
-            f"{reader.config.reader_max_length} tokens, and any more text is cut off. "
+            f"{reader.max_length} tokens, and any more text is cut off. "
             'index_passages with split="auto" splits long passages.'
         )
 

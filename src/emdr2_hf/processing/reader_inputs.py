@@ -32,8 +32,12 @@ class ReaderProcessor(Processor):
         return self.encoder("reader_tokenizer")
 
     @property
+    def max_length(self) -> int:
+        return self.config.reader_max_length
+
+    @property
     def passage_limit(self) -> int:
-        return self.config.reader_max_length - min(_QUESTION_TOKENS, self.config.reader_max_length // 4)
+        return self.max_length - min(_QUESTION_TOKENS, self.max_length // 4)
 
     def passage_lengths(self, titles: list[str], texts: list[str]) -> list[int]:
         return list(map(len, self._whole([("", *pair) for pair in zip(titles, texts, strict=True)])))
@@ -46,9 +50,9 @@ class ReaderProcessor(Processor):
 
     def no_room(self, length: int) -> str | None:
         """What is wrong with a question of that length, if anything."""
-        if length < self.config.reader_max_length:
+        if length < self.max_length:
             return None
-        limit = f"reader_max_length is {self.config.reader_max_length}"
+        limit = f"reader_max_length is {self.max_length}"
         return f"takes {length:,} tokens with its template, which leaves no room for a passage ({limit})"
 
     def answer_ids(self, answers: list[str], limit: int | None = None) -> list[Ids]:
@@ -70,7 +74,7 @@ class ReaderProcessor(Processor):
 
     def read(self, question: str, passages: list[Passage]) -> tuple[list[Ids], list[Passage]]:
         """The reader's input for each passage without its neighbours, and the passages that fill it alone."""
-        limit, rows, full = self.config.reader_max_length, [], []
+        limit, rows, full = self.max_length, [], []
         for passage, ids in zip(passages, self._filled(question, passages), strict=True):
             full += [passage] * (len(ids) >= limit)
             if passage is NO_PASSAGE:
@@ -79,9 +83,17 @@ class ReaderProcessor(Processor):
             rows.append(ids if len(ids) <= limit else self._shortened(question, passage))
         return rows, full
 
+    def together(self, question: str, passages: list[Passage]) -> tuple[Ids, int] | None:
+        """For a reader that takes them in one prompt: its ids, and how many of the passages it holds."""
+        return None
+
+    def instructions(self, texts: list[str]) -> list[Ids]:
+        """Texts that are a task by themselves. One that is too long loses its beginning."""
+        return [row["input_ids"][-self.max_length :] for row in self.text(list(map(self.text.literal, texts)))]
+
     def with_neighbors(self, question: str, passage: Passage, ids: Ids) -> Ids:
         """Fill the room that a passage leaves: with the end of the text before it, then with the text after it."""
-        room, text = self.config.reader_max_length - len(ids), self.text
+        room, text = self.max_length - len(ids), self.text
         if not (room and any(neighbors(passage))):
             return ids
         parts = self.config.reader_template.replace("{text}", "\0").partition("\0")
@@ -95,7 +107,7 @@ class ReaderProcessor(Processor):
 
     def _filled(self, question: str, passages: list[Passage]) -> list[Ids]:
         """The template filled in for each passage. One that is too long is cut here only where that is cheap."""
-        template, limit, text = self.config.reader_template, self.config.reader_max_length, self.text
+        template, limit, text = self.config.reader_template, self.max_length, self.text
         (halves,) = text.cache.get([("halves", template)], lambda _: [self._halves(template)])
         if halves is None:
             return self._whole([(question, passage.title, passage.text) for passage in passages])
@@ -128,7 +140,7 @@ class ReaderProcessor(Processor):
 
     def _shortened(self, question: str, passage: Passage) -> Ids:
         """An input that is too long, cut in the passage's text and if need be its title, never elsewhere."""
-        limit, title, text = self.config.reader_max_length, passage.title, passage.text
+        limit, title, text = self.max_length, passage.title, passage.text
 
         def ids(title: str, text: str) -> Ids:
             return self._whole([(question, title, text)])[0]

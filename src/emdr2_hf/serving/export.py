@@ -44,9 +44,9 @@ def export_model(
         if reader is not None:
             merged(reader.seq2seq).save_pretrained(staging / "reader")
             reader.tokenizer.save_pretrained(staging / "reader")
-            notes.append(
-                f"{folder / 'reader'}: a seq2seq model for one passage, given as {reader.config.reader_template!r}"
-            )
+            seq2seq = f"a seq2seq model for one passage, given as {reader.config.reader_template!r}"
+            causal = f"a decoder-only model, whose prompt is {reader.config.reader_prompt!r}"
+            notes.append(f"{folder / 'reader'}: {causal if reader.config.decoder_only else seq2seq}")
         if retriever is None:
             return notes
         if retriever.reranker is not None:

@@ -4,11 +4,13 @@ from html import escape
 from typing import Any
 
 from emdr2_hf.errors import InputError, import_extra
-from emdr2_hf.evaluation.display import terms_text
-from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
+from emdr2_hf.evaluation.display import remarks, terms_text
+from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA, answering_with
+from emdr2_hf.modeling.readers.local import AnyReader
 from emdr2_hf.outputs import Answer, Passage
 
 _MOST_PASSAGES = 100
+_CAUTION = "No score is calibrated, so check the sources."
 _STYLE = """
 .said { font-size: 1.5em; font-weight: 600; }
 .note, .bar { color: var(--body-text-color-subdued); font-size: .9em; }
@@ -19,18 +21,22 @@ _STYLE = """
 """
 
 
-def serve_model(model: EMDR2ForOpenQA, host: str = "127.0.0.1", port: int | None = None) -> None:
+def serve_model(
+    model: EMDR2ForOpenQA, host: str = "127.0.0.1", port: int | None = None, *, reader: AnyReader | None = None
+) -> None:
     """Answer questions on a web page and over HTTP, until interrupted. This needs the `serve` extra.
 
     Args:
         model: one that has an index.
         host: anyone who reaches it can read the passages.
         port: by default the first free one from 7860.
+        reader: one to answer in place of the model's own.
 
     Example:
         >>> serve_model(model, port=7860)  # doctest: +SKIP
     """
     gradio = import_extra("gradio", "serve")
+    model = answering_with(model, reader)
     model.answer("Does it work?")  # a missing index shows now, and not on the page
     default = top_k = model.config.top_k
     most = max(_MOST_PASSAGES, top_k)
@@ -42,7 +48,7 @@ def serve_model(model: EMDR2ForOpenQA, host: str = "127.0.0.1", port: int | None
             if not isinstance(question, str):
                 raise InputError("The question must be one string.")
             return model.answer(question, top_k)
-        except InputError as error:
+        except (InputError, ConnectionError) as error:
             raise gradio.Error(escape(str(error), quote=False), print_exception=False) from None
 
     def api(question: str, top_k: int = default) -> dict[str, Any]:
@@ -67,7 +73,7 @@ def answer_html(answer: Answer) -> str:
     low, high = min([0.0, *scores]), max([0.0, *scores])
     return (
         f'<div class="said">{escape(said)}</div>'
-        f'<div class="note">Log-probability {answer.score:.2f}, which is not calibrated. Check the sources.</div>'
+        f'<div class="note">{remarks(answer).capitalize()}{". " * bool(remarks(answer))}{_CAUTION}</div>'
     ) + "".join(_source(p, (score - low) / (high - low or 1)) for p, score in zip(answer.passages, scores, strict=True))
 
 

@@ -66,8 +66,8 @@ def _passage_tokens(inputs: Inputs, corpus: Corpus | None) -> dict[str, float]:
         for part in (part.processor for part in parts_of(inputs.model))
     }
     if inputs.args.reads:
-        config = inputs.model.config
-        tokens["reader"] = config.reader_max_length if config.neighbor_padding else tokens["reader"] + _QUESTION_TOKENS
+        config, model_reader = inputs.model.config, inputs.model.reader.processor
+        tokens["reader"] = model_reader.max_length if config.neighbor_padding else tokens["reader"] + _QUESTION_TOKENS
     return tokens
 
 

@@ -64,7 +64,7 @@ class EMDR2TrainingArguments:
     retriever: list[str] | None = _option(
         None, "encoder, pair of encoders or saved retriever to start from", may_change=True
     )
-    reader: str | None = _option(None, "seq2seq model or saved reader to start from", READING, may_change=True)
+    reader: str | None = _option(None, "seq2seq, decoder-only or saved reader to start from", READING, may_change=True)
     reranker: str | None = _option(None, "cross-encoder to add to the model", READING, may_change=True)
     model: str | None = _option(
         None, "saved model to start from, in place of --retriever and --reader", may_change=True
@@ -82,6 +82,14 @@ class EMDR2TrainingArguments:
     holdout: int = _option(0, "in place of --eval-questions, keep this many training questions aside", ("qa",))
     test_questions: str | None = _option(None, "questions scored only before and after", may_change=True)
     question_columns: list[str] | None = _option(None, "names of their columns, as in answers=gold", may_change=True)
+    generate_questions: int = _option(0, "let a model write so many training questions from the passages", ("qa",))
+    generator: str | None = _option(None, "the model that writes them (default: the reader)", ("qa",), may_change=True)
+    generator_endpoint: str | None = _option(None, "OpenAI-compatible server that has it", ("qa",), may_change=True)
+    teacher: str | None = _option(None, "frozen model that judges passages for the retriever", ("qa",), may_change=True)
+    teacher_endpoint: str | None = _option(None, "OpenAI-compatible server that has it", ("qa",), may_change=True)
+    cache_dir: str | None = _option(
+        None, "folder for the work of both (default: in Hugging Face's cache)", ("qa",), may_change=True
+    )
 
     batch_size: int = _option(None, "questions per optimiser step, over all processes")
     micro_batch_size: int | None = _option(
@@ -155,6 +163,11 @@ class EMDR2TrainingArguments:
     def _check_values(self) -> None:
         if self.refresh_devices and not self.async_refresh:
             raise InputError("--refresh-devices needs --async-refresh.")
+        for role in ("teacher", "generator"):
+            if getattr(self, f"{role}_endpoint") and not getattr(self, role):
+                raise InputError(f"--{role}-endpoint needs --{role}, the name that the server has for the model.")
+        if self.generator and not self.generate_questions:
+            raise InputError("--generator needs --generate-questions, the number to write.")
         if not self.epochs or max(self.warmup_ratio, self.keep_sentence, self.mask_share) > 1:
             raise InputError("epochs must be above 0, and warmup_ratio, keep_sentence and mask_share at most 1.")
         require_known("metric", self.metric, [name for name in METRICS if self.task in READING or "recall" in name])
@@ -175,13 +188,15 @@ class RunArguments(EMDR2TrainingArguments):
     def of(cls, args: EMDR2TrainingArguments, **changes: Any) -> "RunArguments":
         return cls(**{option.name: getattr(args, option.name) for option in fields(cls)} | changes)
 
-    def for_model(self, preset: str | None, reranks: bool) -> "RunArguments":
+    def for_model(self, preset: str | None, reranks: bool, frozen_reader: bool) -> "RunArguments":
         """With a preset's values where the user gave none."""
         own = PRESETS.get(self.preset or preset or "", {}).get("training", {}) if self.task == "qa" else {}
         unset = (name for name in own if getattr(self, name) is None)
         args = self.of(self, **{n: own[n] for n in unset if self.learning_rate is None or "learning_rate" not in n})
         if self.freeze:  # to freeze one more part thaws no other
             args.freeze = list(dict.fromkeys([*self.freeze, *own.get("freeze", ())]))
+        if frozen_reader:
+            args.freeze = list(dict.fromkeys([*(args.freeze or ()), "reader"]))
         args.unused = PARTS if self.weights_only else () if reranks and self.reads else self.unused
         return args
 
@@ -208,8 +223,9 @@ class RunArguments(EMDR2TrainingArguments):
         return float(next(rate for rate in choices if rate is not None))
 
     def values(self, *, fixed_only: bool = False) -> dict[str, Any]:
-        """The task and every flag; or only those that a resumed run must share with the first."""
-        return {"task": self.task} | {f.name: getattr(self, f.name) for f in (_FIXED if fixed_only else _TASKS_OF)}
+        """The task and every flag but the addresses; or only those that a resumed run must share with the first."""
+        names = [option.name for option in (_FIXED if fixed_only else _TASKS_OF) if "endpoint" not in option.name]
+        return {"task": self.task} | {name: getattr(self, name) for name in names}
 
 
 def options(task: str) -> list[Field[Any]]:

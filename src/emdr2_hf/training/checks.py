@@ -1,33 +1,32 @@
 """Faults in the data that would waste a run. `emdr2 check` and training both report them."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Mapping
 
 from datasets import Dataset
 
+from emdr2_hf.evaluation.relevance import SEARCHED_PASSAGES, answers_in, corpus_texts
 from emdr2_hf.index.corpus import Corpus
 from emdr2_hf.metrics.text import normal_words, spaced_tokens
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
 from emdr2_hf.processing.reader_inputs import ReaderProcessor
 
-_SEARCHED_PASSAGES = 200_000  # beyond this, looking for the answers would take minutes
-
 
 def problems(questions: Mapping[str, Dataset], corpus: Corpus | None, model: EMDR2ForOpenQA) -> list[str]:
     """`questions` may hold "train", "eval" and "test"."""
-    searched = corpus if corpus is None or len(corpus) <= _SEARCHED_PASSAGES else None
+    searched = corpus if corpus is None or len(corpus) <= SEARCHED_PASSAGES else None
     found = [] if searched is None else _passage_problems(searched)
     if questions:
         found += _question_problems(questions, searched, model)
     if searched is not corpus:
-        found.append(f"With over {_SEARCHED_PASSAGES:,} passages, repeats and absent answers were not looked for.")
+        found.append(f"With over {SEARCHED_PASSAGES:,} passages, repeats and absent answers were not looked for.")
     return found
 
 
 def _question_problems(questions: Mapping[str, Dataset], corpus: Corpus | None, model: EMDR2ForOpenQA) -> list[str]:
     columns = {name: rows.select_columns(["question", "answers", "place"])[:] for name, rows in questions.items()}
     keys = {name: [" ".join(normal_words(text)) for text in rows["question"]] for name, rows in columns.items()}
-    found = _answers_in(corpus, [a for rows in columns.values() for gold in rows["answers"] for a in gold])
+    found = answers_in(corpus, [a for rows in columns.values() for gold in rows["answers"] for a in gold])
     lines = []
     for name, rows in columns.items():
         counts, trained = Counter(keys[name]), set(keys.get("train", ()) if name != "train" else ())
@@ -60,28 +59,9 @@ def _question_problems(questions: Mapping[str, Dataset], corpus: Corpus | None, 
 
 
 def _passage_problems(corpus: Corpus) -> list[str]:
-    counts = Counter(hash(text) for text in _texts(corpus))
+    counts = Counter(hash(text) for text in corpus_texts(corpus))
     repeats = counts.total() - len(counts)
     return [f"{repeats:,} of the {len(corpus):,} passages repeat the text of another."] if repeats else []
-
-
-def _texts(corpus: Corpus) -> Iterator[str]:
-    return (text for batch in corpus.table.select(["text"]).to_batches(5000) for text in batch["text"].to_pylist())
-
-
-def _answers_in(corpus: Corpus | None, answers: list[str]) -> set[str] | None:
-    """The answers that occur, as `spaced_tokens` has them; None if they are not looked for."""
-    if corpus is None:
-        return None
-    # An answer is looked for only where its longest word is.
-    missing, found = defaultdict[str, set[str]](set), set[str]()
-    for answer in filter(str.strip, map(spaced_tokens, answers)):
-        missing[max(answer.split(), key=len)].add(answer)
-    for text in map(spaced_tokens, _texts(corpus)):
-        for word in missing.keys() & text.split():
-            found |= (here := {answer for answer in missing[word] if answer in text})
-            missing[word] -= here
-    return found
 
 
 def _spelling(reader: ReaderProcessor, answers: set[str]) -> tuple[dict[str, int], set[str]]:

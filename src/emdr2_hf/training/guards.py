@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from transformers import PreTrainedModel
 
 from emdr2_hf._words import counted
 from emdr2_hf.errors import InputError
@@ -32,7 +33,10 @@ def memory_estimate(model: Trainable, args: RunArguments, tokens: dict[str, floa
     else:
         read = ranked = questions * (1 + args.hard_negatives * (args.task == "dpr"))
     encoders = {"retriever": (retriever.passage_tower, args.trains("passage_tower"))}
-    encoders |= {"reader": (model.reader.seq2seq.get_encoder(), args.trains("reader"))} if args.reads else {}
+    if args.reads:
+        backbone: PreTrainedModel = model.reader.seq2seq
+        reading = backbone.base_model if model.reader.config.decoder_only else backbone.get_encoder()
+        encoders["reader"] = reading, args.trains("reader")
     encoders |= {"reranker": (retriever.reranker, True)} if args.trains("reranker") else {}
     activations = 0.0
     for name, (encoder, trained) in encoders.items():

@@ -87,7 +87,7 @@ def load_inputs(
             raise InputError(f"The task {args.task!r} needs an EMDR2ForOpenQA. A retriever alone takes 'ict' or 'dpr'.")
         return Inputs(args, model, questions, passages, None, contexts)
 
-    args = args.for_model(model.config.preset, reranks(model.config.retriever))
+    args = args.for_model(model.config.preset, reranks(model.config.retriever), model.config.reader_by_name)
     if args.reads:
         objectives.get(model.config.objective)
         require_readable(model.retriever.processor, model.reader.processor, questions.values(), answers=True)
@@ -149,10 +149,7 @@ def _load_questions(args: RunArguments, sources: Sources, ranks: Ranks) -> dict[
         if (rows := sources.get(name)) is not None
     }
     if args.holdout and "train" in questions:
-        count = len(questions["train"])
         questions["train"], questions["eval"] = hold_out(questions["train"], args.holdout, args.seed)
-        if not len(questions["train"]):
-            raise InputError(f"--holdout {args.holdout} leaves none of the {count} questions to train on.")
     return {name: questions[name] for name in names if name in questions}
 
 

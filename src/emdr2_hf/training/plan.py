@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from datasets import Dataset
 
+from emdr2_hf.errors import InputError
 from emdr2_hf.metrics.text import normal_words
 from emdr2_hf.training.arguments import RunArguments
 
@@ -72,11 +73,22 @@ def global_batch(count: int, step: int, batch_size: int, seed: int) -> tuple[lis
 
 
 def hold_out(questions: Dataset, count: int, seed: int) -> tuple[Dataset, Dataset]:
-    """The questions to train on, and `count` others. Repeats of a held-out question are not trained on."""
-    aside = questions.select(np.sort(np.random.default_rng([seed, 0]).permutation(len(questions))[:count]))
-    taken = {tuple(normal_words(text)) for text in aside["question"]}
-    kept = [row for row, text in enumerate(questions["question"]) if tuple(normal_words(text)) not in taken]
-    return questions.select(kept), aside
+    """The questions to train on, and `count` others. Repeats of a held-out question are not trained on.
+
+    Neither are generated questions on the document of a held-out one, so those are drawn document by document.
+    """
+    order, documents = np.random.default_rng([seed, 0]).permutation(len(questions)), list[object](range(len(questions)))
+    if {"generated", "document"} <= set(questions.column_names):
+        pairs = enumerate(zip(questions["generated"], questions["document"], strict=True))
+        documents = [document if generated and document else row for row, (generated, document) in pairs]
+    places = {document: place for place, document in enumerate(dict.fromkeys(documents[row] for row in order))}
+    rows = sorted(sorted(order.tolist(), key=lambda row: places[documents[row]])[:count])
+    words = [tuple(normal_words(text)) for text in questions["question"]]
+    taken = {key for row in rows for key in (words[row], documents[row])}
+    if not (kept := [row for row, keys in enumerate(zip(words, documents, strict=True)) if taken.isdisjoint(keys)]):
+        apart = " Generated ones must be from other documents." * ("generated" in questions.column_names)
+        raise InputError(f"--holdout {count} leaves none of the {len(questions)} questions to train on.{apart}")
+    return questions.select(kept), questions.select(rows)
 
 
 @functools.lru_cache(maxsize=1)

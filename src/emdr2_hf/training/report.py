@@ -18,6 +18,7 @@ from emdr2_hf.retrieval.weights import is_weighted
 from emdr2_hf.training.arguments import RunArguments
 from emdr2_hf.training.results import TrainingResults, setbacks, summary
 from emdr2_hf.training.tasks.base import Trainable, retriever_in
+from emdr2_hf.training.teaching import Teacher
 from emdr2_hf.training.workspace import RESULTS_FILE
 
 _TASKS = {
@@ -29,7 +30,13 @@ _TASKS = {
 
 
 def write_report(
-    folder: Path, name: str, results: TrainingResults, model: Trainable, args: RunArguments, processes: int
+    folder: Path,
+    name: str,
+    results: TrainingResults,
+    model: Trainable,
+    args: RunArguments,
+    processes: int,
+    teacher: Teacher | None,
 ) -> None:
     """`name` is how the card's snippet finds the model."""
     record = {"arguments": args.values(), "config": settings_of(model.config), "weights": weights_digest(model)}
@@ -49,7 +56,10 @@ def write_report(
         for split, rows in results.scores.items()
         for metric, value in rows["after"].items()
     ]
-    facts = "\n".join(f"| {key} | {value} |" for key, value in _facts(results, model, args, sources, processes).items())
+    known = _facts(results, model, args, sources, processes)
+    helpers = {"Teacher": teacher and (teacher.name or "a model"), "Generator": args.generator}
+    known |= {role: as_code(Path(n).name if Path(n).exists() else n) for role, n in helpers.items() if n}
+    facts = "\n".join(f"| {key} | {value} |" for key, value in known.items())
     outcome = "\n\n".join([summary(results, args.metric), *setbacks(results, args.metric)])
     sections = f"""
 ## Scores

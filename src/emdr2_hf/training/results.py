@@ -1,7 +1,7 @@
 """What a run found, and that in words."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from emdr2_hf._words import counted
 from emdr2_hf.evaluation.display import score_table
@@ -26,6 +26,7 @@ class TrainingResults:
         passages: how many were indexed.
         questions: the number of "train", "eval" and "test" examples.
         scores: by "eval" or "test", then "before" or "after", then the metric; from 0 to 1.
+        notes: sentences on the questions, such as how many were generated.
     """
 
     steps: int
@@ -35,11 +36,12 @@ class TrainingResults:
     passages: int
     questions: dict[str, int]
     scores: dict[str, dict[str, dict[str, float]]]
+    notes: list[str] = field(default_factory=list)
 
     def __repr__(self) -> str:
         tables = [table for name, rows in self.scores.items() for table in _tables(name, self.questions[name], rows)]
         unknown = "No questions were scored, so it is unknown whether training helped: give --eval-questions."
-        return "\n\n".join(tables) or unknown
+        return "\n\n".join([*(tables or [unknown]), *self.notes])
 
 
 def _tables(name: str, count: int, rows: dict[str, dict[str, float]]) -> Iterator[str]:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import xxhash
@@ -13,6 +13,7 @@ from emdr2_hf._files import current
 from emdr2_hf.configuration import keywords_in_use, settings_of
 from emdr2_hf.data.tables import as_dataset
 from emdr2_hf.errors import InputError
+from emdr2_hf.evaluation.relevance import JUDGED_BY, generated_note, notes, with_judges
 from emdr2_hf.hub.layout import INDEX_FOLDER, MODEL_MANIFEST
 from emdr2_hf.hub.upload import Repository
 from emdr2_hf.index.corpus import Corpus
@@ -39,21 +40,24 @@ from emdr2_hf.training.tasks.contrastive import InverseCloze, LabelledPassages
 from emdr2_hf.training.tasks.masked_spans import MaskedSpans
 from emdr2_hf.training.tasks.reading import QuestionAnswering
 from emdr2_hf.training.tasks.tagging import tagged_sentences
+from emdr2_hf.training.teaching import Teacher
 from emdr2_hf.training.weight_fit import WeightFit
 from emdr2_hf.training.workspace import Workspace
 
-_SAME_MATHEMATICS = ("low_memory", "fast_path", "precision")
+_SAME_MATHEMATICS = ("low_memory", "fast_path", "precision", "reader_by_name")
 
 
 class Run:
     """Made by all the processes, in a workspace that they have claimed."""
 
-    def __init__(self, inputs: Inputs, workspace: Workspace, ranks: Ranks, callbacks: Callbacks) -> None:
+    def __init__(
+        self, inputs: Inputs, workspace: Workspace, ranks: Ranks, callbacks: Callbacks, teacher: Teacher | None
+    ) -> None:
         self._inputs, self._args, self._model = inputs, inputs.args, inputs.model
         self._workspace, self._ranks, self._callbacks = workspace, ranks, callbacks
         kinds = keywords_in_use(retriever_in(inputs.model).config)
         self._corpus = workspace.share_corpus(ranks, inputs.corpus, kinds) if inputs.has_corpus else None
-        self._task = _task(inputs, self._corpus, ranks)
+        self._task, self._teacher = _task(inputs, self._corpus, ranks, teacher), teacher
 
     def complete(self) -> TrainingResults:
         """Start the run, resume it, or take up its results if it has finished. The model ends as the one saved."""
@@ -85,7 +89,12 @@ class Run:
 
     def _train(self, trained: Groups, name: str) -> TrainingResults:
         args, model, ranks, inputs, corpus = self._args, self._model, self._ranks, self._inputs, self._corpus
-        scored = {key: rows for key, rows in inputs.questions.items() if key != "train"}
+        scored = {key: with_judges(rows, corpus) for key, rows in inputs.questions.items() if key != "train"}
+        for key in scored if args.metric.startswith("recall") else ():
+            if not any(scored[key][JUDGED_BY]):
+                raise InputError(
+                    f"No {key} question names its source or has an answer in the passages, as recall needs."
+                )
         checkpoints, refresher = Checkpoints(self._workspace), None
         if corpus is not None and (isinstance(model, EMDR2ForOpenQA) or scored):
             refresher = Refresher(model, corpus, inputs.index_kind, self._workspace, ranks)
@@ -95,13 +104,20 @@ class Run:
         preludes = [WeightFit(self._task)] if args.fitted_questions else []
         loop = Loop(self._task, trained, plan, scored, refresher, self._workspace, self._callbacks, preludes)
         ranks.on_main(lambda: announce(inputs, corpus, self._task, plan))
+        if self._teacher:
+            ranks.log(self._teacher.cost((plan.steps - plan.preludes) * args.batch_size, corpus))
         settings = (settings_of(model.config) | args.values()).items()
         ranks.accelerator.init_trackers("emdr2", {k: v for k, v in settings if isinstance(v, int | float | str)})
-        results = loop.train()
+        remarks = [
+            f"{key.capitalize()}: {note}"
+            for key, rows in (inputs.questions | scored).items()
+            for note in (notes(rows, corpus is not None) if key in scored else generated_note(rows))
+        ]
+        results = replace(loop.train(), notes=remarks)
 
         def publish() -> None:
             folder = checkpoints.write_model(model)
-            write_report(folder, name, results, model, args, ranks.count)
+            write_report(folder, name, results, model, args, ranks.count, self._teacher)
             checkpoints.publish(folder)
 
         ranks.on_main(publish)
@@ -148,6 +164,7 @@ class Run:
             **{f"{name} questions": _digest(rows) for name, rows in self._inputs.questions.items()},
             "number of examples": len(self._task.examples),
             "weights without requires_grad": frozen_by_caller(self._model, self._args),
+            "teacher": self._teacher and self._teacher.digest,
             "passages": self._corpus.digest if self._corpus else None,
         }
 
@@ -159,7 +176,7 @@ class Run:
         self._ranks.log("This run has finished already.")
         self._model.load_state_dict(saved.state_dict())
         self._model.history.records |= saved.history.records
-        return TrainingResults(**{field.name: finished[field.name] for field in fields(TrainingResults)})
+        return TrainingResults(**{f.name: finished[f.name] for f in fields(TrainingResults) if f.name in finished})
 
     def _push(self, name: str, has_index: bool) -> None:
         repository, with_index = Repository(name, private=self._args.hub_private or None), self._args.with_index
@@ -169,12 +186,12 @@ class Run:
             self._ranks.log("The passages and their index were not uploaded; --with-index uploads them.")
 
 
-def _task(inputs: Inputs, corpus: Corpus | None, ranks: Ranks) -> Task:
+def _task(inputs: Inputs, corpus: Corpus | None, ranks: Ranks, teacher: Teacher | None) -> Task:
     args = inputs.args
-    if args.task in ("qa", "dpr"):
-        return (QuestionAnswering if args.reads else LabelledPassages)(
-            inputs.model, inputs.questions["train"], args, ranks
-        )
+    if args.task == "qa":
+        return QuestionAnswering(inputs.model, inputs.questions["train"], args, ranks, teacher=teacher)
+    if args.task == "dpr":
+        return LabelledPassages(inputs.model, inputs.questions["train"], args, ranks)
     assert corpus is not None
     if args.task == "ict":
         return InverseCloze(inputs.model, as_dataset(corpus.table), args, ranks)

@@ -12,20 +12,24 @@ from emdr2_hf._files import StrPath
 from emdr2_hf.data.records import Source
 from emdr2_hf.devices import pick_device
 from emdr2_hf.errors import InputError
+from emdr2_hf.evaluation.relevance import with_judges
 from emdr2_hf.evaluation.scoring import predict, score, stage_scores
 from emdr2_hf.index.build import build_index
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
+from emdr2_hf.modeling.readers.local import AnyReader
 from emdr2_hf.persistence.fingerprint import passage_encoder
 from emdr2_hf.retrieval.search import Retrieval
 from emdr2_hf.training.arguments import EMDR2TrainingArguments, RunArguments
 from emdr2_hf.training.callbacks import Callbacks, callback_list
 from emdr2_hf.training.dry_run import check_run
+from emdr2_hf.training.generated import with_generated_questions
 from emdr2_hf.training.guards import explaining_memory_errors
 from emdr2_hf.training.inputs import Inputs, Sources, load_inputs, require_evidence, require_trainable
 from emdr2_hf.training.ranks import Ranks, Stopped, asked_precision, is_first_process, start_accelerator
 from emdr2_hf.training.results import TrainingResults
 from emdr2_hf.training.run import Run
 from emdr2_hf.training.tasks.base import Trainable, retriever_in
+from emdr2_hf.training.teaching import Teacher, named_reader
 from emdr2_hf.training.tracking import JsonLinesTracker
 from emdr2_hf.training.workspace import Workspace
 
@@ -43,6 +47,8 @@ class EMDR2Trainer:
         eval_dataset: questions that are scored at intervals, and choose the best model.
         callbacks: transformers' `TrainerCallback`s, such as `EarlyStoppingCallback`.
         test_dataset: questions that are scored only before and after, and choose nothing.
+        teacher: a frozen reader that judges the passages in place of the model's own: a model's name, a reader or an
+            `EndpointReader`.
 
     Attributes:
         state: transformers' `TrainerState` of the last run, with its `log_history`.
@@ -61,6 +67,7 @@ class EMDR2Trainer:
         callbacks: Iterable[TrainerCallback] | None = None,
         *,
         test_dataset: Source | None = None,
+        teacher: AnyReader | None = None,
     ) -> None:
         self.args = args = EMDR2TrainingArguments("trainer_output") if args is None else args
         if not isinstance(args, EMDR2TrainingArguments):
@@ -70,6 +77,9 @@ class EMDR2Trainer:
             list(rows) if isinstance(rows, Iterator) else rows for rows in (train_dataset, eval_dataset, test_dataset)
         )
         self.state, self._model, self._callbacks = TrainerState(), model, callback_list(callbacks)
+        if teacher is not None and args.task != "qa":
+            raise InputError(f"A teacher does not apply to the task {args.task!r}.")
+        self._teacher = teacher
         self._indexed: object = None  # what a run has made the model's index from
 
     @property
@@ -92,8 +102,8 @@ class EMDR2Trainer:
             >>> print(trainer.train().scores["eval"]["after"]["f1"])
         """
         args, sources = self._settings()
-        if args.task in ("qa", "dpr") and "train" not in sources:
-            raise InputError("A train_dataset, or --train-questions, is required.")
+        if args.task in ("qa", "dpr") and "train" not in sources and not args.generate_questions:
+            raise InputError("A train_dataset, or --train-questions, is required. --generate-questions N writes some.")
         workspace = Workspace(self._folder())
         for device in args.refresh_devices or ():
             pick_device(device)
@@ -101,9 +111,11 @@ class EMDR2Trainer:
         try:
             with ranks.failing_together(), workspace.claimed(ranks), explaining_memory_errors():
                 require_trainable(inputs := self._inputs(args, sources, ranks))
+                teacher = self._open_teacher(inputs, ranks)
+                inputs = with_generated_questions(inputs, workspace, ranks) if args.generate_questions else inputs
                 callbacks = Callbacks(self._callbacks, self.args, inputs.model)
                 self.state = callbacks.state
-                results = Run(inputs, workspace, ranks, callbacks).complete()
+                results = Run(inputs, workspace, ranks, callbacks, teacher).complete()
         except Stopped as stop:
             raise (KeyboardInterrupt() if stop.code == 128 + signal.SIGINT else stop) from None
         finally:
@@ -145,7 +157,8 @@ class EMDR2Trainer:
             index = inputs.index or build_index(inputs.corpus(), passage_encoder(retriever), **inputs.index_kind)
             retrieval = Retrieval(retriever, index, reader is not None and reader.config.neighbor_padding)
         predictions = predict(reader, retrieval, inputs.questions["eval"], progress=ranks.is_main, share=ranks.map)
-        scores = score(predictions, inputs.questions["eval"]) | stage_scores(predictions, inputs.questions["eval"])
+        questions = with_judges(inputs.questions["eval"], retrieval.index.corpus if retrieval else None)
+        scores = score(predictions, questions) | stage_scores(predictions, questions)
         return {f"{metric_key_prefix}_{name}": value for name, value in scores.items()}
 
     def check(self) -> str:
@@ -192,6 +205,13 @@ class EMDR2Trainer:
         own |= {"with_index": True} if args.with_index and getattr(model, "index", None) else {}
         name = options.pop("repo_id", None) or args.hub_model_id or self._folder().resolve().name
         return model.push_to_hub(name, **own | options) if is_first_process() else None
+
+    def _open_teacher(self, inputs: Inputs, ranks: Ranks) -> Teacher | None:
+        args, model = inputs.args, inputs.model
+        given = named_reader(args.teacher, args.teacher_endpoint) if self._teacher is None else self._teacher
+        if given is None or not isinstance(model, EMDR2ForOpenQA):
+            return None
+        return Teacher(given, model.run_on(ranks.accelerator.device, asked_precision(args)), args)
 
     def _folder(self) -> Path:
         if not self.args.output_dir:

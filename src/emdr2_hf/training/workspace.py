@@ -26,6 +26,7 @@ class Workspace:
         self.checkpoints, self.log = folder / "checkpoints", folder / "log.jsonl"
         self.work = folder / ".work"
         self.index, self.passages = self.work / "index", self.work / "passages.arrow"
+        self.generated = folder / "generated-questions.jsonl"
         self._keywords = self.work / KEYWORDS_FILE
         self._identity, self._lock = folder / "run.json", folder / ".training"
 
@@ -64,13 +65,15 @@ class Workspace:
         identity = json.loads(json.dumps(identity))
         saved = read_json(self._identity) if self._identity.exists() else {}
         changed = [name for name, value in saved.items() if identity.get(name, value) != value]
-        trained = self.results() or any(not c.name.startswith("step-0") for c in self.checkpoints.glob("step-*"))
-        if changed and trained:
+        if changed and self.has_trained():
             raise InputError(
                 f"{self.folder} holds another run, which differs in: {', '.join(changed)}. "
                 "Repeat its command to resume it, or choose another --output-dir."
             )
         return bool(saved) and not changed
+
+    def has_trained(self) -> bool:
+        return bool(self.results()) or any(not c.name.startswith("step-0") for c in self.checkpoints.glob("step-*"))
 
     def begin(self, identity: dict[str, Any]) -> None:
         shutil.rmtree(self.checkpoints, ignore_errors=True)
@@ -102,7 +105,7 @@ class Workspace:
     def _claim(self) -> Iterator[None]:
         new = not self.folder.exists()
         make_folder(self.folder)
-        if not self._identity.exists() and set(self.folder.iterdir()) - {self.work, self._lock}:
+        if not self._identity.exists() and set(self.folder.iterdir()) - {self.work, self._lock, self.generated}:
             raise InputError(
                 f"{self.folder} is not empty. Choose another --output-dir, so that nothing is overwritten."
             )

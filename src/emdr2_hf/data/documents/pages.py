@@ -63,8 +63,8 @@ class _Converter(MarkdownConverter):
                     part.name = "div"
         return super().convert_soup(soup)
 
-    def convert_block(self, el: Any, text: str, parent_tags: set[str]) -> Any:
-        return self.convert_div(el, text, parent_tags)
+    def convert_block(self, el: Any, text: str, parent_tags: set[str]) -> str:
+        return f"\n\n{text.strip()}\n\n"
 
     convert_address = convert_aside = convert_details = convert_summary = convert_figure = convert_block
     convert_header = convert_footer = convert_dd = convert_dt = convert_legend = convert_center = convert_block

@@ -1,5 +1,6 @@
 """What a reader wrote, as answers that can be checked against their sources."""
 
+import math
 import unicodedata
 from dataclasses import replace
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import regex
 
 from emdr2_hf._words import UNSPACED
+from emdr2_hf.errors import InputError
 from emdr2_hf.modeling.readers.base import Reading
 from emdr2_hf.outputs import NO_PASSAGE, Answer, Passage
 
@@ -16,16 +18,20 @@ _WORD = regex.compile(r"[^\s\p{P}]+")
 
 
 def make_answers(reading: Reading, groups: list[list[Passage]], floor: float | None) -> list[Answer]:
-    shares: Any = reading.reliance or [[None] * len(group) for group in groups]
+    if floor is not None and any(map(math.isnan, reading.scores)):
+        raise InputError("min_score needs the answer's log-probability, which this reader does not give.")
     answers = []
-    for text, score, group, row in zip(reading.texts, reading.scores, groups, shares, strict=True):
-        shown = None if floor is not None and score < floor else as_spelled(text, [passage.text for passage in group])
+    for n, (text, score, group) in enumerate(zip(reading.texts, reading.scores, groups, strict=True)):
+        group = group[: reading.read[n]] if reading.read else group
+        declined = text is None or (floor is not None and score < floor)
+        shown = None if declined else as_spelled(text or "", [passage.text for passage in group])
+        shares: Any = reading.reliance[n] if reading.reliance else [None] * len(group)
         sources = [
             replace(passage, reliance=share, answer_offsets=find_offsets(shown or "", passage.text))
-            for passage, share in zip(group, row, strict=False)
+            for passage, share in zip(group, shares, strict=False)
             if passage is not NO_PASSAGE
         ]
-        answers.append(Answer(text=shown, score=score, passages=sources))
+        answers.append(Answer(text=shown, score=score, passages=sources, truncated=reading.truncated[n]))
     return answers
 
 

@@ -1,6 +1,6 @@
 """All that the model, the objectives and training ask of a reader."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -12,12 +12,14 @@ from emdr2_hf.processing.batches import Batch, Example
 
 @dataclass(frozen=True)
 class Reading:
-    """Each question's answer, its log-probability and its passages' shares in it; and the passages that were cut."""
+    """For each question its answer, or None for a refusal; and the passages that were cut."""
 
-    texts: list[str]
-    scores: list[float]
-    reliance: list[list[float]] | None = None
+    texts: Sequence[str | None]
+    scores: list[float]  # log-probabilities, or NaN
+    truncated: list[bool]
+    reliance: list[list[float]] | None = None  # each passage's share in the answer
     cut: list[Passage] = field(default_factory=list)
+    read: list[int] | None = None  # how many of the passages had room, if not all
 
 
 @dataclass(frozen=True)
@@ -41,3 +43,25 @@ class Reader(Protocol):
 
         If the batch has `fused`, [questions, K], only those passages count when they are read together.
         """
+
+    def logits(self, batch: Batch, log_prior: Tensor | None) -> Tensor:
+        """Those of the answers, from all the passages."""
+
+    def generate(self, batch: Batch, log_prior: Tensor | None, **options: Any) -> Any:
+        """The answers' token ids."""
+
+
+class TextReader(Protocol):
+    """A frozen reader, here or on a server, that answers, teaches or writes questions for a model."""
+
+    def identity(self) -> dict[str, Any]:
+        """All that its results depend on, as plain values."""
+
+    def answer(self, examples: list[Example], log_prior: Tensor, **options: Any) -> Reading:
+        """As a `Reader` does."""
+
+    def judge(self, examples: list[Example]) -> list[float]:
+        """Log p(answer | question, passage) for examples of one passage each, or a score that stands in for it."""
+
+    def write(self, instructions: list[str], most_tokens: int) -> list[str]:
+        """Follow each instruction."""

@@ -30,7 +30,22 @@ class FusionInDecoder:
         decoded = self.decode(batch["input_ids"], batch["attention_mask"], log_prior, **options)
         texts = self._reader.processor.text.tokenizer.batch_decode(decoded.ids, skip_special_tokens=True)
         reliance = None if decoded.reliance is None else decoded.reliance.tolist()
-        return Reading([text.strip() for text in texts], decoded.scores.tolist(), reliance, cut)
+        settings = options.get("generation_config") or self._model.generation_config
+        end = options.get("eos_token_id") or settings.eos_token_id or self._model.generation_config.eos_token_id
+        truncated = ~torch.isin(decoded.ids[:, 1:], torch.tensor(end, device=decoded.ids.device)).any(1)
+        return Reading([text.strip() for text in texts], decoded.scores.tolist(), truncated.tolist(), reliance, cut)
+
+    def logits(self, batch: Batch, log_prior: Tensor | None) -> Tensor:
+        ids = batch["decoder_input_ids"] if "decoder_input_ids" in batch else self.decoder_inputs(batch["labels"])
+        with self.computing():
+            return self.encode(batch["input_ids"], batch.get("attention_mask"), log_prior).logits(ids)
+
+    def generate(self, batch: Batch, log_prior: Tensor | None, **options: Any) -> Any:
+        inputs = batch["input_ids"], batch.get("attention_mask"), log_prior
+        if (decoding := options.pop("decoding", self._config.decoding)) != "fused":
+            return self.decode(*inputs, decoding, **options).ids
+        with self.writing(*inputs, **options) as generation:
+            return generation.fused()
 
     def likelihoods(self, batch: Batch, log_prior: Tensor, needs: Collection[str]) -> Likelihoods:
         labels, learns = batch["labels"], "passage_likelihoods_with_grad" in needs

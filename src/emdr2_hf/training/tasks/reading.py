@@ -19,6 +19,7 @@ from emdr2_hf.retrieval.search import Hits, Retrieval
 from emdr2_hf.retrieval.weights import temperature
 from emdr2_hf.training.guards import CollapseWatch, micro_batch_size
 from emdr2_hf.training.tasks.base import Task
+from emdr2_hf.training.teaching import Teacher
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,8 +37,9 @@ class QuestionAnswering(Task):
 
     model: EMDR2ForOpenQA
 
-    def __init__(self, *parts: Any) -> None:
+    def __init__(self, *parts: Any, teacher: Teacher | None = None) -> None:
         super().__init__(*parts)
+        self._teacher = teacher
         self._collapse = CollapseWatch(len(self.examples), self.ranks)
 
     def example(self, record: dict[str, Any], random: np.random.Generator) -> Question:
@@ -68,6 +70,7 @@ class QuestionAnswering(Task):
             part = range(start, min(start + size, share.stop))
             examples = [self._with_passages(asked[n], hits[n], retrieval) for n in part]
             batch, _ = open_qa_batch(model.retriever.processor, reader, config, examples, *learning)
+            batch |= {"teacher_log_probs": self._teacher.log_likelihoods(examples)} if self._teacher else {}
             output = model(**on_device(batch, model.device), num_questions=len(asked), num_answer_tokens=tokens)
             accelerator.backward(output.loss)
             losses += torch.stack([output.reader_loss, output.retriever_loss]).detach()

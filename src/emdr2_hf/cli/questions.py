@@ -1,0 +1,34 @@
+"""Let a model write questions and answers for a saved model's passages."""
+
+import argparse
+import json
+from pathlib import Path
+
+import emdr2_hf
+from emdr2_hf.cli.loading import add_model_flags, load_model, named_reader
+from emdr2_hf.errors import InputError
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_model_flags(parser)
+    add = parser.add_argument
+    add("--output", required=True, type=Path, help="JSON Lines file to write; an interrupted command resumes")
+    add("--count", type=int, default=1000, help="how many to keep (default: %(default)s)")
+    add("--generator", help="seq2seq or decoder-only model that writes them (default: the model's reader)")
+    add("--endpoint", metavar="URL", help="OpenAI-compatible server that has the --generator")
+    add("--examples", help="real questions, whose style to follow")
+    add("--seed", type=int, default=1234, help="of the choice of passages (default: %(default)s)")
+    add("--cache-dir", help="folder for the work so far (default: in Hugging Face's cache)")
+
+
+def run(flags: argparse.Namespace) -> None:
+    from emdr2_hf.evaluation.files import require_writable, write_whole
+
+    if flags.output.exists():
+        raise InputError(f"{flags.output} exists. Choose another --output, so that nothing is overwritten.")
+    require_writable([flags.output], [])
+    generator = named_reader(flags.generator, flags.endpoint)
+    options = {"examples": flags.examples, "seed": flags.seed, "cache_dir": flags.cache_dir}
+    rows = emdr2_hf.generate_questions(load_model(flags), generator, flags.count, **options)
+    write_whole(flags.output, (json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+    print(f"Saved {len(rows):,} model-written questions to {flags.output}")

@@ -1,0 +1,148 @@
+"""A decoder-only model as a `Reader`: it gets the passages numbered, in one prompt."""
+
+import math
+from collections.abc import Collection
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from emdr2_hf.configuration import position_limit
+from emdr2_hf.devices import computing, inference, without_gradients
+from emdr2_hf.errors import InputError
+from emdr2_hf.interfaces import Seq2SeqReader
+from emdr2_hf.modeling.fast.chunks import mask_lengths, recomputed
+from emdr2_hf.modeling.readers.base import Likelihoods, Reading
+from emdr2_hf.modeling.readers.evidence import token_log_probs
+from emdr2_hf.processing.batches import Batch, Example
+from emdr2_hf.processing.chat_inputs import ChatProcessor
+from emdr2_hf.processing.tokens import IGNORED_LABEL
+
+_WRITTEN_AT_ONCE = 8  # every step's logits are kept until the answers are scored
+
+
+class DecoderOnly:
+    """It has no use for the retriever's probabilities. The passages come best first."""
+
+    def __init__(self, reader: Seq2SeqReader) -> None:
+        assert isinstance(reader.processor, ChatProcessor)
+        self._reader, self._model, self._config, self._processor = (
+            reader,
+            reader.seq2seq,
+            reader.config,
+            reader.processor,
+        )
+
+    def answer(self, examples: list[Example], log_prior: Tensor, **options: Any) -> Reading:
+        prompts, counts = zip(*(self._processor.together(e.question, e.passages) for e in examples), strict=True)
+        texts, scores, truncated = [], [], []
+        for start in range(0, len(prompts), _WRITTEN_AT_ONCE):
+            part, scored = prompts[start : start + _WRITTEN_AT_ONCE], {"output_logits": True}
+            output, width = self._write(list(part), options | scored | {"return_dict_in_generate": True})
+            if len(ids := output.sequences[:, width:]) != len(part):
+                raise InputError("This gives one answer per question. For more, use generate().")
+            ends = torch.isin(ids, torch.tensor(self._end_tokens(options), device=ids.device)).long()
+            steps = self._model.compute_transition_scores(
+                output.sequences, output.logits, getattr(output, "beam_indices", None), normalize_logits=True
+            )
+            scores += steps.masked_fill((ends.cumsum(1) > ends)[:, : steps.shape[1]], 0).sum(1).tolist()
+            truncated += (ends.sum(1) == 0).tolist()
+            written = [row[end.cumsum(0) == 0] for row, end in zip(ids, ends, strict=True)]
+            texts += [self._processor.text.tokenizer.decode(row, skip_special_tokens=True).strip() for row in written]
+        limit = self._processor.max_length
+        cut = [
+            e.passages[0] for e, ids, n in zip(examples, prompts, counts, strict=True) if n == 1 and len(ids) >= limit
+        ]
+        return Reading(texts, scores, truncated, cut=cut, read=list(counts))
+
+    def likelihoods(self, batch: Batch, log_prior: Tensor, needs: Collection[str]) -> Likelihoods:
+        if "attention_logits" in needs:
+            raise InputError("This objective needs a seq2seq reader's attention. Choose another, such as emdr2.")
+        labels, learns = batch["labels"], "passage_likelihoods_with_grad" in needs
+        alone = logits = None
+        if learns or "passage_likelihoods" in needs:
+            with self.computing(), nullcontext() if learns else without_gradients():
+                questions = zip(batch["input_ids"], mask_lengths(batch["attention_mask"]), labels, strict=True)
+                alone = torch.stack([self._alone(*question) for question in questions])
+        if "fused_loss" in needs:
+            logits = self.logits(batch, log_prior)
+        return Likelihoods(alone, None if logits is None else token_log_probs(logits, labels), logits)
+
+    def logits(self, batch: Batch, log_prior: Tensor | None) -> Tensor:
+        if "decoder_input_ids" in batch:
+            raise InputError("A decoder-only reader takes labels, and no decoder_input_ids.")
+        with self.computing():
+            return torch.stack(list(map(self._answer_logits, _prompts(batch), batch["labels"])))
+
+    def generate(self, batch: Batch, log_prior: Tensor | None, **options: Any) -> Any:
+        """Plain ids are those of the answers alone. What else the options ask for is as `generate` gives it."""
+        output, width = self._write([prompt.cpu().numpy() for prompt in _prompts(batch)], options)
+        return output[:, width:] if isinstance(output, Tensor) else output
+
+    def computing(self) -> AbstractContextManager[None]:
+        return computing(self._model.device, self._reader.run_precision or self._config.precision)
+
+    def _alone(self, prompts: Tensor, lengths: list[int], labels: Tensor) -> Tensor:
+        def row(ids: Tensor) -> Tensor:
+            return token_log_probs(self._answer_logits(ids, labels)[None], labels[None])[0]
+
+        absent = torch.zeros(len(labels), device=labels.device)
+        return torch.stack([row(ids[:n]) if n else absent for ids, n in zip(prompts, lengths, strict=True)])
+
+    def _answer_logits(self, prompt: Tensor, labels: Tensor) -> Tensor:
+        """[tokens, vocabulary]. One prompt at a time needs no padding, and its own logits are not computed."""
+        answer = labels[labels != IGNORED_LABEL]
+
+        def run(ids: Tensor) -> Tensor:
+            given = {"attention_mask": torch.ones_like(ids), "use_cache": False, "logits_to_keep": len(answer)}
+            logits: Tensor = self._model(ids, **given).logits[0, -len(answer) :]
+            return logits
+
+        logits = recomputed(run, self._config.low_memory, torch.cat([prompt, answer[:-1]])[None])
+        return functional.pad(logits, (0, 0, 0, len(labels) - len(answer)))
+
+    def _write(self, prompts: list[np.ndarray], options: dict[str, Any]) -> tuple[Any, int]:
+        """What `generate` returns, and the length of the prompts in it."""
+        options, width, ends = dict(options), max(map(len, prompts)), self._end_tokens(options)
+        if (decoding := options.pop("decoding", None) or self._config.decoding) != "fused":
+            raise InputError(f"The decoding rule {decoding!r} needs a seq2seq reader.")
+        settings = options.get("generation_config") or self._model.generation_config
+        wanted = (options.pop(name, getattr(settings, name)) for name in ("max_new_tokens", "max_length"))
+        length = next(filter(None, list(wanted)), self._config.max_answer_length)
+        room = position_limit(self._model.config) - width
+        ids, mask = torch.full((len(prompts), width), ends[0]), torch.zeros(len(prompts), width, dtype=torch.long)
+        for row, prompt in enumerate(prompts):
+            ids[row, -len(prompt) :], mask[row, -len(prompt) :] = torch.from_numpy(prompt), 1
+        if streamer := options.get("streamer"):
+            options["streamer"] = _AnswerOnly(streamer, self._processor.text.tokenizer.eos_token_id or ends[0])
+        options |= {"eos_token_id": ends, "pad_token_id": ends[0], "max_new_tokens": max(1, min(length, room))}
+        with self.computing(), inference(self._model):
+            device = self._model.device
+            return self._model.generate(ids.to(device), attention_mask=mask.to(device), **options), width
+
+    def _end_tokens(self, options: dict[str, Any]) -> list[int]:
+        own = options.get("eos_token_id", self._model.generation_config.eos_token_id)
+        return [self._processor.end_token, *np.ravel([] if own is None else own).tolist()]
+
+
+class _AnswerOnly:
+    """Shows a streamer one start token in place of the prompt, as a seq2seq reader does."""
+
+    def __init__(self, streamer: Any, start: int) -> None:
+        self._streamer, self._start = streamer, [start]
+        self.end = streamer.end
+
+    def put(self, ids: Tensor) -> None:
+        self._streamer.put(ids.new_full((len(ids), 1), self._start.pop()) if self._start else ids)
+
+
+def _prompts(batch: Batch) -> list[Tensor]:
+    """Each question's prompt of all its passages, without padding."""
+    ids = batch.get("prompt_input_ids", batch["input_ids"])
+    mask = batch.get("prompt_attention_mask" if "prompt_input_ids" in batch else "attention_mask", torch.ones_like(ids))
+    if math.prod(ids.shape[1:-1]) > 1:
+        raise InputError("A decoder-only reader reads several passages from prompt_input_ids, which prepare() gives.")
+    return [row[kept.bool()] for row, kept in zip(ids.flatten(1), mask.flatten(1), strict=True)]

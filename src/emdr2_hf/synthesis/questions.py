@@ -1,0 +1,160 @@
+"""Writing questions with their answers, and keeping those that hold up."""
+
+import logging
+import re
+from collections import Counter
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+import torch
+from datasets import Dataset
+from tqdm.auto import tqdm
+
+from emdr2_hf._files import StrPath
+from emdr2_hf._journal import Journal
+from emdr2_hf._words import counted
+from emdr2_hf.data.questions import load_questions
+from emdr2_hf.data.records import Source
+from emdr2_hf.data.tables import build_dataset
+from emdr2_hf.errors import InputError, require_count, warn
+from emdr2_hf.index.corpus import Corpus
+from emdr2_hf.metrics.text import f1, has_answer, normal_words
+from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
+from emdr2_hf.modeling.readers.base import TextReader
+from emdr2_hf.modeling.readers.local import AnyReader, text_reader
+from emdr2_hf.outputs import Passage
+from emdr2_hf.persistence.indexes import require_index
+from emdr2_hf.processing.batches import Example
+from emdr2_hf.synthesis.sampling import spread_sentences
+
+_INSTRUCTION = "{style}Topic: {title}\nText: {sentence}\n\nWrite one short question that this text answers."
+_STYLE = "People ask questions like these:\n{questions}\n\n"
+_NEEDS_THE_PASSAGE = re.compile(
+    r"(?i)\b(?:th(?:is|e|at)|above|given|following|provided) (?:passage|text|article|paragraph|sentence|excerpt"
+    r"|context)\b|\bthis document\b|\bmentioned\b"
+)
+_AT_ONCE, _TRIES_FOR_EACH, _EXAMPLES, _QUESTION_TOKENS, _LONGEST_QUESTION = 16, 8, 5, 48, 400
+_SAME_ANSWER = 0.5  # F1
+
+
+def generate_questions(
+    model: EMDR2ForOpenQA,
+    generator: AnyReader | None = None,
+    count: int = 1000,
+    *,
+    examples: Source | None = None,
+    seed: int = 1234,
+    cache_dir: StrPath | None = None,
+) -> Dataset:
+    """Let a model write questions and answers for passages spread over the index. An interrupted call resumes.
+
+    Args:
+        model: one that has an index. A pair is kept only if its reader gives that answer from that passage.
+        generator: a model's name, a reader or an `EndpointReader`; by default the model's own reader.
+        count: how many pairs to keep. It gives up after eight times as many tries, with a warning.
+        examples: real questions, as `load_questions` takes them. The first five show the generator their style.
+        seed: of the choice of passages.
+        cache_dir: where the work so far is kept; by default in Hugging Face's cache.
+
+    Returns:
+        A `Dataset` with `question`, `answers`, the source's `passage_id` and `document`, and `generated`.
+
+    Example:
+        >>> questions = generate_questions(model, "google/flan-t5-base", count=1000)  # doctest: +SKIP
+    """
+    if not isinstance(model, EMDR2ForOpenQA):
+        raise InputError(f"generate_questions needs an EMDR2ForOpenQA, not a {type(model).__name__}.")
+    return questions_for(require_index(model).corpus, model, generator, count, examples, seed, cache_dir)
+
+
+def questions_for(
+    corpus: Corpus,
+    model: EMDR2ForOpenQA,
+    generator: AnyReader | None,
+    count: int,
+    examples: Source | None,
+    seed: int,
+    cache_dir: StrPath | None,
+) -> Dataset:
+    require_count("count", count)
+    require_count("seed", seed, 0)
+    shown = [] if examples is None else load_questions(examples)["question"][:_EXAMPLES]
+    author = _Author(text_reader(generator or model, model.reader), text_reader(model, model.reader), shown)
+    journal = Journal(cache_dir, "questions", [author.writer.identity(), author.reader.identity()])
+    sentences = islice(spread_sentences(corpus, seed), _TRIES_FOR_EACH * count)
+    rows, dropped, seen = list[dict[str, Any]](), Counter[str](), {tuple(normal_words(text)) for text in shown}
+    with tqdm(total=count, desc="Writing questions", unit="question", leave=False) as bar:
+        while len(rows) < count and (batch := list(islice(sentences, _AT_ONCE))):
+            drafts = journal.get(
+                batch, lambda source: [author.instruction(*source), source[0].text], author.draft, _AT_ONCE
+            )
+            for (passage, _), (question, answer, fault) in zip(batch, drafts, strict=True):
+                if len(rows) == count:
+                    break
+                if fault := fault or ("a repeat" if (words := tuple(normal_words(question))) in seen else None):
+                    dropped[fault] += 1
+                    continue
+                seen.add(words)
+                source = {"passage_id": passage.id, "document": passage.metadata["doc_id"] or passage.id}
+                rows.append({"question": question, "answers": [answer], **source, "generated": True})
+            bar.update(len(rows) - bar.n)
+    _report(len(rows), count, dropped)
+    return build_dataset("the generated questions", rows)
+
+
+@dataclass(frozen=True)
+class _Author:
+    """The writer asks about a sentence and answers from it. The reader then answers from the whole passage."""
+
+    writer: TextReader
+    reader: TextReader
+    examples: list[str]
+
+    def instruction(self, passage: Passage, sentence: str) -> str:
+        style = _STYLE.format(questions="\n".join(self.examples)) if self.examples else ""
+        return _INSTRUCTION.format(style=style, title=passage.title, sentence=sentence)
+
+    def draft(self, sources: list[tuple[Passage, str]]) -> list[tuple[str, str, str | None]]:
+        """For each, a question, its answer, and what is wrong with them, if anything."""
+        written = self.writer.write([self.instruction(*source) for source in sources], _QUESTION_TOKENS)
+        questions = list(map(_question_in, written))
+        faults = [
+            "no question" if not text else "it speaks of the passage" if _NEEDS_THE_PASSAGE.search(text) else None
+            for text in questions
+        ]
+        sentences = [replace(passage, text=sentence) for passage, sentence in sources]
+        answers = _answers(self.writer, questions, sentences, faults)
+        for n, answer in answers.items():
+            faults[n] = None if normal_words(answer) and not has_answer(questions[n], answer) else "no usable answer"
+        for n, own in _answers(self.reader, questions, [passage for passage, _ in sources], faults).items():
+            faults[n] = None if f1(own, answers[n]) >= _SAME_ANSWER else "the reader answers otherwise"
+        return [(question, answers.get(n, ""), faults[n]) for n, question in enumerate(questions)]
+
+
+def _question_in(reply: str) -> str:
+    """The first question of a reply, without a chat model's labels around it."""
+    found = re.search(r"(?m)^\W*(?:\d+\.\s*)?(?:[^\n:?]{1,60}:\W*)?(\w[^\n?\uff1f\u061f]*[?\uff1f\u061f])", reply)
+    return found[1] if found and len(found[1]) <= _LONGEST_QUESTION else ""
+
+
+def _answers(
+    reader: TextReader, questions: list[str], passages: list[Passage], faults: list[str | None]
+) -> dict[int, str]:
+    """For the questions that have no fault yet. An answer that was cut off counts as none."""
+    if not (places := [n for n, fault in enumerate(faults) if fault is None]):
+        return {}
+    reading = reader.answer([Example(questions[n], [passages[n]]) for n in places], torch.zeros(len(places), 1))
+    return {n: "" if cut else text or "" for n, text, cut in zip(places, reading.texts, reading.truncated, strict=True)}
+
+
+def _report(kept: int, wanted: int, dropped: Counter[str]) -> None:
+    tries = kept + dropped.total()
+    reasons = "; ".join(f"{reason}, {number:,}" for reason, number in dropped.most_common()) or "none"
+    text = f"Kept {kept:,} of {counted(tries, 'generated question')} ({kept / max(tries, 1):.0%}). Dropped: {reasons}."
+    if not kept:
+        cause = "Try a stronger generator." if tries else "The passages have no sentence long enough to ask about."
+        raise InputError(f"{text} {cause}")
+    logging.getLogger(__name__).info(text)
+    if kept < wanted:
+        warn(f"Only {kept:,} of the {wanted:,} questions could be made. {text}")

@@ -1,0 +1,46 @@
+"""A run's own generated questions."""
+
+import json
+from dataclasses import replace
+
+from emdr2_hf.data.questions import read_questions
+from emdr2_hf.data.tables import build_dataset
+from emdr2_hf.errors import InputError
+from emdr2_hf.evaluation.files import write_whole
+from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
+from emdr2_hf.synthesis.questions import questions_for
+from emdr2_hf.training.arguments import RunArguments
+from emdr2_hf.training.inputs import Inputs
+from emdr2_hf.training.plan import hold_out
+from emdr2_hf.training.ranks import Ranks, asked_precision
+from emdr2_hf.training.teaching import named_reader
+from emdr2_hf.training.workspace import Workspace
+
+_MOST_HELD_OUT = 200
+
+
+def with_generated_questions(inputs: Inputs, workspace: Workspace, ranks: Ranks) -> Inputs:
+    """They join any real training questions, which show them their style. Without real ones, some are held out."""
+    args, model, questions = inputs.args, inputs.model, dict(inputs.questions)
+    if not (inputs.has_corpus and isinstance(model, EMDR2ForOpenQA)):
+        raise InputError("Generating questions needs passages to search. Give --passages, or a model with an index.")
+
+    def write() -> None:
+        if workspace.generated.exists() and workspace.has_trained():  # the reader that chose them has changed since
+            return
+        model.run_on(ranks.accelerator.device, asked_precision(args))
+        generator, real = named_reader(args.generator, args.generator_endpoint), questions.get("train")
+        rows = questions_for(
+            inputs.corpus(), model, generator, args.generate_questions, real, args.seed, args.cache_dir
+        )
+        write_whole(workspace.generated, (json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+
+    ranks.on_main(write)
+    made = read_questions(workspace.generated, None)
+    if "train" in questions:
+        made = build_dataset("the training questions", [*questions["train"], *made])
+    elif "eval" not in questions:
+        args = RunArguments.of(args, holdout=args.holdout or min(_MOST_HELD_OUT, -(-len(made) // 10)))
+        args.unused = inputs.args.unused
+        made, questions["eval"] = hold_out(made, args.holdout, args.seed)
+    return replace(inputs, args=args, questions={"train": made} | {k: v for k, v in questions.items() if k != "train"})
