@@ -67,7 +67,7 @@ class Teacher:
         return (
             f"The teacher gets at most {counted(calls, 'call')}, with about "
             f"{float(f'{calls * (length + _AROUND_A_PASSAGE):.2g}'):,.0f} tokens in all. "
-            f"Its cache holds {counted(len(self._journal), 'score')}, and a cached one costs nothing.{way * self._by_f1}"
+            f"Its cache holds {counted(len(self._journal), 'score')}, which cost nothing.{way * self._by_f1}"
         )
 
     def _judge(self, pairs: list[Example]) -> list[float]:
