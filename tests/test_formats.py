@@ -11,7 +11,7 @@ from emdr2_hf.index import manifest
 from emdr2_hf.training import checkpoints
 from processes import ROOT
 from runs import logged
-from tiny import ASKED, GOLD
+from tiny import ASKED, GOLD, write_rows
 
 FORMATS = ROOT / "tests/formats"
 
@@ -71,7 +71,7 @@ def test_a_checkpoint_resumes_to_the_losses_that_it_gave(frozen, emdr2, monkeypa
 
 
 def test_an_earlier_model_keeps_its_keywords_and_a_dense_one_takes_the_new(tmp_path):
-    for name, tokens in (("1/bm25", "simple"), ("3/model", "simple"), ("1/model", "unicode"), ("4/model", "unicode")):
+    for name, tokens in (("1/bm25", "simple"), ("3/model", "simple"), ("1/towers", "unicode"), ("4/model", "unicode")):
         EMDR2ForOpenQA.from_pretrained(FORMATS / name).save_pretrained(tmp_path / name)
         model = EMDR2ForOpenQA.from_pretrained(tmp_path / name, lexical="bm25")
         model.index_passages(["Le café ferme", "The fox"])
@@ -87,3 +87,10 @@ def test_an_earlier_index_warns_of_documents_that_are_split_anew(frozen):
     (folder / "new.md").write_text("# New\n\nA page.")
     with pytest.warns(UserWarning, match="mixes two ways of splitting: that of an earlier release"):
         model.add_passages(folder / "new.md")
+
+
+def test_an_earlier_index_follows_the_tables_of_its_folder(frozen):
+    folder, _ = frozen
+    model = EMDR2ForOpenQA.from_pretrained(folder / "model")
+    (folder / "rows").mkdir(), write_rows(folder / "rows/a.jsonl", [{"id": "new", "text": "300 hours."}])
+    assert model.sync_passages(folder / "rows").added == model.index.dataset["id"][:] == ["new"]

@@ -9,6 +9,7 @@ import pptx
 import pytest
 from reportlab.lib.pdfencrypt import StandardEncryption
 from reportlab.pdfgen.canvas import Canvas
+from reportlab.platypus import Paragraph, SimpleDocTemplate
 
 from emdr2_hf import InputError, document_readers, load_passages
 from emdr2_hf.data import limits
@@ -44,8 +45,16 @@ CASES = [
     ("a.md", "A ![plan](data:image/svg+xml;base64,AAAA) of 10<sup>6</sup> m<!-- x -->.", [("a", "A plan of 10^6 m.")]),
     ("a.md", "- [One](#one)\n- [Two](#two)\n\n3. Go\n   - left\n4. Stop", [("a", "3. Go\n  - left\n4. Stop")]),
     ("a.md", "<table><tr><th>A<th>B<tr><td>1<td>x|y</table>\n\n<style>p{}</style>", [("a", "| A | B |\n| 1 | x|y |")]),
-    ("a.md", "# T\n## Empty\n## Full\nText.", [("T > Full", "Empty\n\nText.")]),
+    ("a.md", "# T\n## Empty\n## Full\nText.", [("T > Full", "Empty\n\nFull\n\nText.")]),
     ("a.md", "# The code is 4711", [("The code is 4711", "The code is 4711")]),
+    ("a.md", "## Install\nRun.\n# Licence\nFree.", [("a > Install", "Run."), ("Licence", "Free.")]),
+    ("a.md", "So it is. " * 30 + "\n---\nMore.", [("a", "So it is. " * 29 + "So it is.\n\nMore.")]),
+    ("a.md", "cp <source> <dest>, <del>20</del> 30[^1]\n\n<your-name>\n\n[^1]: Unpaid.", [("a", "cp <source> <dest>, ~~20~~ 30[^1]\n\n<your-name>\n\n[^1]: Unpaid.")]),
+    ("a.md", '!!! warning "Mind"\n    See [it](b.md).\n\n<br>\n## Next\n:::tip\nGo.\n:::', [("a", "warning Mind\n\nSee it."), ("a > Next", "Go.")]),
+    ("a.md", '---\na: b\n---\n{% comment %}No.{% endcomment %}{% include n content="Five days." %}\n{% highlight sh %}\n# go\n{% endhighlight %}', [("a", "Five days.\n\n# go")]),
+    ("a.mdx", '<Tab label="Mac">\nBrew.\n</Tab>\n\nIf a <B then stop.\n\nElse a > b.', [("a", "Mac\n\nBrew.\n\nIf a <B then stop.\n\nElse a > b.")]),
+    ("a.rst", ".. confval:: wait\n   :default: 30\n\n   See :class:`~Conn` **now**.\n\n.. code-block:: python\n   :caption: C\n\n   go()\n", [("a", "wait\n\ndefault:\n\n30\n\nSee Conn now.\n\ngo()")]),
+    ("a.html", "<header><h2>Leave</h2></header><p hidden>No</p><article><code>`x`</code><code>y</code><footer>But sales.</footer></article>", [("a > Leave", "`x`y\n\nBut sales.")]),
     ("a.mdx", "import Tabs from '@theme/Tabs';\n\n# T\n<Tabs id={{a: 1}}>\n    Run `<Tabs>` *now*.\n</Tabs>\n{/* no */}", [("T", "Run <Tabs> now.")]),
     ("my_notes.TXT", "# no *heading*\n    ``` <b>\n\n[ ] 1\\. & more", [("my notes", "# no *heading*\n    ``` <b>\n\n[ ] 1\\. & more")]),
     ("a.rst", "Guide\n=====\n\nSee :ref:`this <x>`, *now*.\n\nSteps\n-----\n\n.. seealso:: The desk.\n\n.. toctree::\n\n   b\n", [("Guide", "See this, now."), ("Guide > Steps", "The desk.")]),
@@ -105,6 +114,10 @@ def test_word(tmp_path):
     table = document.add_table(2, 2)
     table.cell(0, 0).text, table.cell(0, 1).text, table.cell(1, 1).text = "Grade", "Days", "25"
     document.save(tmp_path / "leave.docx")
+    plain = docx.Document()
+    plain.core_properties.title = "Q&A"
+    plain.add_heading("Start", 1), plain.add_paragraph("Here."), plain.save(tmp_path / "plain.docx")
+    assert parts(tmp_path / "plain.docx") == [("Q&A > Start", "Here.")]
     assert parts(tmp_path / "leave.docx") == [
         ("Leave policy > Parents", "26 *weeks*."),
         ("Leave policy > Study", "1. Ask\n\n| Grade | Days |\n|  | 25 |"),
@@ -113,7 +126,8 @@ def test_word(tmp_path):
 
 def test_powerpoint(tmp_path):
     deck = pptx.Presentation()
-    first, second = (deck.slides.add_slide(deck.slide_layouts[layout]) for layout in (1, 6))
+    cover, first, second, last = (deck.slides.add_slide(deck.slide_layouts[layout]) for layout in (0, 1, 6, 5))
+    cover.shapes.title.text, last.shapes.title.text = "Plan", "We close in May"
     first.shapes.title.text, first.placeholders[1].text = "Spring #1", "Ships in April"
     first.notes_slide.notes_text_frame.text = "Or May."
     second.shapes.add_group_shape().shapes.add_textbox(0, 0, 9, 9).text = "Grouped"
@@ -121,8 +135,9 @@ def test_powerpoint(tmp_path):
     table.cell(0, 0).text, table.cell(1, 0).text = "Cost", "<b>"
     deck.save(tmp_path / "plan.pptx")
     assert parts(tmp_path, "slide") == [
-        ("plan > Spring #1", "Ships in April\n\nOr May.", 1),
-        ("plan", "Grouped\n\n| Cost |\n| <b> |", 2),
+        ("Plan > Spring #1", "Ships in April\n\nOr May.", 2),
+        ("Plan", "Grouped\n\n| Cost |\n| <b> |", 3),
+        ("Plan", "We close in May", 4),
     ]
 
 
@@ -141,8 +156,10 @@ def test_pdf(tmp_path):
             ("Money", "The office opens at nine.", 2),
             ("Audits", "They cost 4 euros.", 4),
         ]
-    alike = write_pdf(tmp_path / "b.pdf", [[(810, f"Total: {n}."), (400, "Paid.")] for n in (400, 75, 9)])
-    assert all("Total" in text and "Paid" in text for _, text in parts(alike))
+    alike = [[(815, "Bills", 20), (790, f"Invoice {n}."), (400, "It was paid in full.")] for n in (1001, 1002, 1003)]
+    assert all(title == "Bills" and "Invoice" in text for title, text in parts(write_pdf(tmp_path / "b.pdf", alike)))
+    SimpleDocTemplate(str(tmp_path / "d.pdf")).build([Paragraph("Up to 10<super>6</super> for 80 euros.")])
+    assert parts(tmp_path / "d.pdf") == [("d", "Up to 10^6 for 80 euros.")]
     with pytest.raises(InputError, match="password"):
         load_passages(write_pdf(tmp_path / "c.pdf", pages, encrypt="secret"))
 
@@ -152,7 +169,9 @@ def test_a_folder_is_read_past_its_bad_files_and_nothing_is_left_out_in_silence(
     for name, content in (files | {"bad.pdf": "%PDF-1.4", "bad.docx": "PK", "package.json": '{"name": "a"}'}).items():
         (tmp_path / name).write_text(content)
     (tmp_path / "gone.md").symlink_to("nowhere")
-    write_rows(tmp_path / "corpus.jsonl", PASSAGES[:1])
+    write_rows(tmp_path / "corpus.jsonl", PASSAGES[:1]), write_rows(tmp_path / "twice.jsonl", PASSAGES[:2])
+    (tmp_path / "torn.jsonl").write_text('{"text": "a"}\n{"te')
+    (tmp_path / "qa/question_tokenizer").mkdir(parents=True), (tmp_path / "qa/README.md").write_text("A card.")
     write_rows(tmp_path / "questions.jsonl", [QUESTIONS[0] | {"context": "No passage."}])
     with pytest.warns(UserWarning) as caught:
         assert parts(tmp_path, "file") == [
@@ -161,10 +180,21 @@ def test_a_folder_is_read_past_its_bad_files_and_nothing_is_left_out_in_silence(
         ]
     said = " ".join(str(warning.message) for warning in caught)
     assert all(
-        name in said for name in ("empty.txt", "logo.png", "bad.pdf", "bad.docx", "gone.md", "package", "questions.")
+        name in said
+        for name in (
+            "empty.txt",
+            "logo.png",
+            "bad.pdf",
+            "bad.docx",
+            "gone.md",
+            "twice",
+            "torn",
+            "package",
+            "questions.",
+        )
     )
     assert "~$" not in said and "hidden" not in said
-    with pytest.warns(UserWarning), pytest.raises(InputError, match=r"bad\.docx is damaged"):
+    with pytest.raises(InputError, match=r"torn\.jsonl, line 2"):
         load_passages(tmp_path, strict=True)
 
 

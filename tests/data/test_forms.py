@@ -1,6 +1,7 @@
 import datetime
 import gzip
 import json
+from decimal import ROUND_HALF_UP, Decimal
 
 import openpyxl
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from emdr2_hf import InputError, load_passages, load_questions
+from emdr2_hf.data.cell_formats import CellFormats
 from tiny import PASSAGES, QUESTIONS, write_rows
 
 
@@ -44,6 +46,12 @@ def test_a_workbooks_cells_are_read_as_shown(tmp_path):
         (day, "d mmmm yyyy", "9 June 2021"),
         (day, "[$-409]d-mmm-yy;@", "9-Jun-21"),
         (day, "mm-dd-yy", "2021-06-09"),
+        (0.999, "0.00", "1.00"),
+        (0.0099, "0.0%", "1.0%"),
+        (2.5, "0", "3"),
+        (-1, "#,##0", "-1"),
+        (datetime.time(0, 3, 4), "mm:ss", "00:03:04"),
+        (1.5, "# ?/?", "1.5"),
         (True, "General", "TRUE"),
     ]
     for row in (["Our questions"], [], [None, " Question", "ANSWER "], *([None, "Why?", cell[0]] for cell in cells)):
@@ -61,6 +69,16 @@ def test_a_workbooks_cells_are_read_as_shown(tmp_path):
     assert answers == [*(shown for _, _, shown in cells), "NA"]
     said = " ".join(str(warning.message) for warning in caught)
     assert all(words in said for words in ("above the table", "sheet 'Notes'", "1 hidden sheet: 'Old'"))
+
+
+@given(
+    number=st.decimals(1, 10**7, places=4),
+    moment=st.datetimes(datetime.datetime(1901, 1, 1), datetime.datetime(2100, 1, 1)),
+)
+def test_numbers_and_times_are_shown_as_python_formats_them(number, moment):
+    shown, moment = CellFormats().shown, moment.replace(microsecond=0)
+    assert shown(float(number), "#,##0.00") == f"{number.quantize(Decimal('0.01'), ROUND_HALF_UP):,}"
+    assert shown(moment, "yyyy-mm-dd hh:mm:ss") == str(moment)
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,8 @@ def search(passages, by_sentence=False, **analysis):
         ("strasse in Lodz", "Die Straße, Łódź", ["Der Weg"]),
         ("finance", "ﬁnance", ["fiancé"]),
         ("ABC", "ＡＢＣ", ["ABD"]),
+        ("m2", "40 m²", ["40 m"]),
+        ("C#", "New in C#9", ["New in C 9"]),
         ("Acme", "Acme™ glue", ["Other glue"]),
         ("किताब", "किताब मेज़ पर है", ["कुतुब मेज़ पर है"]),
         ("мой", "мой дом", ["мои дома"]),

@@ -144,3 +144,21 @@ def test_the_command_updates_a_model_or_an_index_and_answers_say_where(make_mode
     passages = json.loads(emdr2("ask", qa, "Leave?", "--json").out)["passages"]
     assert "hr/leave.md: Leave" in [passage["location"] for passage in passages]
     assert f"in {passages[0]['location']}\n" in emdr2("ask", qa, "Leave?").out
+
+
+def test_a_damaged_table_keeps_its_rows_and_a_rows_number_displaces_nothing(make_model, folder):
+    table = write_rows(folder / "rows.jsonl", [{"text": "One."}])
+    model = make_model(passages=folder)
+    table.write_text('{"te')
+    with pytest.warns(UserWarning, match=r"rows\.jsonl, line 1"):
+        assert model.sync_passages(folder).removed == []
+    assert model.add_passages(["Typed."]) == ["1"]
+    write_rows(table, [{"text": "One."}, {"text": "Two."}])
+    with pytest.raises(InputError, match="would get the number 1"):
+        model.sync_passages(folder)
+
+
+def test_the_same_words_under_other_headings_are_no_copy(make_model, tmp_path):
+    page = "# Terms\n## Toasters\nSix months.\n## Kettles\nSix months."
+    model = make_model(passages=write(tmp_path, {"a.md": page, "b.md": page}))
+    assert sorted(hit.title for hit in model.retrieve("How long?", 4)) == ["Terms > Kettles", "Terms > Toasters"]

@@ -1,22 +1,19 @@
 """Parquet files and Excel workbooks."""
 
-import re
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-import ironcalc
 import pyarrow as pa
 from pyarrow import parquet
 
 from emdr2_hf._words import counted
 from emdr2_hf.data import limits
+from emdr2_hf.data.cell_formats import CellFormats
 from emdr2_hf.data.columns import Columns, require_distinct
 from emdr2_hf.data.grids import NoHeaderError, Row, grid_records
 from emdr2_hf.errors import InputError, warn
-
-_LEFT_TO_EXCEL = ("General", "@", "mm-dd-yy", "m/d/yy h:mm")  # openpyxl's names for the country's date and time
 
 
 def read_parquet(path: Path, file: IO[bytes], columns: Columns) -> Iterator[tuple[str, Any]]:
@@ -70,22 +67,6 @@ def read_workbook(path: Path, file: IO[bytes], columns: Columns) -> Iterator[tup
 
 def _sheet_rows(path: Path, sheet: Any) -> Iterator[Row]:
     sheet.reset_dimensions()  # some writers state too few rows
-    scratch = ironcalc.create("formats")
+    shown = CellFormats().shown
     for number, cells in enumerate(sheet.iter_rows(), 1):
-        yield f"{path}, sheet {sheet.title!r}, row {number}", [_shown(cell, scratch) for cell in cells]
-
-
-def _shown(cell: Any, scratch: Any) -> str:
-    """A cell as the sheet shows it. What depends on the column's width or on the reader's country is given whole."""
-    from openpyxl.utils.datetime import to_excel
-
-    value = cell.value
-    if value is None or isinstance(value, str | bool):
-        return str(value).upper() if isinstance(value, bool) else value or ""
-    if cell.number_format not in _LEFT_TO_EXCEL:
-        scratch.update_cell_with_number(0, 1, 1, value if isinstance(value, int | float) else to_excel(value))
-        form = re.sub(r"\[\$([^]-]*)[^]]*\]", r'"\1"', cell.number_format)  # IronCalc puts any currency first
-        scratch.set_cell_style(0, 1, 1, scratch.get_cell_style(0, 1, 1) | {"num_fmt": form})
-        if (shown := scratch.get_formatted_cell_value(0, 1, 1).strip()) and shown != "#VALUE!":
-            return str(shown)
-    return f"{value:.15g}" if isinstance(value, float) else str(value).removesuffix(" 00:00:00")
+        yield f"{path}, sheet {sheet.title!r}, row {number}", [shown(cell.value, cell.number_format) for cell in cells]

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from emdr2_hf._words import counted
+from emdr2_hf.data.cells import optional_text, required_text
 from emdr2_hf.data.columns import Columns
 from emdr2_hf.data.documents.readers import suffix
 from emdr2_hf.data.files import Rows, document_row, file_rows, readable
+from emdr2_hf.data.grids import NoHeaderError
 from emdr2_hf.errors import InputError, warn
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx")
@@ -41,8 +43,11 @@ def folder_rows(folder: Path, columns: Columns, readers: Mapping[str, str], unre
     names = {path: path.relative_to(folder).as_posix() for path in _visible(folder, folder, unreadable)}
     documents = [path for path in names if suffix(path) in readers and not path.is_dir()]
     tables = [path for path in names if suffix(path) in _TABLE_SUFFIXES and suffix(path) not in readers]
-    tables = [path for path in tables if path.is_file() and (not documents or _holds_passages(path, columns))]
-    others = [names[path] for path in sorted(set(names) - {*documents, *tables})]
+    tables = [path for path in tables if path.is_file()]
+    tables = _with_passages({path: names[path] for path in tables}, columns, unreadable) if documents else tables
+    others = [
+        names[path] for path in sorted(set(names) - {*documents, *tables}) if names[path] not in unreadable.causes
+    ]
     _report(folder, others, f"that {'hold no passages or have no reader' if readers else 'are no tables'}")
     for path in tables:
         for place, row in file_rows(path, columns):
@@ -68,18 +73,41 @@ def folder_rows(folder: Path, columns: Columns, readers: Mapping[str, str], unre
         warn(f"{folder}: skipped {unreadable}")
 
 
-def _holds_passages(path: Path, columns: Columns) -> bool:
-    """Questions often have a column such as `context` too."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            _, row = next(file_rows(path, columns), ("", None))
-    except InputError:
-        return False
-    return isinstance(row, Mapping) and columns.has_main(row) and not Columns({"question": ()}).has_main(row)
+def _with_passages(tables: dict[Path, str], columns: Columns, unreadable: Unreadable) -> list[Path]:
+    """Beside documents, one bad table must not stop the rest. So each is read through before it gives a row."""
+    sound, ids = [], set[str]()
+    for path, name in tables.items():
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                own = _checked_ids(path, columns, ids)
+        except NoHeaderError:
+            continue
+        except InputError as error:
+            unreadable.note(name, error)
+            continue
+        sound += [path] * (own is not None)
+        ids |= own or set()
+    return sound
+
+
+def _checked_ids(path: Path, columns: Columns, taken: set[str]) -> set[str] | None:
+    """None if it holds no passages. Questions often have a column such as `context` too."""
+    ids = None
+    for place, row in file_rows(path, columns):
+        if ids is None:
+            if not (isinstance(row, Mapping) and columns.has_main(row)) or Columns({"question": ()}).has_main(row):
+                return None
+            ids = set[str]()
+        named = columns.named(place, row) if isinstance(row, Mapping) else {"text": row}
+        required_text(place, named, "text")
+        if (key := optional_text(place, named, "id")) in ids or key in taken:
+            raise InputError(f"{place}: the id {key!r} was already used.")
+        ids.update(filter(None, [key]))
+    return ids
 
 
 def _visible(folder: Path, root: Path, unreadable: Unreadable) -> Iterator[Path]:
-    """Without hidden files, and the lock files of Office."""
+    """Without hidden files and the lock files of Office. A saved model is one entry."""
     try:
         with readable(folder):
             entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "~$")))
@@ -87,7 +115,8 @@ def _visible(folder: Path, root: Path, unreadable: Unreadable) -> Iterator[Path]
         unreadable.note(folder.relative_to(root).as_posix(), error)
         return
     for entry in entries:
-        yield from _visible(entry, root, unreadable) if entry.is_dir() and not entry.is_symlink() else [entry]
+        inside = entry.is_dir() and not entry.is_symlink() and not any(entry.glob("question_tokenizer"))
+        yield from _visible(entry, root, unreadable) if inside else [entry]
 
 
 def _report(folder: Path, names: list[str], reason: str) -> None:

@@ -106,7 +106,8 @@ def _batches(name: str, rows: Iterator[dict[str, Any]]) -> Iterator[pa.Table]:
 def _array(values: list[Any]) -> pa.Array:
     """A column that mixes text and numbers, as JSON may, holds them all as typed. Among lists, a text is one too."""
     kinds = set(map(type, values)) - {type(None)}
-    if len(kinds) > 1 and str in kinds and kinds <= {str, int, float, TypedFloat}:
+    if len(kinds) > 1 and str in kinds and kinds <= {str, int, float, TypedFloat, bool}:
+        values = [str(value).lower() if isinstance(value, bool) else value for value in values]
         values = [None if value is None or value != value else as_text("", "", value) for value in values]
     elif kinds == {str, list}:
         values = [[value] if isinstance(value, str) else value for value in values]

@@ -30,7 +30,8 @@ class Corpus:
         self.splitting = splitting or json.loads((table.schema.metadata or {}).get(b"splitting", "null"))
         self.table = self.table.replace_schema_metadata(self.splitting and {"splitting": json.dumps(self.splitting)})
         self.postings: dict[str, Postings] = {}  # by the name of their `Keywords`
-        self._rows, self._only_texts = (as_dataset(own).data for own in (self.table, self.table.select(["text"])))
+        texts = self.table.select([name for name in ("text", "headings") if name in self.table.column_names])
+        self._rows, self._only_texts = as_dataset(self.table).data, as_dataset(texts).data
         self._bm25: dict[Keywords, BM25] = {}
         self._lock = threading.Lock()
 
@@ -100,11 +101,11 @@ class Corpus:
             self.postings[str(kind)] = old.postings[str(kind)].rearranged(sources, new)
 
     def first_of_each_text(self, rows: np.ndarray, count: int) -> list[int]:
-        """The places in `rows` of the first `count` that repeat no earlier one's text."""
+        """The places in `rows` of the first `count` that repeat no earlier one's text under the same headings."""
         places: dict[str, int] = {}
         for start in range(0, len(rows), count):
-            for place, text in enumerate(self._only_texts.fast_gather(rows[start : start + count])[0], start):
-                places.setdefault(text.as_py(), place)
+            for place, row in enumerate(self._only_texts.fast_gather(rows[start : start + count]).to_pylist(), start):
+                places.setdefault(repr(row), place)
             if len(places) >= count:
                 break
         return list(places.values())[:count]

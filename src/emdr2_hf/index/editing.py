@@ -76,7 +76,7 @@ def with_passages(index: IndexStore, new: Corpus) -> Edit:
 
 def with_kept_passages(old: Corpus, fresh: Corpus, unreadable: Unreadable) -> Corpus:
     """A folder's passages, and after them the old ones that the folder has no say in."""
-    if not len(rows := not_the_folders(old.table, fresh.table, unreadable)):
+    if not len(rows := not_the_folders(old, fresh.table, unreadable)):
         return fresh
     kept = old.table.take(rows)
     if old.splitting or unreadable.causes:

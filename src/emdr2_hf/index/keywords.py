@@ -19,8 +19,8 @@ from emdr2_hf.errors import require_known
 
 # A run of a script without spaces; or a word, with the signs of C++ and C#, and without the end of "it's".
 _WORD = regex.compile(
-    rf"(?V1)(?:[{UNSPACED}]\p{{M}}*)+|(?<![\w'\u2019])[a-zA-Z]#(?!\w)"
-    rf"|([\w--[{UNSPACED}]]+(?:\+\+)?)(?:['\u2019][a-z]\b)?"
+    rf"(?V1)(?:[{UNSPACED}]\p{{M}}*)+|(?<![\w'\u2019])[a-zA-Z]#(?![a-zA-Z])"
+    rf"|([\w\p{{No}}--[{UNSPACED}]]+(?:\+\+)?)(?:['\u2019][a-z]\b)?"
 )
 _RUN = regex.compile(rf"[{UNSPACED}]\p{{M}}*")
 _ACCENTS = regex.compile(r"(?<=\p{Latin})\p{M}+")

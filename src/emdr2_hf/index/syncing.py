@@ -13,6 +13,8 @@ import xxhash
 from emdr2_hf.data.documents.readers import readable_suffixes, suffix
 from emdr2_hf.data.folders import Unreadable
 from emdr2_hf.data.tables import BATCH_ROWS
+from emdr2_hf.errors import InputError
+from emdr2_hf.index.corpus import Corpus
 
 
 @dataclass(frozen=True)
@@ -45,13 +47,22 @@ def files_of(passages: pa.Table) -> Iterator[str | None]:
             yield row["doc_id"] if suffix(Path(row["doc_id"] or "")) in suffixes else None
 
 
-def not_the_folders(passages: pa.Table, fresh: pa.Table, unreadable: Unreadable) -> np.ndarray:
+def not_the_folders(old: Corpus, fresh: pa.Table, unreadable: Unreadable) -> np.ndarray:
     """The rows that a folder has no say in: those of its unreadable files, and those that came from no file."""
-    taken = {key for row in _rows(fresh, ["id", "doc_id"]) for key in row.values()}
-    rows = zip(files_of(passages), _rows(passages, ["id", "doc_id"]), strict=True)
-    return np.flatnonzero(
-        [(file is None or unreadable.covers(file)) and taken.isdisjoint(row.values()) for file, row in rows]
-    )
+    texts = {key: row["text"] for row in _rows(fresh, ["id", "doc_id", "text"]) for key in (row["doc_id"], row["id"])}
+    # In an index of format 1, the rows of a folder's tables have no file.
+    documents = readable_suffixes()
+    from_tables = old.splitting is None and any(suffix(Path(file or "")) not in documents for file in files_of(fresh))
+    kept = []
+    for file, row in zip(files_of(old.table), _rows(old.table, ["id", "doc_id", "text"]), strict=True):
+        stays = unreadable.covers(file) if file else not from_tables
+        if stays and row["id"].isdecimal() and texts.get(row["id"], row["text"]) != row["text"]:
+            raise InputError(
+                f"A row of the folder would get the number {row['id']} as its id, which another passage has. Give the "
+                "rows ids of their own, or remove that passage. Nothing was changed."
+            )
+        kept.append(stays and row["id"] not in texts and (row["doc_id"] or row["id"]) not in texts)
+    return np.flatnonzero(kept)
 
 
 def same_passages(old: pa.Table, new: pa.Table) -> np.ndarray:

@@ -8,10 +8,10 @@ from selectolax.lexbor import LexborHTMLParser
 
 from emdr2_hf.data.documents.pages import raised
 
-# Anything else in angle brackets, such as <name> or List<String>, is text.
+# Anything else in angle brackets, such as <name> or List<String>, is text. So is one of these that is never closed.
 _INVISIBLE = re.compile(
-    r"<!--|</?(?:a|abbr|b|big|center|cite|code|del|details|div|em|font|i|ins|kbd|mark|nobr|picture|q|s|samp|small|"
-    r"source|span|strong|sub|summary|sup|tt|u|var|wbr)[\s/>]",
+    r"</?(a|abbr|b|big|center|cite|code|del|details|div|em|font|i|ins|kbd|mark|nobr|picture|q|s|samp|small|source|span|"
+    r"strike|strong|sub|summary|sup|tt|u|var|wbr)(?=[\s/>])",
     re.IGNORECASE,
 )
 _GAP = re.compile(r"</?(?:br|p|li|ul|ol|hr|dl|dt|dd|table|tr|td|th|pre)[\s/>]", re.IGNORECASE)
@@ -31,12 +31,12 @@ def only_points_here(token: Token) -> bool:
 
 
 def _pieces(tokens: Sequence[Token]) -> Iterator[str]:
-    before = ""
+    before, closing = "", {token.content.lower() for token in tokens if token.type == "html_inline"}
     for token in tokens:
         if token.type == "image":
             yield from _pieces(token.children or [])
         elif token.type == "html_inline":
-            yield _tag_text(token.content)
+            yield _tag_text(token.content, closing)
         else:
             text = {"softbreak": " ", "hardbreak": "\n"}.get(token.type, token.content)
             yield raised(text) if before == "<sup>" else text
@@ -44,7 +44,14 @@ def _pieces(tokens: Sequence[Token]) -> Iterator[str]:
             before = token.content.lower()
 
 
-def _tag_text(tag: str) -> str:
+def is_placeholder(html: str) -> bool:
+    """Whether a block of HTML begins with something such as <your-name>, which is no tag."""
+    return bool(re.match(r"<[A-Za-z]+[-_][\w-]+>", html)) and "</" not in html
+
+
+def _tag_text(tag: str, closing: set[str]) -> str:
     if re.match(r"(?i)<img\s", tag) and (image := LexborHTMLParser(tag).css_first("img")):
         return image.attributes.get("alt") or ""
-    return "" if _INVISIBLE.match(tag) else " " if _GAP.match(tag) else tag
+    if (known := _INVISIBLE.match(tag)) and (tag != f"<{known[1]}>" or f"</{known[1].lower()}>" in closing):
+        return "~~" * (known[1].lower() in ("del", "s", "strike"))  # as Markdown itself marks what no longer holds
+    return "" if tag.startswith(("<!--", "<wbr")) else " " if _GAP.match(tag) else tag

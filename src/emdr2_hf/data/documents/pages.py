@@ -14,8 +14,9 @@ from emdr2_hf.data.text_files import TextFile
 
 _UNSEEN = ["script", "style", "template", "noscript", "svg", "iframe", "select", "title"]
 _AROUND_THE_CONTENT = (
-    "nav, [role=navigation], [role=contentinfo], [role=search], :not(blockquote) > footer, "
-    "header:not(main *, article *, section *), .headerlink, .footer, #footer, .navbar, .breadcrumb, .breadcrumbs"
+    "nav, [role=navigation], [role=contentinfo], [role=search], footer:not(blockquote *, article *, section *), "
+    "header:not(main *, article *, section *, :has(h2, h3)), [hidden]:not([role=tabpanel]), .sidebar:not(main *), "
+    ".linenos, .headerlink, .footer, #footer, .navbar, .breadcrumb, .breadcrumbs"
 )
 _WIDEST_SPAN = 1000  # as in browsers
 
@@ -58,7 +59,7 @@ class _Converter(MarkdownConverter):
 
     def convert_soup(self, soup: Any) -> Any:
         for table in soup.find_all("table"):
-            if table.find(["table", "h1", "h2", "h3"]):  # it lays out the page
+            if table.find(["table", "h1", "h2"]) or (table.pre and len(_rows(table)) == 1):  # it lays out the page
                 for part in [table, *(cell for row in _rows(table) for cell in (row, *_cells(row)))]:
                     part.name = "div"
         return super().convert_soup(soup)
@@ -71,6 +72,11 @@ class _Converter(MarkdownConverter):
 
     def convert_img(self, el: Any, text: str, parent_tags: set[str]) -> str:
         return f" {writing.escaped(el.get('alt') or '')} "
+
+    def convert_code(self, el: Any, text: str, parent_tags: set[str]) -> str:
+        return text if "_noformat" in parent_tags else writing.escaped(text)
+
+    convert_kbd = convert_samp = convert_code
 
     def convert_sup(self, el: Any, text: str, parent_tags: set[str]) -> str:
         return raised(text)

@@ -3,18 +3,20 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from markdown_it import MarkdownIt
 from markdown_it.token import Token
 
 from emdr2_hf.data import limits
-from emdr2_hf.data.documents.inline import inline_text, only_points_here
+from emdr2_hf.data.documents.inline import inline_text, is_placeholder, only_points_here
 from emdr2_hf.data.documents.outline import Section
 from emdr2_hf.data.documents.pages import fragment_markdown
 from emdr2_hf.data.documents.writing import VERBATIM
 
 _MARK = re.compile(r"<!-- (page|slide) ([0-9]{1,9}) -->\s*")
 _LEAD_IN = 120  # characters; so short a paragraph before a list, a table or code introduces it
+_LONGEST_HEADING = 200  # characters; a rule directly under a paragraph makes that a heading
 _CONTAINERS = ("bullet_list", "ordered_list", "blockquote")
 
 
@@ -58,9 +60,10 @@ class _Text:
 
 
 def parse(markdown: str, title: str, place: str) -> tuple[str, str, list[Section]]:
-    """The title, the text and the sections. Without a given title, the first top heading is the title."""
+    """The title, the text and the sections. Without a given title, a first heading of the top level is the title."""
     blocks = _with_empty_headings_as_text(list(_blocks(_PARSER.parse(markdown), place)))
-    first = next((block for block in blocks if block.kind == "heading" and block.number == 1 and block.text), None)
+    first = next((block for block in blocks if block.kind == "heading" and block.text), None)
+    first = first if first and first.number == 1 else None
     named_by = first if first and (not title or first.text.casefold() in title.casefold()) else None
     text, path, where = _Text(), list[_Block](), dict[str, int]()
     before: _Block | None = None
@@ -102,19 +105,20 @@ def _with_empty_headings_as_text(blocks: list[_Block]) -> list[_Block]:
     """A heading with nothing under it would title no part. It joins the next text, or else the last."""
     kept: list[_Block] = []
     waiting: list[_Block] = []  # the headings and marks since the last text
-    empty: list[_Block] = []
     for block in blocks:
-        if block.kind == "heading":
-            closed = [other for other in waiting if other.kind == "heading" and other.number >= block.number]
-            empty += [_Block("paragraph", other.text) for other in closed if other.text]
-            waiting = [*(other for other in waiting[-12:] if other not in closed), block]
-        elif block.kind in ("page", "slide"):
-            waiting = [*(other for other in waiting if other.kind == "heading"), block]
-        else:
-            kept += [*waiting, *empty, block]
-            waiting, empty = [], []
-    empty += [_Block("paragraph", other.text) for other in waiting if other.text]
-    return [*(kept or waiting), *empty]
+        if block.kind in ("heading", "page", "slide"):
+            waiting.append(block)
+            continue
+        headings = [other for other in waiting if other.kind == "heading"]
+        empty = next((n for n, (a, b) in enumerate(pairwise(headings)) if a.text and a.number >= b.number), None)
+        # The headings after it are repeated, so that the text does not seem to stand under the empty one.
+        kept += [*waiting, *_as_text([] if empty is None else headings[empty:]), block]
+        waiting = []
+    return [*(kept or waiting[:1]), *_as_text(waiting)]
+
+
+def _as_text(headings: list[_Block]) -> list[_Block]:
+    return [_Block("paragraph", heading.text) for heading in headings if heading.text]
 
 
 def _blocks(tokens: list[Token], place: str, outer: int = 0) -> Iterator[_Block]:
@@ -150,7 +154,8 @@ def _leaves(tokens: list[Token], position: int, place: str, item: bool, nesting:
     token = tokens[position]
     if token.type == "heading_open":
         words = re.sub(r"\s*\{#[\w.:-]+\}$", "", " ".join(inline_text(tokens[position + 1]).split()))
-        return [_Block("heading", words, int(token.tag[1]))], position + 3
+        heading = _Block("heading", words, int(token.tag[1]))
+        return [heading if len(words) <= _LONGEST_HEADING else _Block("paragraph", words)], position + 3
     if token.type == "table_open":
         return _table(tokens, position)
     found = []
@@ -161,6 +166,8 @@ def _leaves(tokens: list[Token], position: int, place: str, item: bool, nesting:
         found = [_Block("paragraph" if prose else "code", token.content.strip(None if prose else "\n").rstrip())]
     elif token.type == "html_block" and (mark := _MARK.fullmatch(token.content)):
         found = [_Block(mark[1], number=int(mark[2]))]
+    elif token.type == "html_block" and is_placeholder(token.content):
+        found = [_Block("paragraph", token.content.strip())]
     elif token.type == "html_block":
         found = list(_blocks(_PARSER.parse(fragment_markdown(token.content, place)), place, nesting + 1))
     return found, position + 1

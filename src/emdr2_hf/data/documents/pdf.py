@@ -1,5 +1,6 @@
 """PDF, which has lines on pages, and neither paragraphs nor headings."""
 
+import functools
 import re
 import statistics
 import threading
@@ -21,8 +22,11 @@ from emdr2_hf.errors import import_extra, warn
 _PDFIUM = threading.Lock()  # the library is not made for threads
 _MARGIN = 0.12  # of the page's height, where running headers and footers stand
 _LARGER = 1.15  # a heading's letters, against the body's
-_LONGEST_HEADING = 150
-_NO_TITLE = re.compile(r"(?i)untitled.*|microsoft \w+ - .*|.*\.\w{3,4}|(powerpoint )?presentation|document\d*")
+_LONGEST_HEADING, _SHORTEST_WRAPPED = 150, 20  # characters
+_FRONT_PAGES = 40  # the most by which a page's printed number differs from its place
+_NO_TITLE = re.compile(
+    r"(?i)untitled.*|\(anonymous\)|microsoft \w+ - .*|.*\.\w{3,4}|(powerpoint )?presentation|document\d*"
+)
 _BROKEN_WORD = re.compile(r"\b(\w+)\ufffe(\w+)")  # PDFium's mark for a hyphen at a line's end
 _HYPHENATED = {"well", "self", "non", "cross", "half"}
 _FULL_STOP = re.compile(r"[.!?:。][\"'\u201d\u2019)\]]*$")
@@ -57,19 +61,39 @@ def _lines(page: Any, raw: Any) -> Iterator[_Line]:
     for line in re.finditer(r"\S(?:[^\r\n]*\S)?", characters):
         boxes = [text.get_charbox(n, loose=True) for n in (line.start(), line.end() - 1)]
         share = ((boxes[0][1] + boxes[0][3]) / 2 - foot) / (head - foot or 1)
-        words = line[0].replace("\x02", "\ufffe").encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        marked = re.sub(r"(?<=\w)[0-9]", functools.partial(_digit, text, line.start()), line[0])
+        words = marked.replace("\x02", "\ufffe").encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         size = round(min(top - bottom for _, bottom, _, top in boxes))
         yield _Line(words, size, boxes[0][3], not _MARGIN < share < 1 - _MARGIN)
+
+
+def _digit(text: Any, start: int, found: re.Match[str]) -> str:
+    """With a mark if it stands higher than the character before it, and is smaller."""
+    index, digit = start + found.start(), found[0]
+    (_, low, _, high), (_, bottom, _, top) = (text.get_charbox(n, loose=True) for n in (index - 1, index))
+    return f"^{digit}" if bottom - low > 0.2 * (high - low) and top - bottom < 0.95 * (high - low) else digit
+
+
+def _body_size(pages: list[list[_Line]]) -> int:
+    sizes = Counter[int]()
+    for line in (line for lines in pages for line in lines):
+        sizes[line.size] += len(line.text)
+    return max(sizes, key=sizes.__getitem__, default=0)
 
 
 def _without_running_lines(pages: list[list[_Line]]) -> list[list[_Line]]:
     """Such a line stands in a margin of two pages in five, in the same place, and differs only in the page's number."""
 
     def forms(line: _Line, page: int) -> set[Any]:
-        numbers = list(re.finditer(r"[0-9]{1,5}", line.text))[:8]
+        numbers = [n for n in re.finditer(r"[0-9]{1,5}", line.text) if abs(int(n[0]) - page) <= _FRONT_PAGES][:8]
         counting = ((line.text[: n.start()], int(n[0]) - page, line.text[n.end() :]) for n in numbers)
-        return {(round(line.top), form) for form in (line.text, *counting)} if line.in_margin else set()
+        return (
+            {(round(line.top), form) for form in (line.text, *counting)}
+            if line.in_margin and line.size <= largest
+            else set()
+        )
 
+    largest = _LARGER * _body_size(pages)
     seen = Counter(form for n, lines in enumerate(pages) for line in lines for form in forms(line, n))
     often = max(2, 0.4 * len(pages))
     kept = [
@@ -80,10 +104,7 @@ def _without_running_lines(pages: list[list[_Line]]) -> list[list[_Line]]:
 
 def _markdown(pages: list[list[_Line]]) -> Iterator[str]:
     """A sentence that runs on to the next page stays with the page where it began."""
-    sizes = Counter[int]()
-    for line in (line for lines in pages for line in lines):
-        sizes[line.size] += len(line.text)
-    body = max(sizes, key=sizes.__getitem__, default=0)
+    sizes, body = {line.size for lines in pages for line in lines}, _body_size(pages)
     levels = {size: n for n, size in enumerate(sorted((s for s in sizes if s > _LARGER * body), reverse=True), 1)}
     full = 0.7 * statistics.median([len(line.text) for lines in pages for line in lines] or [0])
     blocks = [list(_blocks(lines, levels, full)) for lines in pages]
@@ -116,7 +137,8 @@ def _blocks(lines: list[_Line], levels: dict[int, int], full: float) -> Iterator
 
 def _wraps(line: str, following: str, full: float) -> bool:
     """Whether a line ended only because there was no more room."""
-    return following[:1].islower() or (len(line) >= max(full, 40) and following[:1].isalpha())
+    broken = len(line) >= _SHORTEST_WRAPPED or "^" in line[-4:]  # PDFium ends a line at a superscript
+    return (broken and following[:1].islower()) or (len(line) >= max(full, 40) and following[:1].isalpha())
 
 
 def _joined(first: str, second: str, gap: str) -> str:
@@ -131,7 +153,8 @@ def _unbroken(text: str) -> str:
 
     def word(found: re.Match[str]) -> str:
         first, second = found.groups()
-        own = f"{first}-{second}".lower() in known or first.lower() in _HYPHENATED or not second[0].islower()
+        own = f"{first}-{second}".lower() in known or first.lower() in _HYPHENATED
+        own = own or not (first[-1].isalpha() and second[0].islower())
         return f"{first}-{second}" if own else first + second
 
     return _BROKEN_WORD.sub(word, text).replace("\ufffe", "-")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from emdr2_hf.data import limits
-from emdr2_hf.data.documents import front_matter, markup, office, pages, pdf
+from emdr2_hf.data.documents import front_matter, markup, office, pages, pdf, rst
 from emdr2_hf.data.documents.outline import OUTLINE, packed
 from emdr2_hf.data.documents.parsing import parse
 from emdr2_hf.errors import InputError
@@ -17,7 +17,7 @@ _OWN: dict[str, Callable[[Path], str]] = {
     ".md": markup.read_markdown,
     ".markdown": markup.read_markdown,
     ".mdx": markup.read_mdx,
-    ".rst": markup.read_rst,
+    ".rst": rst.read_rst,
     ".html": pages.read_html,
     ".htm": pages.read_html,
     ".pdf": pdf.read_pdf,
