@@ -55,7 +55,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--output-dir", required=True, type=Path)
     flags = parser.parse_args(argv)
     flags.output_dir.mkdir(parents=True, exist_ok=True)
-    model, questions = EMDR2ForOpenQA.from_pretrained(flags.model), load_questions(flags.questions)
+    model, questions = EMDR2ForOpenQA.from_pretrained(flags.model).run_on(), load_questions(flags.questions)
     remember_logits(model, flags.output_dir / "logits.jsonl")
     texts, gold = list(questions["question"]), list(questions["answers"])
     if flags.by_document:

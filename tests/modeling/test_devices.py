@@ -135,8 +135,10 @@ def test_bm25_does_not_start_jax(tmp_path):
     code = """
 import sys
 sys.path.insert(0, sys.argv[1])
-from emdr2_hf.index.lexical import BM25
-assert BM25(["The fox.", "An owl."], "english").scores("owl").argmax() == 1
+for name in [name for name in sys.modules if name.startswith("bm25s")]:
+    del sys.modules[name]
+from emdr2_hf.index.keywords import Analysis
+assert Analysis().terms(["the"]) == [[]] and not sys.modules["bm25s.selection"].JAX_IS_AVAILABLE
 import jax.lax
 """
     Child(code, tmp_path).wait()

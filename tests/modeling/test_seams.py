@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tiny
-from emdr2_hf import EMDR2Config, EMDR2ForOpenQA, EMDR2Trainer, EMDR2TrainingArguments, load_questions
+from emdr2_hf import EMDR2Config, EMDR2FiDReader, EMDR2Trainer, EMDR2TrainingArguments, load_questions
 from emdr2_hf.modeling.readers.base import Likelihoods, Reading
 from tiny import ASKED, GOLD, PASSAGES, QUESTIONS
 
@@ -15,7 +15,9 @@ class Matching:
     """A reader with no network: an answer is likely if the passage holds its last word."""
 
     def answer(self, examples, log_prior, **options):
-        return Reading([example.passages[0].text for example in examples], log_prior[:, 0].tolist())
+        return Reading(
+            [example.passages[0].text for example in examples], log_prior[:, 0].tolist(), [False] * len(examples)
+        )
 
     def likelihoods(self, batch, log_prior, needs):
         labels = batch["labels"]
@@ -25,7 +27,7 @@ class Matching:
 
 
 def test_a_reader_with_only_the_interface_answers_and_teaches(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(EMDR2ForOpenQA, "_reader", Matching())
+    monkeypatch.setattr(EMDR2FiDReader, "method", Matching())
     monkeypatch.setattr(model.reader.seq2seq, "encoder", None)
     monkeypatch.setattr("emdr2_hf.training.announce.memory_estimate", lambda *_: {})
     monkeypatch.setattr("emdr2_hf.training.loop.load_weights", None)

@@ -8,7 +8,6 @@ import pytest
 import torch
 from sentence_transformers import CrossEncoder
 
-import tiny
 from emdr2_hf import EMDR2ForOpenQA, EMDR2Retriever, InputError, metrics, scorers
 from emdr2_hf.retrieval.pools import for_whole_pool
 from emdr2_hf.serving.page import answer_html
@@ -191,7 +190,7 @@ def test_a_pool_teaches_from_a_passage_that_the_reader_does_not_fuse(make_model,
 )
 def test_which_passages_of_a_pool_are_judged(make_model, register, holding, judged, ranked):
     register("order", weight=100)(lambda batch: [-int(passage.id) for passage in batch.passages])
-    passages = [f"The {animal} eats {'corn' if n in holding else 'mice'}." for n, animal in enumerate(tiny.ANIMALS * 2)]
+    passages = [f"Hen {n} eats {'corn' if n in holding else 'mice'}." for n in range(12)]
     model = make_model(passages=passages, scorers=["order"], top_k=2, pool_size=8)
     batch = model.prepare("Why?", "corn")
     assert (batch["input_ids"].shape[1], batch["pool_mask"].shape[1]) == (judged, ranked)

@@ -9,7 +9,7 @@ from sentence_transformers import CrossEncoder
 
 import tiny
 from emdr2_hf import EMDR2ForOpenQA, EMDR2Trainer, EMDR2TrainingArguments, evaluate_model, metrics, presets, scorers
-from emdr2_hf.index.lexical import BM25
+from emdr2_hf.configuration import keywords as keywords_of
 from emdr2_hf.training.weight_fit import fit
 from runs import assert_fresh_index, logged, results
 from tiny import ASKED, PASSAGES, QUESTIONS
@@ -164,7 +164,11 @@ def test_masked_sentences_are_shortened_to_fit_the_reranker(make_model, tmp_path
 def test_the_stack_is_rank_fusion_and_then_the_cross_encoder(make_model, backbone, tmp_path):
     model = make_model(lexical="bm25", reranker="cross", rerank_top_k=4)
     retriever, texts = model.retriever, [f"{row['title']}. {row['text']}" for row in PASSAGES]
-    keywords, cross, right = BM25(texts, "english"), CrossEncoder(backbone("cross")), []
+    keywords, cross, right = (
+        model.index.store.corpus.bm25(keywords_of(retriever.config)),
+        CrossEncoder(backbone("cross")),
+        [],
+    )
     for row, dense in zip(
         QUESTIONS, retriever.embed_questions(ASKED) @ retriever.embed_passages(PASSAGES).T, strict=True
     ):
@@ -191,4 +195,7 @@ def test_wrong_answers_are_split_by_how_far_their_passage_came(make_model):
     model = make_model(lexical="bm25", top_k=1)
     read = sum(metrics.has_answer(model.retrieve(row["question"])[0].text, row["answers"]) for row in asked)
     counts = {kind: found["count"] for kind, found in evaluate_model(model, asked).errors.items()}
-    assert counts == {"not retrieved": 1, "ranked out": len(tiny.QUESTIONS) - read, "retrieved but misread": read}
+    assert counts.pop("right passage unknown") == 1
+    assert counts == {"not retrieved": 0, "ranked out": len(tiny.QUESTIONS) - read, "retrieved but misread": read}
+    shallow = evaluate_model(model, [{"question": "Why?", "answers": [food]} for food in tiny.FOODS], recall_at=1)
+    assert shallow.errors["not retrieved"]["count"] >= len(tiny.FOODS) - 1

@@ -163,12 +163,14 @@ def test_the_output_folder_is_guarded_as_any_saved_model_is(trainer, tmp_path):
     assert run.train().steps == 4
 
 
-def test_evaluate_searches_the_passages_that_the_arguments_name(trainer, files, tmp_path):
+def test_evaluate_searches_the_passages_that_the_arguments_name(trainer, files, tmp_path, caplog):
     asked = [row | {"ctxs": ["It is so."]} for row in QUESTIONS]
     (run := trainer(data=asked, eval_dataset=asked, passages=files["passages"], max_steps=1)).train()
     assert run.evaluate()["eval_recall@20"] == 1
     run.args.passages = tiny.write_rows(tmp_path / "few.jsonl", PASSAGES[:3])
-    assert run.evaluate()["eval_recall@20"] == 0.25
+    with caplog.at_level("INFO", "emdr2_hf"):
+        run.evaluate()
+    assert "9 of the 12 questions are left out of recall" in caplog.text
 
 
 def test_callbacks_see_the_log_and_the_evaluations_and_can_ask_for_more(trainer, tmp_path):

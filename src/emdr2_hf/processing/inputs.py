@@ -80,7 +80,7 @@ def _as_passage(number: int, passage: PassageLike) -> Passage:
         score = None if (given := row.pop("score", None)) is None else float(given)
     except (TypeError, ValueError):
         raise InputError(f"{place}: the score must be a number, not {given!r:.60}.") from None
-    results = {"metadata", "scores", "reliance", "answer_offsets"}  # the other keys of Passage.to_dict
+    results = {"metadata", "scores", "reliance", "answer_offsets", "location"}  # the other keys of Passage.to_dict
     nested = set(row) <= results and isinstance(row.get("metadata"), dict)
     terms = row["scores"] if nested and isinstance(row.get("scores"), dict) else {}
     return Passage(**core, score=score, scores=terms, metadata=row["metadata"] if nested else row)

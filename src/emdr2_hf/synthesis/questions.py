@@ -134,8 +134,9 @@ class _Author:
 
 def _question_in(reply: str) -> str:
     """The first question of a reply, without a chat model's labels around it."""
-    found = re.search(r"(?m)^\W*(?:\d+\.\s*)?(?:[^\n:?]{1,60}:\W*)?(\w[^\n?\uff1f\u061f]*[?\uff1f\u061f])", reply)
-    return found[1] if found and len(found[1]) <= _LONGEST_QUESTION else ""
+    found = re.search(r"(?m)^[^\n?\uff1f\u061f]*[?\uff1f\u061f]", reply)
+    question = re.sub(r"^\W*(?:\d+\.\s)?(?:[^:]{1,60}:[\s*])?\W*", "", found[0]) if found else ""
+    return question if len(question) <= _LONGEST_QUESTION else ""
 
 
 def _answers(

@@ -12,7 +12,7 @@ from emdr2_hf._files import StrPath
 from emdr2_hf.data.records import Source
 from emdr2_hf.devices import pick_device
 from emdr2_hf.errors import InputError
-from emdr2_hf.evaluation.relevance import with_judges
+from emdr2_hf.evaluation.relevance import notes, with_judges
 from emdr2_hf.evaluation.scoring import predict, score, stage_scores
 from emdr2_hf.index.build import build_index
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
@@ -158,6 +158,8 @@ class EMDR2Trainer:
             retrieval = Retrieval(retriever, index, reader is not None and reader.config.neighbor_padding)
         predictions = predict(reader, retrieval, inputs.questions["eval"], progress=ranks.is_main, share=ranks.map)
         questions = with_judges(inputs.questions["eval"], retrieval.index.corpus if retrieval else None)
+        for note in notes(questions, retrieval is not None):
+            ranks.log(note)
         scores = score(predictions, questions) | stage_scores(predictions, questions)
         return {f"{metric_key_prefix}_{name}": value for name, value in scores.items()}
 
