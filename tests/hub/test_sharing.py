@@ -235,3 +235,16 @@ models = [model, untrained(model)]
 print(json.dumps([m.index_passages(tiny.PASSAGES) and m.answer(sys.argv[1]).to_dict() for m in models]))
 """
     assert json.loads(hub.run(code, ASKED[0])) == [model.answer(ASKED[0]).to_dict()] * 2
+
+
+def test_a_reranker_and_the_keywords_travel_with_the_model(hub, make_model, tmp_path):
+    make_model(lexical="bm25", scorers=["sentence_bm25"], reranker="cross").save_pretrained(tmp_path)
+    code = """
+model = EMDR2ForOpenQA.from_pretrained(sys.argv[1])
+model.push_to_hub("me/ranking", with_index=True)
+loaded = EMDR2ForOpenQA.from_pretrained("me/ranking")
+assert len(loaded.index.store.corpus.postings) == 2
+(hit,) = loaded.retrieve("The fox?", 1)
+assert "reranker" in hit.scores and [hit] == model.retrieve("The fox?", 1)
+"""
+    hub.run(code, tmp_path, token="dummy")
