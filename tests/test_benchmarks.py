@@ -3,18 +3,23 @@
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 
 import approximate
+import confidence
 import document_quality
 import document_scale
+import evidence
 import first_question
 import operators
 import ranking
+import requests_at_once
 import speed
 from contenders import Ours, Plain
 from emdr2_hf import evaluate_model
+from processes import ROOT
 from tiny import ASKED, GOLD
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -74,6 +79,18 @@ def test_ranking_gives_the_models_recall_and_resumes(make_model, files, capsys, 
     assert capsys.readouterr().out.count(f"the preset | {expected:.1f} |") == 2
     lines = (tmp_path / "logits.jsonl").read_text().splitlines()
     assert len(lines) == len(set(lines))
+
+
+@linux
+def test_the_benchmarks_of_answers(files, capsys):
+    given = [str(ROOT / "tests/formats/5/model"), f"--questions={files['questions']}", "--count=4"]
+    confidence.main([*given, f"--foreign-questions={files['questions']}"])
+    evidence.main(given)
+    requests_at_once.main(given)
+    printed = capsys.readouterr().out
+    assert all(row in printed for row in ("| Another field's | 4 |", "| Evidence | 100.0 |", "| 16 |", "| 4 of 4 |"))
+    right = np.array([False, *[True] * 9, False, False])
+    assert confidence.answered_at_accuracy(-np.arange(12.0), right).tolist() == [True] * 10 + [False] * 2
 
 
 @linux

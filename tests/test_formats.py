@@ -49,7 +49,7 @@ def test_a_model_gives_the_answer_that_it_gave(frozen, index):
     assert_same_answer(model, expected["answer"])
 
 
-@pytest.mark.parametrize("name", ["1/bm25", "1/lora", "1/towers", "2/model", "3/model", "4/model", "4/chat"])
+@pytest.mark.parametrize("name", ["1/bm25", "1/lora", "1/towers", "2/model", "3/model", "4/model", "4/chat", "5/model"])
 def test_each_kind_of_model_gives_its_answer_and_losses_also_after_a_save_in_place(name, tmp_path):
     folder = shutil.copytree(FORMATS / name, tmp_path / name)
     expected = json.loads((FORMATS / name).with_name("variants.json").read_text())[folder.name]
@@ -59,6 +59,13 @@ def test_each_kind_of_model_gives_its_answer_and_losses_also_after_a_save_in_pla
         output = model(**model.prepare(ASKED[:3], GOLD[:3]))
         assert [output.reader_loss.item(), output.retriever_loss.item()] == pytest.approx(expected["losses"], rel=1e-4)
         model.save_pretrained(folder)
+
+
+def test_a_calibration_gives_the_confidence_that_it_gave():
+    expected = json.loads((FORMATS / "5/variants.json").read_text())["model"]["answer"]["confidence"]
+    model = EMDR2ForOpenQA.from_pretrained(FORMATS / "5/model")
+    assert model.answer(ASKED[0]).confidence == pytest.approx(expected, abs=1e-3)
+    assert model.config.min_confidence == 0.001
 
 
 def test_a_checkpoint_resumes_to_the_losses_that_it_gave(frozen, emdr2, monkeypatch):

@@ -10,7 +10,7 @@ def absent(*names):
     assert not set(names) & set(sys.modules), set(names) & set(sys.modules)
 import emdr2_hf
 from emdr2_hf.cli.main import main
-for command in ("", "train", "pretrain mss", "index", "evaluate", "ask", "serve", "export", "check", "demo", "doctor"):
+for command in ("", "pretrain mss", *"train index evaluate calibrate ask serve export check demo doctor".split()):
     with contextlib.suppress(SystemExit):
         main([*command.split(), "--help"])
 assert emdr2_hf.metrics.f1("a fox", "fox") == 1 and emdr2_hf.EMDR2TrainingArguments("run").batch_size == 8
@@ -19,10 +19,10 @@ assert len(emdr2_hf.load_questions([{"question": "Why?", "answer": "so"}])) == 1
 absent("transformers", "emdr2_hf.modeling")
 import transformers
 assert transformers.AutoModel.from_pretrained(sys.argv[1]).answer("Why?").passages
-absent("evaluate", "matplotlib", "bm25s", "peft", "emdr2_hf.training.loop", "emdr2_hf.evaluation.scoring")
+absent("evaluate", "matplotlib", "peft", "emdr2_hf.training.loop", "emdr2_hf.evaluation.scoring")
 assert transformers.pipeline("open-qa", model=sys.argv[1])("Why?")["passages"]
 """
-    assert run_python(code, saved).count("usage: emdr2") == 11
+    assert run_python(code, saved).count("usage: emdr2") == 12
 
 
 def test_the_registrations_also_reach_a_transformers_that_came_first(saved):

@@ -1,7 +1,7 @@
 """Open-domain question answering with a jointly trained retriever and reader (EMDR2).
 
-The public interface is `__all__` here and in `emdr2_hf.metrics`. Every other module is internal. A name's module is
-imported when the name is first used.
+The public interface is `__all__` here and in `emdr2_hf.metrics`, and the two classes in `emdr2_hf.adapters`. Every
+other module is internal. A name's module is imported when the name is first used.
 """
 
 import importlib
@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from emdr2_hf.doctor.trials import check_machine as check_machine
     from emdr2_hf.errors import IndexMismatchError as IndexMismatchError
     from emdr2_hf.errors import InputError as InputError
+    from emdr2_hf.evaluation.calibration import CalibrationReport as CalibrationReport
+    from emdr2_hf.evaluation.calibration import calibrate as calibrate
     from emdr2_hf.evaluation.evaluate import evaluate_model as evaluate_model
     from emdr2_hf.evaluation.report import EvaluationReport as EvaluationReport
     from emdr2_hf.index.passage_index import PassageIndex as PassageIndex
@@ -40,8 +42,9 @@ if TYPE_CHECKING:
     from emdr2_hf.modeling.retriever import EMDR2Retriever as EMDR2Retriever
     from emdr2_hf.outputs import Answer as Answer
     from emdr2_hf.outputs import Passage as Passage
+    from emdr2_hf.outputs import Quote as Quote
     from emdr2_hf.serving.export import export_model as export_model
-    from emdr2_hf.serving.page import serve_model as serve_model
+    from emdr2_hf.serving.server import serve_model as serve_model
     from emdr2_hf.synthesis.questions import generate_questions as generate_questions
     from emdr2_hf.training.arguments import EMDR2TrainingArguments as EMDR2TrainingArguments
     from emdr2_hf.training.callbacks import EarlyStoppingCallback as EarlyStoppingCallback
@@ -61,6 +64,7 @@ _NAMES = {
     "data.questions": ["load_questions"],
     "doctor.trials": ["check_machine"],
     "errors": ["IndexMismatchError", "InputError"],
+    "evaluation.calibration": ["CalibrationReport", "calibrate"],
     "evaluation.evaluate": ["evaluate_model"],
     "evaluation.report": ["EvaluationReport"],
     "index.passage_index": ["PassageIndex"],
@@ -69,9 +73,9 @@ _NAMES = {
     "modeling.reader": ["EMDR2FiDReader"],
     "modeling.readers.endpoint": ["EndpointReader"],
     "modeling.retriever": ["EMDR2Retriever"],
-    "outputs": ["Answer", "Passage"],
+    "outputs": ["Answer", "Passage", "Quote"],
     "serving.export": ["export_model"],
-    "serving.page": ["serve_model"],
+    "serving.server": ["serve_model"],
     "synthesis.questions": ["generate_questions"],
     "training.arguments": ["EMDR2TrainingArguments"],
     "training.callbacks": ["EarlyStoppingCallback"],

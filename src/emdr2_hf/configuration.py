@@ -16,7 +16,7 @@ from emdr2_hf.index.keywords import Analysis, require_language
 from emdr2_hf.index.lexical import Keywords
 from emdr2_hf.settings import OWN_TERMS, RULES, OpenQASettings, ReaderSettings, RetrieverSettings, setting_fields
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 AUTO_OVERRIDES = "_overrides"  # in a config that AutoConfig has just read, the settings that its caller gave
 
 
@@ -129,6 +129,7 @@ class EMDR2Config(_Config, OpenQASettings):
     retriever: Any = None
     reader: Any = None
     preset: str | None = None  # the one that it came from, whose training settings suit it
+    calibration: dict[str, Any] | None = None  # as `calibrate` fitted it
 
 
 def _forward_to_parts(name: str, parts: list[str]) -> property:
@@ -160,8 +161,12 @@ def reranks(config: EMDR2RetrieverConfig) -> bool:
     return config.cross_encoder is not None and config.rerank_top_k > 0
 
 
+def analysis_of(config: EMDR2RetrieverConfig) -> Analysis:
+    return Analysis(config.lexical_language, config.lexical_tokens)
+
+
 def keywords(config: EMDR2RetrieverConfig, by_sentence: bool = False) -> Keywords:
-    return Keywords(Analysis(config.lexical_language, config.lexical_tokens), by_sentence)
+    return Keywords(analysis_of(config), by_sentence)
 
 
 def keywords_in_use(config: EMDR2RetrieverConfig) -> list[Keywords]:
@@ -187,8 +192,7 @@ def require_consistent(config: EMDR2RetrieverConfig | EMDR2FiDReaderConfig) -> N
     poolers.get(config.pooling)
     for encoder in filter(None, (config.question_encoder, config.passage_encoder)):
         _require_length("retriever_max_length", config.retriever_max_length, encoder)
-    if config.lexical or config.scorers:
-        require_language(config.lexical_language)
+    require_language(config.lexical_language)
     for name in config.scorers or ():
         scorers.get(name)
     for name in set(config.initial_weights or ()) - {*OWN_TERMS, *(config.scorers or ())}:

@@ -19,6 +19,10 @@ class IndexMismatchError(InputError):
     """An index was built by another passage encoder, or from other passages."""
 
 
+class RefusedError(InputError):
+    """A reader's server has refused a request, or does not speak the protocol."""
+
+
 def warn(message: str) -> None:
     """Warn at the line of the user's code that led here, however deep the cause lies."""
     frame, level = inspect.currentframe(), 1

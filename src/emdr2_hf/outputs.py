@@ -1,7 +1,7 @@
 """Passages and answers."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 
@@ -42,22 +42,53 @@ class Passage:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Answer:
-    """An answer, its log-probability under the reader, and the passages read, in retrieval order.
+class Quote:
+    """A sentence that supports an answer: `text[start:end]` of the passage with that id, and that one's `location`."""
 
-    `text` is None if the model declined, because the score is below `min_score`, or if an endpoint gave no answer.
-    An endpoint's `score` is NaN. `truncated` says that the answer was cut off at the limit on its length.
+    text: str
+    passage_id: str
+    start: int
+    end: int
+    location: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answer:
+    """An answer, and what speaks for it.
+
+    Attributes:
+        text: None if the model declined, because of a threshold, or if an endpoint gave no answer.
+        score: its log-probability under the reader; NaN from an endpoint.
+        passages: those read, in retrieval order.
+        truncated: whether it was cut off at the limit on its length.
+        confidence: the probability that it is right; None unless the model is calibrated.
+        evidence: the sentences that support it, the best first.
     """
 
     text: str | None
     score: float
     passages: list[Passage]
     truncated: bool = False
+    confidence: float | None = None
+    evidence: list[Quote] = field(default_factory=list)
+
+    @property
+    def relevance(self) -> float | None:
+        """The re-ranker's best raw score among the passages, or without one the best score. It is no probability."""
+        logits = [passage.scores["reranker"] for passage in self.passages if "reranker" in passage.scores]
+        return max(logits or [p.score for p in self.passages if p.scores and p.score is not None], default=None)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values that `json.dumps` accepts."""
-        passages = [passage.to_dict() for passage in self.passages]
-        return {"answer": self.text, "score": _plain(self.score), "truncated": self.truncated, "passages": passages}
+        return {
+            "answer": self.text,
+            "score": _plain(self.score),
+            "confidence": self.confidence,
+            "relevance": _plain(self.relevance),
+            "truncated": self.truncated,
+            "evidence": [asdict(quote) for quote in self.evidence],
+            "passages": [passage.to_dict() for passage in self.passages],
+        }
 
 
 NO_PASSAGE = Passage(id="", title="", text="")  # what a closed-book question reads

@@ -11,6 +11,7 @@ from emdr2_hf.errors import InputError, require_count, require_known
 
 PAIR = "pair"
 MAX_TOP_K = 10_000
+MIN_F1 = 0.5  # from which a calibration counts an answer as right
 PRECISIONS = ("auto", "fp32", "bf16", "fp16")
 BASELINES = ("bm25", "untrained", "stack")
 OWN_TERMS = ("dense", "bm25", "reranker")  # of a passage's score; the others come from plug-ins
@@ -68,6 +69,8 @@ class OpenQASettings:
     objective: str = "emdr2"
     passage_mass: float = 1.0
     min_score: float | None = None
+    min_confidence: float | None = None
+    min_relevance: float | None = None
     neighbor_padding: bool = False
     neighbors_in_likelihoods: bool = False
 
@@ -97,7 +100,17 @@ def require_top_k(value: Any, name: str = "top_k") -> None:
         raise InputError(f"{name} is {value:,}, above the limit of {MAX_TOP_K:,}.")
 
 
-def require_min_score(value: Any) -> None:
+def require_share(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not (isinstance(value, int | float) and 0 <= value <= 1):
+        raise InputError(f"{name} must be a number from 0 to 1, not {value!r}.")
+
+
+def _require_relevance(name: str, value: Any) -> None:
+    if value is not None and (isinstance(value, bool) or not isinstance(value, int | float) or math.isnan(value)):
+        raise InputError(f"{name} must be a number, not {value!r}.")
+
+
+def _require_min_score(value: Any) -> None:
     if value is not None and not (isinstance(value, int | float) and value <= 0):
         raise InputError(f"min_score is a log-probability, at most 0, not {value!r}. For 20%, give math.log(0.2).")
 
@@ -172,5 +185,7 @@ RULES: dict[str, Callable[[str, Any], None]] = {
     "initial_weights": _require_weights,
     **dict.fromkeys(("top_k", "rerank_top_k", "pool_size"), lambda name, value: require_top_k(value, name)),
     "passage_mass": lambda _, value: require_mass(value),
-    "min_score": lambda _, value: require_min_score(value),
+    "min_score": lambda _, value: _require_min_score(value),
+    "min_confidence": lambda name, value: require_share(name, 0 if value is None else value),
+    "min_relevance": _require_relevance,
 }

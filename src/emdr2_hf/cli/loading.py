@@ -7,7 +7,8 @@ import emdr2_hf
 from emdr2_hf._options import add_flags, given, model_options
 from emdr2_hf.settings import PRECISIONS
 
-_NAMES = ("top_k", "rerank_top_k", "passage_mass", "prior_weight", "max_answer_length", "decoding", "min_score")
+_THRESHOLDS = ("min_score", "min_confidence", "min_relevance")
+_NAMES = ("top_k", "rerank_top_k", "passage_mass", "prior_weight", "max_answer_length", "decoding", *_THRESHOLDS)
 _ANSWER_SETTINGS = [option for option in model_options() if option.name in _NAMES]
 
 

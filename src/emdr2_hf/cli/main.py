@@ -8,13 +8,13 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from emdr2_hf.cli import ask, check, demo, doctor, evaluate, export, index, pretrain, questions, serve, train
+from emdr2_hf.cli import ask, calibrate, check, demo, doctor, evaluate, export, index, pretrain, questions, serve, train
 from emdr2_hf.cli.terminal import reporting
 from emdr2_hf.errors import InputError
 
 _COMMANDS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (demo, check, index, questions, train, pretrain, evaluate, ask, export, serve, doctor)
+    for module in (demo, check, index, questions, train, pretrain, evaluate, calibrate, ask, export, serve, doctor)
 }
 
 

@@ -25,7 +25,10 @@ _USUAL = {
     "document": (),
     "yes_no": (),
     "generated": (),
+    "unanswerable": ("is_impossible",),
 }
+_MARKS = dict.fromkeys(("true", "yes", "y", "x", "1", "1.0"), True)
+_MARKS |= dict.fromkeys(("false", "no", "n", "", "0", "0.0", "none", "nan"), False)
 _LONGEST_ID = 500
 
 
@@ -47,17 +50,19 @@ def load_questions(source: Source, *, columns: Mapping[str, str] | None = None, 
     return read_questions(with_split(source, split), columns).remove_columns("place")
 
 
-def read_questions(source: Source, columns: Mapping[str, str] | None) -> Dataset:
-    """`load_questions`, with each row's file and line in the column `place`."""
-    skipped, asked = 0, dict[str, tuple[str, str]]()
+def read_questions(source: Source, columns: Mapping[str, str] | None, unanswerable: list[str] | None = None) -> Dataset:
+    """`load_questions`, with each row's file and line in the column `place`.
+
+    The questions that are marked so go to `unanswerable`, and without that list they are skipped with a warning.
+    """
+    aside, asked = [] if unanswerable is None else unanswerable, dict[str, tuple[str, str]]()
     kinds = Counter[bool]()  # how many cells of answers spell a list, and how many do not
     doubtful: dict[int, str] = {}  # cells such as [0, 1], by row
 
     def rows() -> Iterator[dict[str, Any]]:
-        nonlocal skipped
         for place, row in _records(source, question_columns(columns)):
-            if row.get("is_impossible") is True or row.get("answers") == {"text": [], "answer_start": []}:
-                skipped += 1
+            if _is_unanswerable(place, row):
+                aside.append(_question_text(place, row))
                 continue
             question = _question(place, row)
             if "id" in question:
@@ -73,12 +78,17 @@ def read_questions(source: Source, columns: Mapping[str, str] | None) -> Dataset
     try:
         questions = build_dataset(describe(source), rows())
     finally:
-        if skipped:
-            warn(f"{describe(source)}: skipped {counted(skipped, 'question')} marked as unanswerable.")
+        if unanswerable is None:
+            report_skipped(source, aside)
     if doubtful and kinds[False] and kinds[True] - len(doubtful) < kinds[False]:  # the column is not one of lists
         mended = ({**row, "answers": [doubtful[n]]} if n in doubtful else row for n, row in enumerate(questions))
         return build_dataset(describe(source), mended)
     return questions
+
+
+def report_skipped(source: Source, unanswerable: list[str]) -> None:
+    if unanswerable:
+        warn(f"{describe(source)}: skipped {counted(len(unanswerable), 'question')} marked as unanswerable.")
 
 
 def question_columns(chosen: Mapping[str, str] | None) -> Columns:
@@ -110,9 +120,19 @@ def _records(source: Source, columns: Columns) -> Iterator[Record]:
             yield place, row
 
 
+def _is_unanswerable(place: str, row: dict[str, Any]) -> bool:
+    if (marked := _MARKS.get(str(row.get("unanswerable")).strip().lower())) is None:
+        raise InputError(f"{place}: unanswerable must be true, false or empty, not {row['unanswerable']!r:.60}.")
+    return marked or row.get("answers") == {"text": [], "answer_start": []}
+
+
+def _question_text(place: str, row: dict[str, Any]) -> str:
+    require_question_length(f"{place}: the question", text := required_text(place, row, "question"))
+    return text
+
+
 def _question(place: str, row: dict[str, Any]) -> dict[str, Any]:
-    text = required_text(place, row, "question")
-    require_question_length(f"{place}: the question", text)
+    text = _question_text(place, row)
     if "answers" not in row:
         raise InputError(f"{place}: no 'answers' column. The columns are: {', '.join(row):.200}.")
     value, target = row["answers"], optional_text(place, row, "target")

@@ -52,6 +52,7 @@ def findings_tables(findings: dict[str, Any]) -> dict[str, Cells]:
         "Stages": scores("Ranked by", [name for name in names if "recall" in name], findings["stages"]),
         "Errors": [["No exact match", "Questions", "Share"], *errors],
         "Passages read": scores("K", ["exact_match", "f1"], findings["sweep"]),
+        "Confidence": _threshold_cells(findings["confidence"]) if findings["confidence"] else [],
     }
     return {title: cells for title, cells in tables.items() if len(cells) > 1}
 
@@ -62,15 +63,38 @@ def findings_text(findings: dict[str, Any]) -> str:
         for kind, found in findings["errors"].items()
         for example in found["examples"][:_EXAMPLES_SHOWN]
     ]
-    return "\n\n".join(
-        filter(None, [*map(_markdown, findings_tables(findings).values()), *findings["notes"], "\n".join(examples)])
+    tables = map(_markdown, findings_tables(findings).values())
+    notes = [findings["confidence"] and confidence_note(findings["confidence"]), *findings["notes"]]
+    return "\n\n".join(filter(None, [*tables, *notes, "\n".join(examples)]))
+
+
+def confidence_text(found: dict[str, Any]) -> str:
+    return f"{_markdown(_threshold_cells(found))}\n\n{confidence_note(found)}"
+
+
+def confidence_note(found: dict[str, Any]) -> str:
+    return (
+        f"The calibration error is {found['calibration_error']:.3f}, on {counted(found['questions'], 'question')} "
+        f"that the fit did not see. An answer is right if its F1 is at least {found['min_f1']:g}."
     )
 
 
+def _threshold_cells(found: dict[str, Any]) -> Cells:
+    titles = {"answered": "Answered, %", "right": "Right of those, %"}
+    if found["unanswerable"]:
+        titles["unanswerable_declined"] = f"Declined of {found['unanswerable']:,} unanswerable, %"
+    rows = [
+        [f"{row['threshold']:g}", *("" if row[name] is None else f"{100 * row[name]:.1f}" for name in titles)]
+        for row in found["thresholds"]
+    ]
+    return [["min_confidence", *titles.values()], *rows]
+
+
 def answer_text(question: str, answer: Answer) -> str:
-    """An answer and its best sources, each with its id and retrieval score."""
+    """An answer, its evidence, and its best sources, each with its id and retrieval score."""
     said = "(declined)" if answer.text is None else answer.text
     lines = [f"Q: {question}", f"A: {said}" + f"   ({remarks(answer)})" * bool(remarks(answer))]
+    lines += [f'   "{" ".join(q.text.split())}" ({q.location or q.passage_id})' for q in answer.evidence]
     for passage in answer.passages[:_SOURCES_SHOWN]:
         text = " ".join(f"{passage.title}: {passage.text}".removeprefix(": ").split())
         lines.append(f"   [{passage.id}] {passage.score:.2f}  {text if len(text) <= 140 else text[:137] + '...'}")
@@ -81,7 +105,8 @@ def answer_text(question: str, answer: Answer) -> str:
 
 def remarks(answer: Answer) -> str:
     score = [] if math.isnan(answer.score) else [f"log-probability {answer.score:.2f}"]
-    return "; ".join([*score, *["cut off at the limit on its length"] * answer.truncated])
+    confidence = [] if answer.confidence is None else [f"confidence {answer.confidence:.0%}"]
+    return "; ".join([*confidence, *score, *["cut off at the limit on its length"] * answer.truncated])
 
 
 def terms_text(passage: Passage) -> str:

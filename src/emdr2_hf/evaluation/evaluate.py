@@ -9,12 +9,13 @@ from typing import Any
 from datasets import Dataset
 
 from emdr2_hf._files import StrPath
-from emdr2_hf.data.questions import read_questions
+from emdr2_hf.data.questions import read_questions, report_skipped
 from emdr2_hf.data.records import Source
 from emdr2_hf.errors import InputError, require_count, require_known
 from emdr2_hf.evaluation import files
 from emdr2_hf.evaluation.analysis import analyse
 from emdr2_hf.evaluation.baselines import bm25_predictions, index_alike, stack_predictions, untrained
+from emdr2_hf.evaluation.calibration import judged_confidence
 from emdr2_hf.evaluation.relevance import with_judges
 from emdr2_hf.evaluation.report import EvaluationReport
 from emdr2_hf.evaluation.scoring import Prediction, predict, read_ranked
@@ -89,7 +90,7 @@ def evaluate_model(
     outputs = [save_predictions, save_retrieval, save_report, save_report and Path(save_report).with_suffix(".json")]
     files.require_writable([Path(path) for path in outputs if path], list(filter(_is_file, [source, *others.values()])))
 
-    questions = read_questions(source, columns)
+    questions = read_questions(source, columns, unanswerable := list[str]())
     searches = bool(loading.get("index")) or "ctxs" not in questions.column_names
     live = model if isinstance(model, EMDR2ForOpenQA) else None
     study = _Study(questions, searches, max([*recall_at, *sweep_k]), device, precision, live)
@@ -97,7 +98,7 @@ def evaluate_model(
     from_files |= {label: run for label, run in others.items() if isinstance(run, str | os.PathLike) and _is_file(run)}
     runs = {label: files.read_predictions(os.fspath(path), questions, columns) for label, path in from_files.items()}
     sweep: dict[int, list[Prediction]] = {}
-    corpus = None
+    corpus, confidence = None, {}
     if model is not None:
         opened = answering_with(study.open(model, **loading), reader)
         corpus = opened.index.store.corpus if searches and opened.index and opened.config.top_k else None
@@ -105,9 +106,11 @@ def evaluate_model(
             raise InputError("With --top-k 0 nothing is retrieved, which --save-retrieval and --sweep-k need.")
         own, rivals = study.with_baselines(opened, baselines, save_predictions, save_retrieval)
         runs, sweep = {name: own} | rivals | runs, study.sweep(opened, own, sweep_k)
+        confidence = judged_confidence(opened, own, questions, unanswerable)
+    report_skipped(source, [] if confidence else unanswerable)
     runs |= {label: study.predict(study.open(run)) for label, run in others.items() if label not in runs}
     folder = live.name_or_path if live else name
-    findings = analyse(runs, sweep, with_judges(questions, corpus), recall_at)
+    findings = analyse(runs, sweep, with_judges(questions, corpus), recall_at) | {"confidence": confidence}
     report = EvaluationReport(findings, Path(folder, "log.jsonl") if folder else None)
     if save_report:
         report.save(save_report)

@@ -45,6 +45,7 @@ def write_predictions(path: Path, questions: Dataset, predictions: list[Predicti
                 "score": answer.to_dict()["score"],
                 "sources": [p.id for p in answer.passages],
             }
+            found |= {} if answer.confidence is None else {"confidence": answer.confidence}
             yield json.dumps(row | found) + "\n"
 
     write_whole(path, lines())

@@ -44,6 +44,15 @@ def sweep_plot(sweep: dict[str, dict[str, Any]]) -> str:
     return _svg(figure)
 
 
+def coverage_plot(curves: dict[str, list[list[float]]]) -> str:
+    figure, (axes,) = _figure(1)
+    for label, points in curves.items():
+        axes.plot(*100 * np.array(points).T, label=f"by {label}")
+    axes.set(xlabel="Questions answered, %", ylabel="Right of those, %", xlim=(0, 100), ylim=(0, 102))
+    axes.legend(frameon=False, loc="lower left")
+    return _svg(figure)
+
+
 def learning_plot(log: Path) -> str | None:
     """The losses and interim scores in a run's log.jsonl."""
     series: dict[str, dict[int, float]] = {}

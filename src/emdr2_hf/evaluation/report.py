@@ -10,7 +10,7 @@ from typing import Any
 
 from emdr2_hf._files import StrPath
 from emdr2_hf.evaluation import plots
-from emdr2_hf.evaluation.display import Cells, findings_tables, findings_text, scored_rows
+from emdr2_hf.evaluation.display import Cells, confidence_note, findings_tables, findings_text, scored_rows
 from emdr2_hf.evaluation.files import require_writable, write_whole
 
 _STYLE = """
@@ -26,6 +26,7 @@ _NOTES = {
     "Stages": "Recall before and after the re-ranker.",
     "Errors": "Answers that are no exact match, by whether a passage with a gold answer was read, or ranked lower.",
     "Passages read": "The same ranking, read to different depths.",
+    "Confidence": "What each threshold would do. The other tables score every answer, whatever its confidence.",
 }
 
 
@@ -39,6 +40,7 @@ class EvaluationReport:
         errors: by their kind, the `count` of the wrong answers and some `examples`.
         stages: with a re-ranker, the `scores` and `intervals` of "the first stage" and of "all the terms".
         sweep: by K, the `scores` and `intervals` when so many passages are read.
+        confidence: for a calibrated model, the `calibration_error`, the `thresholds` and the `curves`; else empty.
         notes: sentences on the questions, such as how many were left out of recall.
     """
 
@@ -49,6 +51,7 @@ class EvaluationReport:
         self.compared: dict[str, dict[str, Any]] = findings["compared"]
         self.errors: dict[str, dict[str, Any]] = findings["errors"]
         self.stages: dict[str, dict[str, Any]] = findings["stages"]
+        self.confidence: dict[str, Any] = findings["confidence"]
         self.notes: list[str] = findings["notes"]
         self.sweep: dict[int, dict[str, Any]] = {int(k): row for k, row in findings["sweep"].items()}
 
@@ -86,6 +89,9 @@ class EvaluationReport:
             extras["Scores"] = _image(plots.scores_plot(scored_rows(findings)), "The scores as bars")
         if drawing and self.sweep:
             extras["Passages read"] = _image(plots.sweep_plot(findings["sweep"]), "EM and F1 by K")
+        if self.confidence:
+            plot = _image(plots.coverage_plot(self.confidence["curves"]), "Accuracy by coverage") if drawing else ""
+            extras["Confidence"] = f"<p>{confidence_note(self.confidence)}</p>{plot}"
         body = "".join(
             f'<h2>{title}</h2><p class="note">{_NOTES[title]}</p>{_table(cells)}{extras.get(title, "")}'
             for title, cells in findings_tables(findings).items()

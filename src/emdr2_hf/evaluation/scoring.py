@@ -12,6 +12,7 @@ from emdr2_hf.configuration import reranks
 from emdr2_hf.evaluation.contexts import context_passages
 from emdr2_hf.evaluation.relevance import Row, as_scored, counts_for_recall, is_relevant, plain_rows
 from emdr2_hf.metrics.text import RECALL_DEPTHS
+from emdr2_hf.modeling.confidence import UNCHECKED
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
 from emdr2_hf.outputs import NO_PASSAGE, Answer, Passage
 from emdr2_hf.retrieval.search import Hits, Retrieval
@@ -40,6 +41,7 @@ def predict(
     *,
     progress: bool = True,
     share: Share = map,
+    **options: Any,
 ) -> list[Prediction]:
     """Rank at least `depth` passages and answer. Without `retrieval`, the questions' `ctxs` are read, if any.
 
@@ -52,7 +54,9 @@ def predict(
     elif model and top_k:
         scale = temperature(model.retriever.config)
         found = [Prediction(None, context_passages(contexts or [], scale)) for contexts in questions["ctxs"]]
-    return found if model is None else read_ranked(model, questions, found, top_k, progress=progress, share=share)
+    if model is None:
+        return found
+    return read_ranked(model, questions, found, top_k, progress=progress, share=share, **options)
 
 
 def _rank(retrieval: Retrieval, texts: list[str], depth: int, progress: bool, share: Share) -> list[Prediction]:
@@ -86,12 +90,13 @@ def read_ranked(
     *,
     progress: bool = True,
     share: Share = map,
+    **options: Any,
 ) -> list[Prediction]:
-    """Answer each question from the first `top_k` of its passages."""
-    texts = list(questions["question"])
+    """Answer each question from the first `top_k` of its passages, whatever the confidence and the relevance."""
+    texts, options = list(questions["question"]), options | UNCHECKED
 
     def read(part: slice) -> list[Answer]:
-        return model.answer(texts[part], top_k=top_k, passages=[p.ranked or [NO_PASSAGE] for p in found[part]])
+        return model.answer(texts[part], top_k, passages=[p.ranked or [NO_PASSAGE] for p in found[part]], **options)
 
     answers = in_parts(read, len(texts), "Evaluating", progress, share)
     return [replace(prediction, answer=answer) for prediction, answer in zip(found, answers, strict=True)]

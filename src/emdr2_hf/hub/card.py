@@ -49,8 +49,9 @@ model = {class_name}.from_pretrained({json.dumps(name)})
 {sections}
 ## Limits
 
-A reader writes an answer even when no passage holds one, and no score is calibrated. Any figures above hold for
-those passages and that kind of question only. The licences and biases of the base models carry over.
+A reader writes an answer even when no passage holds one, unless a threshold is set. Any figures above, and any
+calibration, hold for those passages and that kind of question only. The licences and biases of the base models carry
+over.
 """
 
 

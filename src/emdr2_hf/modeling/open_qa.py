@@ -13,11 +13,12 @@ from transformers import AutoModel, GenerationConfig
 from emdr2_hf._files import StrPath
 from emdr2_hf.backbones.options import part_options, sort_keywords
 from emdr2_hf.components.objectives import ObjectiveInput, objectives
-from emdr2_hf.configuration import EMDR2Config
+from emdr2_hf.configuration import EMDR2Config, analysis_of
 from emdr2_hf.data.questions import load_questions
 from emdr2_hf.devices import inference, on_device
 from emdr2_hf.errors import InputError, require_count
 from emdr2_hf.internals import build_part, scope_fp32_modules
+from emdr2_hf.modeling.confidence import Thresholds, rating
 from emdr2_hf.modeling.indexed import IndexedModel
 from emdr2_hf.modeling.outputs import OpenQAOutput
 from emdr2_hf.modeling.reader import EMDR2FiDReader
@@ -35,7 +36,7 @@ from emdr2_hf.processing.tokens import IGNORED_LABEL
 from emdr2_hf.retrieval.pools import for_whole_pool, pooled_example
 from emdr2_hf.retrieval.search import Retrieval
 from emdr2_hf.retrieval.weights import temperature
-from emdr2_hf.settings import require_mass, require_min_score
+from emdr2_hf.settings import require_mass
 
 TopK = int | Sequence[int] | None
 Where = Mapping[str, Any] | None
@@ -227,6 +228,8 @@ class EMDR2ForOpenQA(IndexedModel):
         where: Where = None,
         passage_mass: float | None = None,
         min_score: float | None = None,
+        min_confidence: float | None = None,
+        min_relevance: float | None = None,
         batch_size: int | None = None,
         reader: AnyReader | None = None,
         **options: Any,
@@ -240,6 +243,8 @@ class EMDR2ForOpenQA(IndexedModel):
             where: retrieve only the passages whose columns have these values.
             passage_mass: below 1, read only the best passages that hold this share of the retriever's probability.
             min_score: decline, with `text=None`, when the answer's log-probability is lower.
+            min_confidence: decline when its `confidence` is lower. This needs a calibrated model.
+            min_relevance: decline when its `relevance` is lower. This needs none.
             batch_size: questions read at once.
             reader: one to answer in place of the model's own, such as an `EndpointReader`.
             **options: `decoding`, and those of transformers' `generate`, such as `num_beams` or `do_sample`.
@@ -252,21 +257,27 @@ class EMDR2ForOpenQA(IndexedModel):
         """
         texts = text_list("question", questions)
         require_mass(mass := self.config.passage_mass if passage_mass is None else passage_mass)
-        require_min_score(floor := self.config.min_score if min_score is None else min_score)
+        floors = Thresholds.of(self.config, min_score, min_confidence, min_relevance)
         if not texts:
             return []
+        other = self.stand_in if reader is None else text_reader(reader, self.reader)
+        changed = [*options, *["passage_mass"] * (mass != self.config.passage_mass)]
+        changed += ["top_k"] * any(depth != self.config.top_k for depth in self._depths(top_k, texts))
+        rate = rating(self, other, changed, floors, quiet=min_confidence == 0)
         groups = [self._most_probable(found.passages, mass) for found in self._examples(texts, top_k, passages, where)]
         size = max(1, _PASSAGES_AT_ONCE // max(map(len, groups))) if batch_size is None else batch_size
         require_count("batch_size", size)
         answers, cut = [], []
-        answering = self._answering if reader is None else text_reader(reader, self.reader)
+        answering, analysis = other or text_reader(self.reader, self.reader), analysis_of(self.config.retriever)
         for start in range(0, len(texts), size):
             part = groups[start : start + size]
             log_prior = self._log_prior(given_scores(part), prefix_mask(list(map(len, part))).to(self.reader.device))
-            reading = answering.answer(list(map(Example, texts[start : start + size], part)), log_prior, **options)
-            answers += make_answers(reading, part, floor)
+            examples = list(map(Example, texts[start : start + size], part))
+            reading = answering.answer(examples, log_prior, **options)
+            answers += make_answers(reading, examples, log_prior, analysis)
             cut += reading.cut
         report_full_passages(self.reader.processor, [] if passages is None or reader is not None else cut)
+        answers = [floors.applied(rate(text, answer)) for text, answer in zip(texts, answers, strict=True)]
         return answers[0] if isinstance(questions, str) else answers
 
     def prepare(
@@ -344,10 +355,6 @@ class EMDR2ForOpenQA(IndexedModel):
     @generation_config.setter
     def generation_config(self, value: GenerationConfig) -> None:
         self.reader.generation_config = value
-
-    @property
-    def _answering(self) -> TextReader:
-        return self.stand_in or text_reader(self.reader, self.reader)
 
     def _retrieval(self) -> Retrieval:
         return Retrieval(self.retriever, require_index(self), self.config.neighbor_padding)

@@ -16,6 +16,7 @@ from emdr2_hf.hub.card import model_card, renamed
 from emdr2_hf.hub.layout import CARD_FILE, CONFIG_FILE, INDEX_FOLDER, MODEL_INDEX_FILES, MODEL_MANIFEST, model_files
 from emdr2_hf.hub.upload import Repository
 from emdr2_hf.interfaces import parts_of, reader_of, retriever_of
+from emdr2_hf.persistence.calibrations import current_calibration
 from emdr2_hf.persistence.fingerprint import Fingerprint, weights_digest
 from emdr2_hf.persistence.indexes import save_index
 from emdr2_hf.persistence.records import (
@@ -93,6 +94,7 @@ def _write(model: PreTrainedModel, folder: Path, name: str, options: dict[str, A
     config, whole, index = model.config, model.config.model_type == WHOLE, getattr(model, "index", None)
     with staged(folder, replaced_files(folder, options.get("variant"), whole)) as staging:
         fingerprint = _write_parts(model, staging)
+        current_calibration(model)  # one that no longer holds is not saved
         options = {"state_dict": weights_to_save(model)} | options
         if whole and fingerprint:
             save_index(model, fingerprint, folder, staging, with_index)

@@ -109,6 +109,7 @@ class EMDR2TrainingArguments:
     freeze: list[str] | None = _option(None, f"parts that do not train: {', '.join(PARTS)}")
     fit_weights: int = _option(0, "as a first step, fit the terms' weights to so many training questions", ("qa",))
     weights_only: bool = _option(False, "take no other step; the fit then has 200 questions by default", ("qa",))
+    calibrate: bool = _option(True, "end by fitting the confidence to the eval questions", ("qa",), may_change=True)
     seed: int = _option(1234, "seed of the data order, the held-out questions and dropout")
 
     refresh_steps: int | None = _option(

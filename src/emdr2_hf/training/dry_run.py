@@ -17,6 +17,7 @@ from emdr2_hf.data.passages import load_passages
 from emdr2_hf.data.questions import load_questions
 from emdr2_hf.errors import InputError
 from emdr2_hf.index.corpus import Corpus
+from emdr2_hf.modeling.confidence import UNCHECKED
 from emdr2_hf.training.announce import describe_memory, memory_needs
 from emdr2_hf.training.arguments import RunArguments
 from emdr2_hf.training.checks import problems
@@ -93,8 +94,8 @@ def _time_estimate(inputs: Inputs, corpus: Corpus | None, plan: Plan) -> dict[st
         return time.perf_counter() - started
 
     reranked = min(model.config.rerank_top_k, len(corpus or ())) * reranks(model.config.retriever)
-    model.answer(questions[0], **options)  # a warm-up
-    answer = scale * timed(lambda: model.answer(questions, **options))
+    model.answer(questions[0], **options, **UNCHECKED)  # a warm-up
+    answer = scale * timed(lambda: model.answer(questions, **options, **UNCHECKED))
     embed = timed(lambda: model.retriever.embed_passages(sample)) / len(sample) if corpus else 0.0
     pair = timed(lambda: model.retriever.rerank(questions[0], sample)) / len(sample) if reranked else 0.0
     # A pass with gradients costs about three without. The timed step has those of the passages that are read.

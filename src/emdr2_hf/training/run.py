@@ -25,6 +25,7 @@ from emdr2_hf.persistence.records import records
 from emdr2_hf.persistence.saving import upload_model
 from emdr2_hf.retrieval.weights import add_factors
 from emdr2_hf.training.announce import announce
+from emdr2_hf.training.calibrating import calibrate_trained
 from emdr2_hf.training.callbacks import Callbacks
 from emdr2_hf.training.checkpoints import Checkpoints, load_weights, saved_model
 from emdr2_hf.training.inputs import Inputs
@@ -113,7 +114,10 @@ class Run:
             for key, rows in (inputs.questions | scored).items()
             for note in (notes(rows, corpus is not None) if key in scored else generated_note(rows))
         ]
-        results = replace(loop.train(), notes=remarks)
+        results = loop.train()
+        if args.task == "qa" and args.calibrate and "eval" in scored and refresher and refresher.index:
+            remarks += calibrate_trained(model, refresher.index, scored["eval"], ranks)
+        results = replace(results, notes=remarks)
 
         def publish() -> None:
             folder = checkpoints.write_model(model)
@@ -176,6 +180,8 @@ class Run:
         self._ranks.log("This run has finished already.")
         self._model.load_state_dict(saved.state_dict())
         self._model.history.records |= saved.history.records
+        if isinstance(saved, EMDR2ForOpenQA):
+            self._model.config.calibration = saved.config.calibration
         return TrainingResults(**{f.name: finished[f.name] for f in fields(TrainingResults) if f.name in finished})
 
     def _push(self, name: str, has_index: bool) -> None:

@@ -1,37 +1,42 @@
 """What a reader wrote, as answers that can be checked against their sources."""
 
-import math
 import unicodedata
 from dataclasses import replace
 from typing import Any
 
 import regex
+from torch import Tensor
 
 from emdr2_hf._words import UNSPACED
-from emdr2_hf.errors import InputError
+from emdr2_hf.index.keywords import Analysis
+from emdr2_hf.metrics.text import normal_words
 from emdr2_hf.modeling.readers.base import Reading
-from emdr2_hf.outputs import NO_PASSAGE, Answer, Passage
+from emdr2_hf.modeling.readers.quotes import find_quotes
+from emdr2_hf.outputs import NO_PASSAGE, Answer
+from emdr2_hf.processing.batches import Example
 
 # A word of a script that has spaces between words, or any other character.
 _UNIT = regex.compile(rf"(?V1)[\w--[{UNSPACED}]]+|\S")
 _WORD = regex.compile(r"[^\s\p{P}]+")
 
 
-def make_answers(reading: Reading, groups: list[list[Passage]], floor: float | None) -> list[Answer]:
-    if floor is not None and any(map(math.isnan, reading.scores)):
-        raise InputError("min_score needs the answer's log-probability, which this reader does not give.")
-    answers = []
-    for n, (text, score, group) in enumerate(zip(reading.texts, reading.scores, groups, strict=True)):
-        group = group[: reading.read[n]] if reading.read else group
-        declined = text is None or (floor is not None and score < floor)
-        shown = None if declined else as_spelled(text or "", [passage.text for passage in group])
+def make_answers(reading: Reading, examples: list[Example], log_prior: Tensor, analysis: Analysis) -> list[Answer]:
+    answers, priors = [], log_prior.exp().tolist()
+    for n, (text, score, example) in enumerate(zip(reading.texts, reading.scores, examples, strict=True)):
+        group = [p for p in example.passages[: reading.read[n] if reading.read else None] if p is not NO_PASSAGE]
+        shown = text and as_spelled(text, [passage.text for passage in group])
+        # A "yes" in a passage says nothing of this question.
+        sought = "" if not shown or normal_words(shown) in (["yes"], ["no"]) else shown
         shares: Any = reading.reliance[n] if reading.reliance else [None] * len(group)
         sources = [
-            replace(passage, reliance=share, answer_offsets=find_offsets(shown or "", passage.text))
+            replace(passage, reliance=share, answer_offsets=find_offsets(sought, passage.text))
             for passage, share in zip(group, shares, strict=False)
-            if passage is not NO_PASSAGE
         ]
-        answers.append(Answer(text=shown, score=score, passages=sources, truncated=reading.truncated[n]))
+        parts = (reading.reliance or priors)[n][: len(sources)]
+        quotes = find_quotes(example.question, sought, sources, parts, analysis) if shown else []
+        answers.append(
+            Answer(text=shown, score=score, passages=sources, truncated=reading.truncated[n], evidence=quotes)
+        )
     return answers
 
 

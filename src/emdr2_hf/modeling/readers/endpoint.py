@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from torch import Tensor
 
 from emdr2_hf._words import counted
-from emdr2_hf.errors import InputError, import_extra, require_count, require_known, warn
+from emdr2_hf.errors import InputError, RefusedError, import_extra, require_count, require_known, warn
 from emdr2_hf.metrics.text import f1
 from emdr2_hf.modeling.readers.base import Reading
 from emdr2_hf.processing.batches import Example
@@ -124,7 +124,7 @@ class EndpointReader:
             messages = [{"role": "user", "content": prompt}]
             response = self._client.chat.completions.create(model=self._model, messages=messages, extra_body=fields)
             if not isinstance(choices := getattr(response, "choices", None), list):
-                raise InputError(f"{self._url} gave no chat completion. Does the address end in /v1?")
+                raise RefusedError(f"{self._url} gave no chat completion. Does the address end in /v1?")
             if not choices or choices[0].finish_reason == "content_filter":
                 return None, False
             text = re.sub(r"(?s)\A\s*<think>.*?(</think>|\Z)", "", getattr(choices[0].message, "content", None) or "")
@@ -170,7 +170,7 @@ class EndpointReader:
             # Raised out here, so that no traceback holds the server's own words, which may repeat the key.
             said = said.replace(self._key, "<key>") if self._key else said
             hint = f" Give its key as api_key, or in {KEY_VARIABLE}." * (status in (401, 403))
-            kind = InputError if status < 500 and status not in (408, 429) else ConnectionError
+            kind = RefusedError if status < 500 and status not in (408, 429) else ConnectionError
             raise kind(f"{self._url} did not answer: {said:.400}{hint}")
 
         pool = ThreadPoolExecutor(self._most, "emdr2-endpoint")

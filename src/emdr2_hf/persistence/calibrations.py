@@ -1,0 +1,73 @@
+"""A calibration as a config holds it, and what it belongs to."""
+
+import json
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from transformers import PreTrainedModel
+
+from emdr2_hf.configuration import settings_of
+from emdr2_hf.errors import InputError, warn
+
+# Settings that change no answer: those of speed, of training, and the thresholds.
+_NO_EFFECT = ("low_memory", "fast_path", "precision", "reader_by_name", "shared_towers", "objective", "pool_size")
+_ALSO_NONE = ("pool_picks", "neighbors_in_likelihoods", "min_score", "min_confidence", "min_relevance")
+_SAMPLED = 256  # values of each tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Calibration:
+    """A logistic regression from an answer's signals to whether its F1 is at least `min_f1`."""
+
+    weights: dict[str, float]  # by signal
+    bias: float
+    min_f1: float
+    questions: str  # the `question_mark` of each one that it was fitted to
+    state: dict[str, Any]  # `state_of` the model
+    reader: str | None  # a digest of the reader, if it was not the model's own
+
+    def probability(self, signals: dict[str, float]) -> float:
+        logit = self.bias + sum(weight * signals[name] for name, weight in self.weights.items())
+        return 0.5 + 0.5 * math.tanh(logit / 2)
+
+
+def question_mark(question: str) -> str:
+    return xxhash.xxh32_hexdigest(question.strip().encode())
+
+
+def state_of(model: PreTrainedModel) -> dict[str, Any]:
+    """All that the answers of a model or a reader depend on, but the passages."""
+    settings = {k: v for k, v in settings_of(model.config).items() if k not in (*_NO_EFFECT, *_ALSO_NONE)}
+    writing = model.generation_config.to_diff_dict().items()
+    generation = {key: value for key, value in writing if not key.startswith(("_", "transformers_"))}
+    state = settings | {"generation_config": generation, "weights": _sampled_digest(model)}
+    return dict(json.loads(json.dumps(state, default=str)))
+
+
+def current_calibration(model: PreTrainedModel) -> Calibration | None:
+    """The model's calibration. If the model has changed since it was fitted, it is dropped."""
+    if (saved := getattr(model.config, "calibration", None)) is None:
+        return None
+    try:
+        calibration, now = Calibration(**saved), state_of(model)
+        changed = [name for name, value in calibration.state.items() if now.get(name, value) != value]
+        calibration.probability(dict.fromkeys(calibration.weights, 0.0))
+    except (TypeError, AttributeError) as error:
+        raise InputError(f"The calibration in this model's config is damaged: {error}") from None
+    if not changed:
+        return calibration
+    model.config.calibration = None
+    warn(f"The calibration is dropped, since it was fitted with other {', '.join(changed)}. Calibrate again.")
+    return None
+
+
+def _sampled_digest(model: PreTrainedModel) -> str:
+    """Quick enough for every answer. Training changes it; a cast to bf16, or a copy of a tower, does not."""
+    tensors = [p.detach().reshape(-1) for p in model.parameters() if not p.is_meta]
+    samples = [tensor[:: max(1, len(tensor) // _SAMPLED)].to(model.device, torch.bfloat16) for tensor in tensors]
+    parts = np.split(torch.cat(samples).view(torch.int16).cpu().numpy(), np.cumsum(list(map(len, samples)))[:-1])
+    return xxhash.xxh3_64_hexdigest(b"".join(sorted({part.astype("<i2").tobytes() for part in parts})))

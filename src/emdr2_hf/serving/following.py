@@ -1,0 +1,38 @@
+"""A served model that takes up each new save of its folder."""
+
+import logging
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from emdr2_hf._files import stamp
+from emdr2_hf.hub.layout import CONFIG_FILE, INDEX_FILES, MODEL_INDEX_FILES, weight_files
+from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
+
+_SECONDS = 1.0
+_WATCHED = (CONFIG_FILE, *weight_files(), *MODEL_INDEX_FILES, *INDEX_FILES)
+
+
+class Followed:
+    """`load` gives a model that has been seen to work. The old one answers until the new one has."""
+
+    def __init__(self, load: Callable[[], EMDR2ForOpenQA], folders: list[Path]) -> None:
+        self._load, self._folders = load, folders
+        self._seen = self._stamps()
+        self.model = load()
+
+    def watch(self, stopped: threading.Event) -> None:
+        logger = logging.getLogger(__name__)
+        while self._folders and not stopped.wait(_SECONDS):
+            if (now := self._stamps()) == self._seen:
+                continue
+            self._seen = now
+            try:
+                self.model = self._load()
+            except Exception as error:
+                logger.warning("The folder has changed but does not load, so the old model stays: %s", error)
+            else:
+                logger.info("The folder has changed. Now serving %s.", self.model.index)
+
+    def _stamps(self) -> dict[Path, tuple[int, int] | None]:
+        return {path: stamp(path) for folder in self._folders for pattern in _WATCHED for path in folder.glob(pattern)}

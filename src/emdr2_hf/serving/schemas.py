@@ -1,0 +1,73 @@
+"""What the routes take and give."""
+
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, create_model
+
+from emdr2_hf.data.limits import QUESTION_CHARACTERS
+from emdr2_hf.errors import InputError
+from emdr2_hf.processing.inputs import text_list
+
+_Text = Annotated[str, Field(max_length=QUESTION_CHARACTERS)]
+_Value = _Text | int | float | bool | None
+
+
+class Question(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    question: Annotated[_Text, AfterValidator(lambda text: text_list("question", text)[0])]
+    top_k: int | None = None
+    where: dict[_Text, _Value | list[_Value]] | None = Field(
+        default=None, description="Columns, with the values to keep"
+    )
+
+
+def question_schema(fewest: int, most: int) -> type[Question]:
+    """With a server's limits on K."""
+
+    def within(top_k: int) -> int:
+        if not fewest <= top_k <= most:
+            raise InputError(f"This server reads at least {fewest} and at most {most} passages.")
+        return top_k
+
+    limited = Annotated[int, AfterValidator(within), Field(json_schema_extra={"minimum": fewest, "maximum": most})]
+    top_k: Any = limited | None, Field(None, description="How many passages; by default as the model says")
+    return create_model("Question", __base__=Question, top_k=top_k)
+
+
+class Passage(BaseModel):
+    id: str
+    title: str
+    text: str
+    location: str
+    score: float | None
+    scores: dict[str, float | None]
+    metadata: dict[str, Any]
+    reliance: float | None
+    answer_offsets: list[tuple[int, int]]
+
+
+class Passages(BaseModel):
+    passages: list[Passage]
+
+
+class Quote(BaseModel):
+    text: str
+    passage_id: str
+    start: int = Field(description="In the passage's text, counted in Unicode code points")
+    end: int
+    location: str
+
+
+class Answer(BaseModel):
+    answer: str | None = Field(description="Null if the model declined")
+    score: float | None = Field(description="The reader's log-probability")
+    confidence: float | None = Field(description="The probability that it is right; null unless calibrated")
+    relevance: float | None
+    truncated: bool
+    evidence: list[Quote]
+    passages: list[Passage]
+
+
+class Health(BaseModel):
+    status: str

@@ -1,0 +1,33 @@
+"""`emdr2 serve` in a process of its own, on loopback."""
+
+import contextlib
+import socket
+import time
+
+from processes import COMMAND, Child, free_port
+
+
+def eventually(condition):
+    for _ in range(1200):
+        if condition():
+            return
+        time.sleep(0.05)
+    raise AssertionError("It did not happen within a minute.")
+
+
+@contextlib.contextmanager
+def serving(folder, *flags, code=COMMAND, **variables):
+    """Gives the address and the `Child`."""
+    port = free_port()
+    child = Child(code, "serve", folder, "--port", port, *flags, **variables)
+
+    def listens():
+        assert child.process.is_alive(), child.wait()
+        with socket.socket() as probe:
+            return not probe.connect_ex(("127.0.0.1", port))
+
+    try:
+        eventually(listens)
+        yield f"http://127.0.0.1:{port}", child
+    finally:
+        child.process.kill()
