@@ -1,0 +1,1 @@
+"""A model as the retriever of another framework. Each module needs the extra of its name."""
