@@ -168,6 +168,7 @@ def test_a_calibration_for_an_endpoint_holds_for_it_alone_and_keeps_no_address(p
         plain.save_pretrained(tmp_path)
         model = EMDR2ForOpenQA.from_pretrained(tmp_path)
         spoken, silent = model.answer(["fox?", "owl?"], reader=llm)
+        assert all("messages" in body for _, body in server.requests)
         assert 0 == silent.confidence < spoken.confidence < 1
     assert "127.0.0.1" not in (tmp_path / "config.json").read_text()
     with pytest.warns(UserWarning, match="another reader"):
@@ -211,6 +212,19 @@ def test_a_near_miss_sees_no_document_that_answers(make_model):
         assert [passage.id for passage in missed.ranked] == [passage.id for passage in expected]
 
 
+def test_in_a_single_document_a_near_miss_hides_the_passages_that_answer(make_model):
+    model = make_model(passages=[row | {"doc_id": "all"} for row in PASSAGES])
+    questions = with_judges(load_questions([{"question": ASKED[0], "answer": "wood"}]), model.index.store.corpus)
+    found = near_misses(Retrieval(model.retriever, model.index.store), questions, 12)
+    assert {passage.id for passage in found[0].ranked} == {row["id"] for row in PASSAGES} - {"fox-home"}
+
+
+def test_a_threshold_is_not_saved_without_a_calibration_in_silence(plain, tmp_path):
+    plain.config.min_confidence = 0.5
+    with pytest.warns(UserWarning, match="min_confidence but no calibration"):
+        plain.save_pretrained(tmp_path)
+
+
 def test_unanswerable_questions_are_marked_and_an_empty_cell_alone_is_an_error(plain, made, tmp_path):
     rows = "".join(f"{row['question']},{json.dumps(row['answer'])},\n" for row in made[1][1::4])
     file, lost = tmp_path / "dev.csv", "".join(f"{question},,TRUE\n" for question in ASKED)
@@ -219,7 +233,7 @@ def test_unanswerable_questions_are_marked_and_an_empty_cell_alone_is_an_error(p
         assert len(load_questions(file)) == 9
     squad = [{"question": question, "answers": [], "is_impossible": True} for question in ASKED]
     assert str(calibrate(plain, file)) == str(calibrate(plain, load_questions(file).to_list() + squad))
-    for line, message in (("Why?,,", "has no answer"), ("Why?,,perhaps", "must be true, false or empty")):
+    for line, message in (("Why?,,", "has no answer"), ("Why?,,perhaps", "has no answer")):
         file.write_text(f"question,answer,unanswerable\n{line}\n")
         with pytest.raises(InputError, match=message):
             calibrate(plain, file)
@@ -257,7 +271,9 @@ def test_training_ends_by_calibrating_in_one_process_or_two(made, plain, tmp_pat
         args = EMDR2TrainingArguments(tmp_path / name, max_steps=1, learning_rate=1e-7, **options)
         return EMDR2Trainer(model, args, made[1][:8], rows)
 
+    calibrate(plain, made[1], min_f1=0.99)
     assert "is calibrated on the eval questions" in str(trainer(plain, "one", made[1]).train())
+    assert plain.config.calibration["min_f1"] == 0.99
     expected = pytest.approx(plain.answer(ASKED[0]).confidence, abs=1e-2)
     again = EMDR2ForOpenQA.from_pretrained(made[0] / "plain")
     assert "needs 20 questions" in str(trainer(again, "few", made[1][:4]).train())

@@ -15,7 +15,9 @@ from tiny import ASKED, PASSAGES
 
 @pytest.fixture(scope="module")
 def model(make_model):
-    return make_model(passages=[row | {"team": row["id"][-4:]} for row in PASSAGES], lexical="bm25")
+    return make_model(
+        passages=[row | {"team": row["id"][-4:], "tags": row["id"].split("-")} for row in PASSAGES], lexical="bm25"
+    )
 
 
 @pytest.mark.asyncio
@@ -43,6 +45,8 @@ def test_langchain_gets_the_models_passages_and_a_call_only_narrows_the_filter(m
         ]
         assert [document.metadata["team"] for document in documents] == ["home"] * 2
     assert retriever.invoke(ASKED[0], where={"team": "meal"}) == []
+    with pytest.raises(ValueError, match="filter"):
+        EMDR2LangChainRetriever(model=model, filter={"team": "home"})
     assert (retriever | len).batch(ASKED[:2]) == [3, 3]
 
 
@@ -55,6 +59,11 @@ def test_llamaindex_gets_the_models_passages(model):
         assert [(n.node_id, n.score, n.metadata["team"], n.get_content(MetadataMode.LLM)) for n in nodes] == [
             (p.id, p.score, "home", f"title: {p.title}\n\n{p.text}") for p in expected
         ]
+
+
+def test_two_filters_on_a_list_both_hold(model):
+    filters = MetadataFilters(filters=[MetadataFilter(key="tags", value=tag) for tag in ("owl", "meal")])
+    assert [node.node_id for node in EMDR2LlamaIndexRetriever(model, filters=filters).retrieve("Why?")] == ["owl-meal"]
 
 
 @pytest.mark.parametrize(("operator", "condition"), [(">", "and"), ("==", "or")])

@@ -124,7 +124,7 @@ def test_a_full_queue_refuses_at_once_and_those_who_leave_cost_nothing(saved):
 
     with (
         Scripted(reply) as llm,
-        serving(saved, "--reader", "m", "--endpoint", llm.url) as (url, _),
+        serving(saved, "--reader", "m", "--endpoint", llm.url) as (url, child),
         httpx.Client(timeout=60) as client,
         ThreadPoolExecutor(WAITING + 2) as threads,
     ):
@@ -140,6 +140,13 @@ def test_a_full_queue_refuses_at_once_and_those_who_leave_cost_nothing(saved):
         assert sorted(future.result() for future in (first, *others)) == [200] * (WAITING + 1) + [503]
         assert "gone" not in asked
         assert post("fail") == 502
+        gate.clear()
+        last = threads.submit(post, "hold")
+        eventually(lambda: asked.count("hold") == 2)
+        os.kill(child.process.pid, signal.SIGTERM)
+        threading.Timer(0.5, gate.set).start()
+        assert last.result() == 200
+        child.wait(143)
 
 
 def test_the_server_takes_up_its_folder_and_keeps_the_old_model_if_it_cannot(saved, emdr2, tmp_path):

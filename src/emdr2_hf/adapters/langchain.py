@@ -11,6 +11,7 @@ import_extra("langchain_core", "langchain")
 
 from langchain_core.documents import Document
 from langchain_core.retrievers import BaseRetriever
+from pydantic import ConfigDict
 
 __all__ = ["EMDR2LangChainRetriever"]
 
@@ -27,6 +28,8 @@ class EMDR2LangChainRetriever(BaseRetriever):
         >>> documents = EMDR2LangChainRetriever(model=model, k=4).invoke("Who approves refunds?")
     """
 
+    model_config = ConfigDict(extra="forbid", arbitrary_types_allowed=True)  # or a misnamed filter would be ignored
+
     model: EMDR2ForOpenQA
     k: int | None = None
     where: dict[str, Any] | None = None
@@ -34,7 +37,7 @@ class EMDR2LangChainRetriever(BaseRetriever):
     def _get_relevant_documents(
         self, query: str, *, run_manager: Any, k: int | None = None, where: dict[str, Any] | None = None
     ) -> list[Document]:
-        filters = all_of([*(self.where or {}).items(), *(where or {}).items()])
+        filters = all_of(self.model, [*(self.where or {}).items(), *(where or {}).items()])
         passages = self.model.retrieve(query, self.k if k is None else k, where=filters)
         return [Document(id=p.id, page_content=p.text, metadata=metadata_of(p)) for p in passages]
 

@@ -39,10 +39,10 @@ class EMDR2LlamaIndexRetriever(BaseRetriever):
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        self._model, self._top_k, self._where = model, similarity_top_k, all_of(_conditions(filters) if filters else ())
+        self._model, self._top_k, self._filters = model, similarity_top_k, list(_conditions(filters)) if filters else []
 
     def _retrieve(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
-        passages = self._model.retrieve(query_bundle.query_str, self._top_k, where=self._where)
+        passages = self._model.retrieve(query_bundle.query_str, self._top_k, where=all_of(self._model, self._filters))
         return [NodeWithScore(node=_node(passage), score=passage.score) for passage in passages]
 
     async def _aretrieve(self, query_bundle: QueryBundle) -> list[NodeWithScore]:

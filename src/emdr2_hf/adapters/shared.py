@@ -1,9 +1,13 @@
 """Passages and filters, as both adapters translate them."""
 
-from collections.abc import Iterable
+import functools
 from typing import Any
 
+import numpy as np
+
+from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
 from emdr2_hf.outputs import Passage
+from emdr2_hf.persistence.indexes import require_index
 
 
 def metadata_of(passage: Passage) -> dict[str, Any]:
@@ -12,10 +16,10 @@ def metadata_of(passage: Passage) -> dict[str, Any]:
     return {name: values[name] for name in ("id", "title", "location", "score", "scores")} | dict(values["metadata"])
 
 
-def all_of(conditions: Iterable[tuple[str, Any]]) -> dict[str, list[Any]] | None:
-    """A `where` from pairs of a column and its value or values. One that is named twice keeps the shared values."""
-    where: dict[str, list[Any]] = {}
-    for column, wanted in conditions:
-        values = list(wanted) if isinstance(wanted, list | tuple | set | frozenset) else [wanted]
-        where[column] = [value for value in where.get(column, values) if value in values]
-    return where or None
+def all_of(model: EMDR2ForOpenQA, conditions: list[tuple[str, Any]]) -> dict[str, Any] | None:
+    """A `where` from pairs of a column and its value or values, in which a column may come twice."""
+    if len(where := dict(conditions)) == len(conditions):
+        return where or None
+    corpus = require_index(model).corpus
+    rows = functools.reduce(np.intersect1d, (corpus.matching({column: wanted}) for column, wanted in conditions))
+    return {"id": corpus.table["id"].take(rows).to_pylist()}

@@ -27,8 +27,7 @@ _USUAL = {
     "generated": (),
     "unanswerable": ("is_impossible",),
 }
-_MARKS = dict.fromkeys(("true", "yes", "y", "x", "1", "1.0"), True)
-_MARKS |= dict.fromkeys(("false", "no", "n", "", "0", "0.0", "none", "nan"), False)
+_MARKS = ("true", "yes", "y", "x", "1", "1.0")
 _LONGEST_ID = 500
 
 
@@ -61,8 +60,8 @@ def read_questions(source: Source, columns: Mapping[str, str] | None, unanswerab
 
     def rows() -> Iterator[dict[str, Any]]:
         for place, row in _records(source, question_columns(columns)):
-            if _is_unanswerable(place, row):
-                aside.append(_question_text(place, row))
+            if _is_unanswerable(row):
+                aside.append("" if unanswerable is None else _question_text(place, row))
                 continue
             question = _question(place, row)
             if "id" in question:
@@ -120,9 +119,8 @@ def _records(source: Source, columns: Columns) -> Iterator[Record]:
             yield place, row
 
 
-def _is_unanswerable(place: str, row: dict[str, Any]) -> bool:
-    if (marked := _MARKS.get(str(row.get("unanswerable")).strip().lower())) is None:
-        raise InputError(f"{place}: unanswerable must be true, false or empty, not {row['unanswerable']!r:.60}.")
+def _is_unanswerable(row: dict[str, Any]) -> bool:
+    marked = str(row.get("unanswerable")).strip().lower() in _MARKS
     return marked or row.get("answers") == {"text": [], "answer_start": []}
 
 

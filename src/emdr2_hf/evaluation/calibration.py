@@ -52,7 +52,8 @@ class CalibrationReport:
     _findings: dict[str, Any] = field(default_factory=dict)
 
     def __repr__(self) -> str:
-        return confidence_text(self._findings)
+        blind = " No question could be made unanswerable, so mark some: the fit has seen none."
+        return confidence_text(self._findings) + blind * (not self._findings["unanswerable"])
 
 
 def calibrate(
@@ -91,6 +92,8 @@ def calibrate(
     require_share("min_confidence", 0 if min_confidence is None else min_confidence)
     if not model.config.top_k:
         raise InputError("With top_k 0 nothing is retrieved, which a calibration needs.")
+    if "weights" not in state_of(model):
+        raise InputError("A calibration cannot be tied to weights that are offloaded. Load the model without that.")
     index, unanswerable = require_index(model), list[str]()
     questions = read_questions(dataset, columns, unanswerable)
     require_readable(model.retriever.processor, model.reader.processor, [questions], answers=False)
@@ -193,7 +196,12 @@ def judged_confidence(
     if (calibration := current_calibration(model)) is None or any(a.confidence is None for a in answers):
         return {}
     seen = set(calibration.questions.split())
-    pairs = zip(answers, plain_rows(questions), strict=True)
+    # One that min_score has declined may have been right.
+    pairs = [
+        (a, row)
+        for a, row in zip(answers, plain_rows(questions), strict=True)
+        if a.text is not None or not a.confidence
+    ]
     if not (new := [(answer, row) for answer, row in pairs if question_mark(row["question"]) not in seen]):
         warn("The model was calibrated on these very questions, so they cannot judge its confidence.")
         return {}

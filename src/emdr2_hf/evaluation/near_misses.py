@@ -1,5 +1,7 @@
 """Questions that have lost their answer: they are asked again without the documents that hold it."""
 
+from itertools import compress
+
 from datasets import Dataset
 
 from emdr2_hf.configuration import reranks
@@ -15,7 +17,7 @@ _DEPTH, _SEARCHED_AT_ONCE = 300, 64
 def near_misses(
     retrieval: Retrieval, questions: Dataset, top_k: int, progress: bool = True, share: Share = map
 ) -> dict[int, Prediction]:
-    """What is retrieved then, by the question's row. Those with no known document, or no other one, are left out."""
+    """What is retrieved then, by the question's row. Those with no known source, or no other passage, are left out."""
     config, rows, first = retrieval.retriever.config, plain_rows(questions), dict[int, Hits]()
     needed = max(top_k, config.rerank_top_k * reranks(config))
     known = [n for n, row in enumerate(rows) if counts_for_recall(row)]
@@ -34,11 +36,12 @@ def near_misses(
 
 
 def _elsewhere(passages: list[Passage], row: Row) -> list[int]:
-    """The places of those from other documents than the question's source and any that holds its answer."""
+    """The places of those from other documents than the question's source and any that holds its answer.
+
+    Where that leaves none, as in a corpus of one file, only the passages that answer are hidden.
+    """
     documents = [passage.metadata["doc_id"] or passage.id for passage in passages]
-    answering = {
-        document
-        for document, passage in zip(documents, passages, strict=True)
-        if is_relevant(passage, row) or (not yes_or_no(row) and has_answer(passage.text, row["answers"]))
-    }
-    return [place for place, document in enumerate(documents) if document not in answering]
+    answers = [is_relevant(p, row) or (not yes_or_no(row) and has_answer(p.text, row["answers"])) for p in passages]
+    hidden = set(compress(documents, answers))
+    others = [place for place, document in enumerate(documents) if document not in hidden]
+    return others or [place for place, answering in enumerate(answers) if not answering]

@@ -13,9 +13,8 @@ from emdr2_hf.configuration import EMDR2Config, analysis_of
 from emdr2_hf.errors import InputError, warn
 from emdr2_hf.index.keywords import Analysis
 from emdr2_hf.modeling.readers.base import TextReader
-from emdr2_hf.modeling.readers.local import LocalReader
 from emdr2_hf.outputs import Answer
-from emdr2_hf.persistence.calibrations import current_calibration, state_of
+from emdr2_hf.persistence.calibrations import current_calibration
 from emdr2_hf.settings import RULES
 
 UNCHECKED: dict[str, Any] = {"min_confidence": 0, "min_relevance": -math.inf}  # keywords of `answer`
@@ -39,10 +38,8 @@ def signals(question: str, answer: Answer, analysis: Analysis) -> dict[str, floa
 
 def reader_digest(reader: TextReader | None) -> str | None:
     """It tells readers apart, and holds no address."""
-    if reader is None:
-        return None
-    known = state_of(reader.reader) if isinstance(reader, LocalReader) else reader.identity()
-    return xxhash.xxh3_64_hexdigest(json.dumps(known, sort_keys=True, default=str).encode())
+    known = reader and json.dumps(reader.identity(brief=True), sort_keys=True, default=str)
+    return xxhash.xxh3_64_hexdigest(known.encode()) if known else None
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,9 @@ def state_of(model: PreTrainedModel) -> dict[str, Any]:
     settings = {k: v for k, v in settings_of(model.config).items() if k not in (*_NO_EFFECT, *_ALSO_NONE)}
     writing = model.generation_config.to_diff_dict().items()
     generation = {key: value for key, value in writing if not key.startswith(("_", "transformers_"))}
-    state = settings | {"generation_config": generation, "weights": _sampled_digest(model)}
+    state = settings | {"generation_config": generation}
+    if not any(parameter.is_meta for parameter in model.parameters()):  # offloaded weights cannot be looked at
+        state["weights"] = _sampled_digest(model)
     return dict(json.loads(json.dumps(state, default=str)))
 
 
@@ -67,7 +69,7 @@ def current_calibration(model: PreTrainedModel) -> Calibration | None:
 
 def _sampled_digest(model: PreTrainedModel) -> str:
     """Quick enough for every answer. Training changes it; a cast to bf16, or a copy of a tower, does not."""
-    tensors = [p.detach().reshape(-1) for p in model.parameters() if not p.is_meta]
+    tensors = [p.detach().reshape(-1) for p in model.parameters()]
     samples = [tensor[:: max(1, len(tensor) // _SAMPLED)].to(model.device, torch.bfloat16) for tensor in tensors]
     parts = np.split(torch.cat(samples).view(torch.int16).cpu().numpy(), np.cumsum(list(map(len, samples)))[:-1])
     return xxhash.xxh3_64_hexdigest(b"".join(sorted({part.astype("<i2").tobytes() for part in parts})))

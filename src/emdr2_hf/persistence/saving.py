@@ -94,7 +94,10 @@ def _write(model: PreTrainedModel, folder: Path, name: str, options: dict[str, A
     config, whole, index = model.config, model.config.model_type == WHOLE, getattr(model, "index", None)
     with staged(folder, replaced_files(folder, options.get("variant"), whole)) as staging:
         fingerprint = _write_parts(model, staging)
-        current_calibration(model)  # one that no longer holds is not saved
+        if current_calibration(model) is None and getattr(config, "min_confidence", None):
+            warn(
+                "This model has a min_confidence but no calibration. It answers once you calibrate it or set that to 0."
+            )
         options = {"state_dict": weights_to_save(model)} | options
         if whole and fingerprint:
             save_index(model, fingerprint, folder, staging, with_index)

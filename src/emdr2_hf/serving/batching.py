@@ -46,7 +46,7 @@ class Batcher:
     """`current` gives the model for each batch, so that it can be replaced between two."""
 
     def __init__(self, current: Callable[[], EMDR2ForOpenQA]) -> None:
-        self._current, self._waiting, self._closed = current, list[Job](), False
+        self.current, self._waiting, self._closed = current, list[Job](), False
         self._changed = threading.Condition()
 
     def submit(self, job: Job) -> Future[Any]:
@@ -72,7 +72,7 @@ class Batcher:
                     return
             time.sleep(_GATHERING_SECONDS)
             if jobs := self._take():
-                _settle(self._current(), jobs)
+                _settle(self.current(), jobs)
 
     def _take(self) -> list[Job]:
         """The oldest job, and the next of its kind."""

@@ -9,7 +9,7 @@ from emdr2_hf._files import stamp
 from emdr2_hf.hub.layout import CONFIG_FILE, INDEX_FILES, MODEL_INDEX_FILES, weight_files
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
 
-_SECONDS = 1.0
+_SECONDS, _RETRY_SECONDS = 1, 30
 _WATCHED = (CONFIG_FILE, *weight_files(), *MODEL_INDEX_FILES, *INDEX_FILES)
 
 
@@ -24,15 +24,16 @@ class Followed:
     def watch(self, stopped: threading.Event) -> None:
         logger = logging.getLogger(__name__)
         while self._folders and not stopped.wait(_SECONDS):
-            if (now := self._stamps()) == self._seen:
-                continue
-            self._seen = now
             try:
-                self.model = self._load()
+                if (now := self._stamps()) != self._seen:
+                    self._seen = now
+                    self.model = self._load()
+                    logger.info("The folder has changed. Now serving %s.", self.model.index)
             except Exception as error:
-                logger.warning("The folder has changed but does not load, so the old model stays: %s", error)
-            else:
-                logger.info("The folder has changed. Now serving %s.", self.model.index)
+                logger.warning("The folder does not load, so the old model stays: %s", error)
+                if isinstance(error, ConnectionError | PermissionError):  # which may pass by itself
+                    self._seen = {}
+                    stopped.wait(_RETRY_SECONDS)
 
     def _stamps(self) -> dict[Path, tuple[int, int] | None]:
         return {path: stamp(path) for folder in self._folders for pattern in _WATCHED for path in folder.glob(pattern)}

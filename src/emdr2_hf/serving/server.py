@@ -4,9 +4,13 @@ import errno
 import ipaddress
 import logging
 import os
+import signal
 import socket
+import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -69,19 +73,36 @@ def serve_model(
     places = [Path(place) for place in (model, loading.get("index")) if isinstance(place, str | os.PathLike)]
     served, key = Followed(load, list(filter(Path.is_dir, places))), os.environ.get(KEY_VARIABLE, "").strip() or None
     batcher, most = Batcher(lambda: served.model), max(_MOST_PASSAGES, served.model.config.top_k)
-    app = Guard(with_page(json_app(batcher, most), batcher, served.model.config, most), key)
+    app = Guard(with_page(json_app(batcher, most), batcher, most), key)
     config = uvicorn.Config(app, ws="none", log_config=None, timeout_graceful_shutdown=_SHUTDOWN_SECONDS)
     server, stopped = uvicorn.Server(config), threading.Event()
     # In a thread, the server has an event loop of its own, also in a notebook.
     with _listening(host, port) as listener, ThreadPoolExecutor(3, "emdr2-serving") as threads:
         _announce(listener, key)
+        threads.submit(batcher.work), threads.submit(served.watch, stopped)
+        running = threads.submit(server.run, [listener])
         try:
-            threads.submit(batcher.work), threads.submit(served.watch, stopped)
-            threads.submit(server.run, [listener]).result()
+            with _ending_on_sigterm():
+                running.result()
         finally:
             server.should_exit = True
             stopped.set()
-            batcher.close()
+            try:
+                wait([running])  # for the requests that it has accepted
+            finally:
+                batcher.close()
+
+
+@contextmanager
+def _ending_on_sigterm() -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 def _listening(host: str, port: int | None) -> socket.socket:

@@ -19,6 +19,7 @@ from emdr2_hf.hub.upload import Repository
 from emdr2_hf.index.corpus import Corpus
 from emdr2_hf.index.store import IndexStore
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
+from emdr2_hf.persistence.calibrations import current_calibration
 from emdr2_hf.persistence.fingerprint import weights_digest
 from emdr2_hf.persistence.loading import adopt_card
 from emdr2_hf.persistence.records import records
@@ -114,9 +115,10 @@ class Run:
             for key, rows in (inputs.questions | scored).items()
             for note in (notes(rows, corpus is not None) if key in scored else generated_note(rows))
         ]
+        earlier = current_calibration(model)  # which the first step ends
         results = loop.train()
         if args.task == "qa" and args.calibrate and "eval" in scored and refresher and refresher.index:
-            remarks += calibrate_trained(model, refresher.index, scored["eval"], ranks)
+            remarks += calibrate_trained(model, refresher.index, scored["eval"], earlier, ranks)
         results = replace(results, notes=remarks)
 
         def publish() -> None:

@@ -54,8 +54,8 @@ class Reader(Protocol):
 class TextReader(Protocol):
     """A frozen reader, here or on a server, that answers, teaches or writes questions for a model."""
 
-    def identity(self) -> dict[str, Any]:
-        """All that its results depend on, as plain values."""
+    def identity(self, brief: bool = False) -> dict[str, Any]:
+        """All that its results depend on, as plain values. A `brief` one costs little, and covers only its answers."""
 
     def answer(self, examples: list[Example], log_prior: Tensor, **options: Any) -> Reading:
         """As a `Reader` does."""

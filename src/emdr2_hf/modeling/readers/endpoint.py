@@ -87,7 +87,9 @@ class EndpointReader:
     def __repr__(self) -> str:
         return f"EndpointReader({self._url!r}, model={self._model!r})"
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self, brief: bool = False) -> dict[str, Any]:
+        if brief:
+            return {"model": self._model, "prompt": self._prompt} | self._fields
         scores = "log-probabilities" if self._gives_log_probs else "F1"
         return {"model": self._model, "prompt": self._prompt, "scores": scores, "address": self._url} | self._fields
 

@@ -16,6 +16,7 @@ from emdr2_hf.interfaces import reader_of
 from emdr2_hf.modeling.reader import EMDR2FiDReader
 from emdr2_hf.modeling.readers.base import Likelihoods, Reading, TextReader
 from emdr2_hf.modeling.readers.endpoint import EndpointReader
+from emdr2_hf.persistence.calibrations import state_of
 from emdr2_hf.persistence.fingerprint import weights_digest
 from emdr2_hf.processing.batches import Batch, Example, reader_batch
 from emdr2_hf.processing.tokens import IGNORED_LABEL
@@ -55,7 +56,9 @@ class LocalReader:
     def __init__(self, reader: EMDR2FiDReader) -> None:
         self.reader = reader
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self, brief: bool = False) -> dict[str, Any]:
+        if brief:
+            return state_of(self.reader)
         settings = {name: value for name, value in settings_of(self.reader.config).items() if name not in _NO_EFFECT}
         return settings | {"weights": weights_digest(self.reader), "chat": self.reader.tokenizer.chat_template}
 
