@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+import against_stack
 import approximate
 import confidence
 import document_quality
@@ -79,6 +80,18 @@ def test_ranking_gives_the_models_recall_and_resumes(make_model, files, capsys, 
     assert capsys.readouterr().out.count(f"the preset | {expected:.1f} |") == 2
     lines = (tmp_path / "logits.jsonl").read_text().splitlines()
     assert len(lines) == len(set(lines))
+
+
+def test_the_comparison_with_the_stack_gives_the_models_scores(make_model, files, capsys, tmp_path):
+    model = make_model(lexical="bm25", reranker="cross", rerank_top_k=4, max_answer_length=4)
+    model.save_pretrained(tmp_path / "qa")
+    model.config.rerank_top_k = 2
+    model.save_pretrained(tmp_path / "run", with_index=False)
+    against_stack.main(
+        [f"{tmp_path}/qa", f"{tmp_path}/run", f"--questions={files['questions']}", f"--output-dir={tmp_path}"]
+    )
+    scores = evaluate_model(model, files["questions"], recall_at=[1, 5]).scores
+    assert f"run | {' | '.join(f'{100 * value:.1f}' for value in scores.values())} |" in capsys.readouterr().out
 
 
 @linux
