@@ -66,9 +66,9 @@ def test_the_fit_and_its_error_are_scikit_learns():
     random = np.random.default_rng(0)
     table = np.c_[random.normal(size=(200, 2)) * [1, 30] + [0, 5], np.full(200, 0.1)]
     right = random.random(200) < 1 / (1 + np.exp(-table[:, 0] - table[:, 1] / 30))
-    weights, bias = fit(table, right.astype(float))
+    weights, bias = fit(table, right.astype(float), counts := random.choice([0.5, 1], 200))
     scaled = StandardScaler().fit_transform(table[:, :2])
-    expected = LogisticRegression(tol=1e-8).fit(scaled, right).predict_proba(scaled)[:, 1]
+    expected = LogisticRegression(tol=1e-8).fit(scaled, right, counts).predict_proba(scaled)[:, 1]
     assert 1 / (1 + np.exp(-table @ weights - bias)) == pytest.approx(expected, abs=1e-3)
     shares, means = calibration_curve(right, expected**2, n_bins=5, strategy="quantile")
     assert calibration_error(expected**2, right) == pytest.approx(np.abs(shares - means).mean())

@@ -30,7 +30,8 @@ from emdr2_hf.retrieval.search import Retrieval
 from emdr2_hf.settings import MIN_F1, require_share
 
 _FEWEST, _ENOUGH, _FOLDS = 20, 100, 5
-_NEAR_MISS_EVERY = 4  # more of them would make the confidence too low for questions that have an answer
+# More near misses, or heavier ones, would make the confidence too low for questions that have an answer.
+_NEAR_MISS_EVERY, _NEAR_MISS_COUNTS = 4, 0.5
 _PULL = 1.0  # toward 0, on the weights of standardised signals, beside the answers' summed log-likelihood
 
 
@@ -147,10 +148,11 @@ def fit_calibration(
     names = [name for name in found[0] if all(name in row for row in found)]
     table, labels = np.array([[row[name] for name in names] for row in found]), np.array(right, float)
     spoken, unseen = np.array([answer.text is not None for answer in answers]), np.zeros(len(answers))
+    counts = np.array([1.0] * len(texts) + [_NEAR_MISS_COUNTS] * len(missed))
     for aside in (owners % _FOLDS == fold for fold in range(_FOLDS)):  # a question and its near miss stay together
-        weights, bias = fit(table[spoken & ~aside], labels[spoken & ~aside])
+        weights, bias = fit(*(values[spoken & ~aside] for values in (table, labels, counts)))
         unseen[spoken & aside] = _sigmoid(table[spoken & aside] @ weights + bias)
-    weights, bias = fit(table[spoken], labels[spoken])
+    weights, bias = fit(table[spoken], labels[spoken], counts[spoken])
     model.config.calibration = asdict(
         Calibration(
             weights=dict(zip(names, weights.tolist(), strict=True)),
@@ -165,8 +167,8 @@ def fit_calibration(
     return CalibrationReport(findings["calibration_error"], findings["thresholds"], findings)
 
 
-def fit(table: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, float]:
-    """A logistic regression's weights and bias."""
+def fit(table: np.ndarray, labels: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, float]:
+    """A logistic regression's weights and bias. `counts` says how much each row counts."""
     from scipy.optimize import minimize  # it takes a second to import
 
     if not len(table):
@@ -177,8 +179,8 @@ def fit(table: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, float]:
 
     def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
         logits = inputs @ weights
-        value = (np.logaddexp(0, logits) - labels * logits).sum() + (pull * weights**2).sum() / 2
-        return value, inputs.T @ (_sigmoid(logits) - labels) + pull * weights
+        value = counts @ (np.logaddexp(0, logits) - labels * logits) + (pull * weights**2).sum() / 2
+        return value, inputs.T @ (counts * (_sigmoid(logits) - labels)) + pull * weights
 
     solved = minimize(loss, np.zeros(len(pull)), jac=True, method="L-BFGS-B").x
     return solved[:-1] / spread, float(solved[-1] - (solved[:-1] / spread) @ mean)
