@@ -8,7 +8,7 @@ from emdr2_hf.outputs import Answer, Passage, Quote
 
 STYLE = """
 .said { font-size: 1.5em; font-weight: 600; white-space: pre-wrap; overflow-wrap: anywhere; }
-.note, .bar { color: var(--body-text-color-subdued) !important; font-size: .9em; }
+.note, .bar { opacity: .8; font-size: .9em; }
 .evidence { border-left: 4px solid var(--color-accent); margin: .8em 0; padding-left: .8em; }
 .heading { font-weight: 600; margin-top: 1.6em; }
 .source { border-top: 1px solid var(--border-color-primary); margin-top: .8em; padding-top: .6em; }
