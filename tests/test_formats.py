@@ -49,7 +49,9 @@ def test_a_model_gives_the_answer_that_it_gave(frozen, index):
     assert_same_answer(model, expected["answer"])
 
 
-@pytest.mark.parametrize("name", ["1/bm25", "1/lora", "1/towers", "2/model", "3/model", "4/model", "4/chat", "5/model"])
+@pytest.mark.parametrize(
+    "name", ["1/bm25", "1/lora", "1/towers", "2/model", "3/model", "4/model", "4/chat", "5/model", "6/model"]
+)
 def test_each_kind_of_model_gives_its_answer_and_losses_also_after_a_save_in_place(name, tmp_path):
     folder = shutil.copytree(FORMATS / name, tmp_path / name)
     expected = json.loads((FORMATS / name).with_name("variants.json").read_text())[folder.name]

@@ -10,7 +10,8 @@ def absent(*names):
     assert not set(names) & set(sys.modules), set(names) & set(sys.modules)
 import emdr2_hf
 from emdr2_hf.cli.main import main
-for command in ("", "pretrain mss", *"train index evaluate calibrate ask serve export check demo doctor".split()):
+commands = "train index evaluate calibrate ask serve export check demo doctor".split()
+for command in ("", "pretrain mss", "convert rag", *commands):
     with contextlib.suppress(SystemExit):
         main([*command.split(), "--help"])
 assert emdr2_hf.metrics.f1("a fox", "fox") == 1 and emdr2_hf.EMDR2TrainingArguments("run").batch_size == 8

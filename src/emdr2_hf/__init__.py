@@ -24,6 +24,9 @@ if TYPE_CHECKING:
     from emdr2_hf.configuration import EMDR2Config as EMDR2Config
     from emdr2_hf.configuration import EMDR2FiDReaderConfig as EMDR2FiDReaderConfig
     from emdr2_hf.configuration import EMDR2RetrieverConfig as EMDR2RetrieverConfig
+    from emdr2_hf.conversion.fid import convert_fid as convert_fid
+    from emdr2_hf.conversion.original import convert_emdr2 as convert_emdr2
+    from emdr2_hf.conversion.rag import convert_rag as convert_rag
     from emdr2_hf.data.documents.readers import document_readers as document_readers
     from emdr2_hf.data.passages import load_passages as load_passages
     from emdr2_hf.data.questions import load_questions as load_questions
@@ -59,6 +62,9 @@ _NAMES = {
     "components.scorers": ["ScorerInput", "scorers"],
     "components.taggers": ["span_taggers"],
     "configuration": ["EMDR2Config", "EMDR2FiDReaderConfig", "EMDR2RetrieverConfig"],
+    "conversion.fid": ["convert_fid"],
+    "conversion.original": ["convert_emdr2"],
+    "conversion.rag": ["convert_rag"],
     "data.documents.readers": ["document_readers"],
     "data.passages": ["load_passages"],
     "data.questions": ["load_questions"],

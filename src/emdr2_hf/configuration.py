@@ -16,7 +16,7 @@ from emdr2_hf.index.keywords import Analysis, require_language
 from emdr2_hf.index.lexical import Keywords
 from emdr2_hf.settings import OWN_TERMS, RULES, OpenQASettings, ReaderSettings, RetrieverSettings, setting_fields
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 AUTO_OVERRIDES = "_overrides"  # in a config that AutoConfig has just read, the settings that its caller gave
 
 
@@ -94,6 +94,7 @@ class EMDR2RetrieverConfig(_Config, RetrieverSettings):
     projections: list[dict[str, Any]] | None = None  # Dense layers after the pooling: width, bias and activation
     base_models: list[str] | None = None
     base_places: list[dict[str, str]] | None = None  # the revision and the subfolder of each
+    converted_from: str | None = None  # the project whose checkpoint it began as
     passage_tower_digest: str | None = None  # of the weights as saved, for a model that is cast while loading
 
     def __post_init__(self, **kwargs: Any) -> None:
@@ -116,6 +117,7 @@ class EMDR2FiDReaderConfig(_Config, ReaderSettings):
     base_digest: str | None = None  # of the weights in its repository, if it may be saved by name
     base_models: list[str] | None = None
     base_places: list[dict[str, str]] | None = None
+    converted_from: str | None = None
     untied_head: bool = False  # T5's own config always claims a tied head, even for Flan-T5 and mT5
 
 
@@ -159,6 +161,11 @@ def vector_width(config: EMDR2RetrieverConfig) -> int:
 
 def reranks(config: EMDR2RetrieverConfig) -> bool:
     return config.cross_encoder is not None and config.rerank_top_k > 0
+
+
+def neighbor_rule(config: PreTrainedConfig) -> str | None:
+    """How a whole model pads its hits, if it does."""
+    return config.neighbor_rule if config.neighbor_padding else None
 
 
 def analysis_of(config: EMDR2RetrieverConfig) -> Analysis:

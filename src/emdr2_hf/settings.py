@@ -52,6 +52,8 @@ class ReaderSettings:
     reader_prompt: str = READER_PROMPT
     reader_max_length: int = 512
     max_answer_length: int = 32
+    answer_end_token: str | None = None
+    neighbor_rule: str = "fill"
     prior_weight: float = 1.0
     decoding: str = "fused"
     reader_lora_rank: int = 0
@@ -177,6 +179,8 @@ RULES: dict[str, Callable[[str, Any], None]] = {
     "prior_weight": partial(_require_number, positive=False),
     "lexical": partial(_require_choice, ["bm25"]),
     "lexical_tokens": lambda name, value: require_known(name, value, ["simple", "unicode"]),
+    "answer_end_token": lambda name, value: _require_type(str, name, "" if value is None else value),
+    "neighbor_rule": lambda name, value: require_known(name, value, ["fill", "original"]),
     "precision": partial(_require_choice, ["auto", "fp32", "bf16"]),
     "reranker_max_length": partial(require_count, minimum=8),
     "reranker_lora_rank": partial(require_count, minimum=0),

@@ -44,7 +44,7 @@ def encoder_class(config: PreTrainedConfig) -> tuple[Any, dict[str, Any]]:
 
 
 def load_encoder(name: str, **options: Any) -> Loaded:
-    config = _load_config(name, options)
+    config = load_config(name, options)
     if config.model_type == "dpr":
         if config.projection_dim:
             raise InputError(f"{name} projects its vectors (projection_dim), which is not supported.")
@@ -54,14 +54,18 @@ def load_encoder(name: str, **options: Any) -> Loaded:
         renames = {r"^(ctx|question)_encoder\.bert_model\.": ""}
         config, options = bert, options | {"key_mapping": renames}
     auto, arguments = encoder_class(config)
-    model = _load_weights(auto, name, config=config, **arguments, **options)
+    model = load_weights(auto, name, config=config, **arguments, **options)
     if model.config.is_encoder_decoder:
         raise InputError(f"{name} is an encoder-decoder model. The retriever needs an encoder, such as BERT.")
-    return model, _load_tokenizer(name, options)
+    return model, load_tokenizer(name, options)
 
 
 def load_reader(name: str, **options: Any) -> Loaded:
-    config = _load_config(name, options)
+    return load_reader_weights(name, **options), load_tokenizer(name, options)
+
+
+def load_reader_weights(name: str, **options: Any) -> PreTrainedModel:
+    config = load_config(name, options)
     auto = AutoModelForSeq2SeqLM
     if type(config) not in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING or not config.is_encoder_decoder:
         auto = transformers.AutoModelForCausalLM
@@ -73,18 +77,18 @@ def load_reader(name: str, **options: Any) -> Loaded:
                 "decoder-only one."
             )
     renames = {"key_mapping": _FID_KEYS} if config.model_type == "t5" else {}
-    model = _load_weights(auto, name, config=config, **renames, **options)
+    model = load_weights(auto, name, config=config, **renames, **options)
     # Its special tokens alone: the beams and minimum lengths of a summariser do not suit short answers.
     model.generation_config = GenerationConfig(**{key: getattr(model.generation_config, key, None) for key in _TOKENS})
-    return model, _load_tokenizer(name, options)
+    return model
 
 
 def load_cross_encoder(name: str, **options: Any) -> Loaded:
-    config = _load_config(name, options)
+    config = load_config(name, options)
     if config.num_labels != 1 or type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
         raise InputError(f"{name} is no cross-encoder. A re-ranker gives a pair one score, as {CROSS_ENCODER} does.")
-    model = _load_weights(transformers.AutoModelForSequenceClassification, name, config=config, **options)
-    return model, _load_tokenizer(name, options)
+    model = load_weights(transformers.AutoModelForSequenceClassification, name, config=config, **options)
+    return model, load_tokenizer(name, options)
 
 
 def untie_head(model: PreTrainedModel) -> None:
@@ -97,14 +101,14 @@ def untie_head(model: PreTrainedModel) -> None:
 
 def is_saved_model(name: str, **options: Any) -> bool:
     """Whether this package saved the model."""
-    return str(_load_config(name, options).model_type).startswith("emdr2")
+    return str(load_config(name, options).model_type).startswith("emdr2")
 
 
 def _file_options(options: dict[str, Any]) -> dict[str, Any]:
     return hub_options(options) | {"subfolder": options.get("subfolder", ""), "trust_remote_code": False}
 
 
-def _load_config(name: str, options: dict[str, Any]) -> PreTrainedConfig:
+def load_config(name: str, options: dict[str, Any]) -> PreTrainedConfig:
     require_folder_or_repository(name)
     try:
         config = AutoConfig.from_pretrained(name, **_file_options(options))
@@ -114,7 +118,7 @@ def _load_config(name: str, options: dict[str, Any]) -> PreTrainedConfig:
     return config
 
 
-def _load_tokenizer(name: str, options: dict[str, Any]) -> PreTrainedTokenizerBase:
+def load_tokenizer(name: str, options: dict[str, Any]) -> PreTrainedTokenizerBase:
     tokenizer = AutoTokenizer.from_pretrained(name, truncation_side="right", **_file_options(options))
     drop_code_references(tokenizer.init_kwargs)
     # Without its files a tokenizer still loads, and maps every word to the unknown token.
@@ -126,7 +130,7 @@ def _load_tokenizer(name: str, options: dict[str, Any]) -> PreTrainedTokenizerBa
     return tokenizer
 
 
-def _load_weights(auto: Any, name: str, **options: Any) -> PreTrainedModel:
+def load_weights(auto: Any, name: str, **options: Any) -> PreTrainedModel:
     # transformers would report the unused heads, and advise on Flan-T5's untied one. Missing weights matter.
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity(max(verbosity, transformers.logging.ERROR))

@@ -8,14 +8,26 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from emdr2_hf.cli import ask, calibrate, check, demo, doctor, evaluate, export, index, pretrain, questions, serve, train
+from emdr2_hf.cli import (
+    ask,
+    calibrate,
+    check,
+    convert,
+    demo,
+    doctor,
+    evaluate,
+    export,
+    index,
+    pretrain,
+    questions,
+    serve,
+    train,
+)
 from emdr2_hf.cli.terminal import reporting
 from emdr2_hf.errors import InputError
 
-_COMMANDS = {
-    module.__name__.rpartition(".")[2]: module
-    for module in (demo, check, index, questions, train, pretrain, evaluate, calibrate, ask, export, serve, doctor)
-}
+_MODULES = (demo, check, index, questions, train, pretrain, evaluate, calibrate, ask, export, convert, serve, doctor)
+_COMMANDS = {module.__name__.rpartition(".")[2]: module for module in _MODULES}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from datasets import Dataset
 
-from emdr2_hf.configuration import keywords, settings_of
+from emdr2_hf.configuration import keywords, neighbor_rule, settings_of
 from emdr2_hf.errors import InputError
 from emdr2_hf.evaluation.scoring import Prediction, in_parts, read_ranked
 from emdr2_hf.index.build import build_index
@@ -77,7 +77,7 @@ def stack_ranking(model: EMDR2ForOpenQA, texts: list[str], depth: int) -> list[P
                 for place, row in enumerate(ranking, 1):
                     fused[row] += 1 / (_RANK_OFFSET + place)
             best = sorted(fused, key=lambda row: -fused[row])[:deep]
-            groups.append(index.corpus.fetch(best, [None] * len(best), model.config.neighbor_padding))
+            groups.append(index.corpus.fetch(best, [None] * len(best), neighbor_rule(model.config)))
         logits = model.retriever.rerank(texts[part], [group[:count] for group in groups]).tolist()
         return [Prediction(None, _by_logit(group, own)) for group, own in zip(groups, logits, strict=True)]
 

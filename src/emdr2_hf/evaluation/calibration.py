@@ -9,7 +9,7 @@ import numpy as np
 from datasets import Dataset
 
 from emdr2_hf._words import counted
-from emdr2_hf.configuration import analysis_of
+from emdr2_hf.configuration import analysis_of, neighbor_rule
 from emdr2_hf.data.questions import read_questions
 from emdr2_hf.data.records import Source
 from emdr2_hf.errors import InputError, warn
@@ -98,7 +98,7 @@ def calibrate(
     index, unanswerable = require_index(model), list[str]()
     questions = read_questions(dataset, columns, unanswerable)
     require_readable(model.retriever.processor, model.reader.processor, [questions], answers=False)
-    retrieval = Retrieval(model.retriever, index, model.config.neighbor_padding)
+    retrieval = Retrieval(model.retriever, index, neighbor_rule(model.config))
     judged = with_judges(questions, index.corpus)
     report = fit_calibration(answering_with(model, reader), retrieval, judged, unanswerable, min_f1)
     if min_confidence is not None:

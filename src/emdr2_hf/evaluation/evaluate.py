@@ -9,6 +9,7 @@ from typing import Any
 from datasets import Dataset
 
 from emdr2_hf._files import StrPath
+from emdr2_hf.configuration import neighbor_rule
 from emdr2_hf.data.questions import read_questions, report_skipped
 from emdr2_hf.data.records import Source
 from emdr2_hf.errors import InputError, require_count, require_known
@@ -142,7 +143,7 @@ class _Study:
         require_readable(model.retriever.processor, model.reader.processor, [self.questions], answers=False)
         if not (model.config.top_k and self.searches):
             return predict(model, None, self.questions, self.depth)
-        retrieval = Retrieval(model.retriever, require_index(model), model.config.neighbor_padding)
+        retrieval = Retrieval(model.retriever, require_index(model), neighbor_rule(model.config))
         return predict(model, retrieval, self.questions, self.depth)
 
     def with_baselines(

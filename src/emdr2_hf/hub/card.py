@@ -17,10 +17,20 @@ print(model.embed_questions("Who approves refunds?") @ passages.T)""",
     "EMDR2FiDReader": f"""inputs = model.prepare("Who approves refunds?", ["{_PASSAGE}"])
 print(model.tokenizer.batch_decode(model.generate(**inputs), skip_special_tokens=True))""",
 }
+_PROJECTS: dict[str | None, str] = {
+    "emdr2": "EMDR2 (Sachan et al. 2021, github.com/DevSinghSachan/emdr2)",
+    "rag": "RAG (Lewis et al. 2020, arxiv.org/abs/2005.11401)",
+    "fid": "Fusion-in-Decoder (Izacard and Grave 2021, github.com/facebookresearch/FiD)",
+}
 
 
 def model_card(
-    class_name: str, name: str, base_models: Iterable[str], sections: str = "", results: list[EvalResult] | None = None
+    class_name: str,
+    name: str,
+    base_models: Iterable[str],
+    converted_from: Iterable[str | None],
+    sections: str = "",
+    results: list[EvalResult] | None = None,
 ) -> str:
     """The text of a README.md, with the Hub's metadata. `name` is the model's repository or folder."""
     bases = list(dict.fromkeys(filter(None, base_models)))
@@ -32,6 +42,10 @@ def model_card(
         eval_results=results or None,
     )
     origin = f" It was built from {' and '.join(map(as_code, bases))}." if bases else ""
+    origin += "".join(
+        f" It began as a checkpoint of {credit}, whose licence carries over."
+        for credit in filter(None, map(_PROJECTS.get, dict.fromkeys(converted_from)))
+    )
     return f"""---
 {metadata.to_yaml()}
 ---

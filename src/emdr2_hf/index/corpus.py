@@ -50,9 +50,9 @@ class Corpus:
         return list(self._rows.fast_gather(listed).to_pylist()) if listed else []
 
     def fetch(
-        self, rows: list[int], scores: Sequence[float | None], neighbors: bool = False, excluded: int | None = None
+        self, rows: list[int], scores: Sequence[float | None], neighbors: str | None = None, excluded: int | None = None
     ) -> list[Passage]:
-        around = [self._neighbors(row, excluded) if neighbors else ("", "") for row in rows]
+        around = [self._neighbors(row, neighbors, excluded) if neighbors else ("", "") for row in rows]
         return [
             Passage(id=r.pop("id"), title=r.pop("title"), text=r.pop("text"), score=score, metadata=r, _neighbors=near)
             for r, score, near in zip(self.records(rows), scores, around, strict=True)
@@ -116,7 +116,7 @@ class Corpus:
         earlier = self.splitting is None and "file" in documents.column_names and "file" not in self.table.column_names
         return earlier and bool(self.table["doc_id"].unique().equals(names.unique()))
 
-    def _neighbors(self, row: int, excluded: int | None) -> tuple[str, str]:
+    def _neighbors(self, row: int, rule: str, excluded: int | None) -> tuple[str, str]:
         """The previous and the next passage of a hit's article; two on one side, where the other has none."""
         near = range(max(0, row - _REACH), min(len(self), row + _REACH + 1))
         records = dict(zip(near, self.records(near), strict=True))
@@ -128,6 +128,8 @@ class Corpus:
         before, after = side(-1), side(1)
         if before and after:
             before, after = before[:1], after[:1]
+        elif rule == "original" and len(before) == 1:
+            before = []
         kept = (sorted(takewhile(lambda other: other != excluded, rows)) for rows in (before, after))
         first, second = (" ".join(records[other]["text"] for other in rows) for rows in kept)
         return first, second

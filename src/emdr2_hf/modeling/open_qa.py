@@ -13,7 +13,7 @@ from transformers import AutoModel, GenerationConfig
 from emdr2_hf._files import StrPath
 from emdr2_hf.backbones.options import part_options, sort_keywords
 from emdr2_hf.components.objectives import ObjectiveInput, objectives
-from emdr2_hf.configuration import EMDR2Config, analysis_of
+from emdr2_hf.configuration import EMDR2Config, analysis_of, neighbor_rule
 from emdr2_hf.data.questions import load_questions
 from emdr2_hf.devices import inference, on_device
 from emdr2_hf.errors import InputError, require_count
@@ -357,7 +357,7 @@ class EMDR2ForOpenQA(IndexedModel):
         self.reader.generation_config = value
 
     def _retrieval(self) -> Retrieval:
-        return Retrieval(self.retriever, require_index(self), self.config.neighbor_padding)
+        return Retrieval(self.retriever, require_index(self), neighbor_rule(self.config))
 
     def _depths(self, top_k: TopK, questions: list[str]) -> list[int]:
         return depth_list(self.config.top_k if top_k is None else top_k, len(questions))

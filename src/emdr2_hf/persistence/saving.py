@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
+from huggingface_hub import EvalResult
 from transformers import PreTrainedModel
 
 from emdr2_hf._files import staged
@@ -84,10 +85,11 @@ def upload_model(model: PreTrainedModel, repository: Repository, folder: Path, w
     return url
 
 
-def base_models(model: PreTrainedModel) -> list[str]:
+def card_of(model: PreTrainedModel, name: str, sections: str = "", results: list[EvalResult] | None = None) -> str:
     configs = [part.config for part in parts_of(model)]
     rerankers = [base["name"] for config in configs if (base := getattr(config, "reranker_base", None))]
-    return [name for config in configs for name in config.base_models or ()] + rerankers
+    bases = [base for config in configs for base in config.base_models or ()] + rerankers
+    return model_card(type(model).__name__, name, bases, [c.converted_from for c in configs], sections, results)
 
 
 def _write(model: PreTrainedModel, folder: Path, name: str, options: dict[str, Any], with_index: bool | None) -> None:
@@ -109,7 +111,7 @@ def _write(model: PreTrainedModel, folder: Path, name: str, options: dict[str, A
         if not options.get("overwrite"):
             require_nothing_lost(folder, model.history, index, written)
         card, described = model.history.card or ("", None)
-        card = card if described == weights else model_card(type(model).__name__, name, base_models(model))
+        card = card if described == weights else card_of(model, name)
         if not (folder / CARD_FILE).exists():
             (staging / CARD_FILE).write_text(renamed(card, name), encoding="utf-8")
         elif "\nmodel-index:" in (kept := (folder / CARD_FILE).read_text("utf-8", "replace")) and renamed(

@@ -56,6 +56,12 @@ class ReaderProcessor(Processor):
         return f"takes {length:,} tokens with its template, which leaves no room for a passage ({limit})"
 
     def answer_ids(self, answers: list[str], limit: int | None = None) -> list[Ids]:
+        if (end := self.config.answer_end_token) is not None:
+            if end not in self.text.special:
+                raise InputError(f"answer_end_token is {end!r}, which is no special token of the reader's tokenizer.")
+            bare = self.text.recent.get(list(map(self.text.literal, answers)), self._bare)
+            token = np.int32(self.text.tokenizer.convert_tokens_to_ids(end))
+            return [np.append(ids[: limit and limit - 1], token) for ids in bare]
         options = {"truncation": limit is not None, "max_length": limit}
         keys = [("answer", self.text.literal(answer), limit) for answer in answers]
         rows: list[Tokens] = self.text.recent.get(
@@ -102,7 +108,9 @@ class ReaderProcessor(Processor):
         special, (head_ids, tail_ids) = probe["special_tokens_mask"], text.recent.get([head.rstrip(), tail], self._bare)
         start, end = special.argmin() + len(head_ids), len(ids) - special[::-1].argmin() - len(tail_ids)
         before, after = text.cache.get([near and f" {text.literal(near)}" for near in neighbors(passage)], self._bare)
-        before = before[-room:]
+        if self.config.neighbor_rule == "original" and len(before) > room:
+            room -= 1
+        before = before[max(0, len(before) - room) :]
         return np.concatenate([ids[:start], before, ids[start:end], after[: room - len(before)], ids[end:]])
 
     def _filled(self, question: str, passages: list[Passage]) -> list[Ids]:
@@ -118,9 +126,11 @@ class ReaderProcessor(Processor):
         fixed, rows = len(before) + len(asked) + len(after), []
         self._require_room(fixed + len(empty))
         for passage, body in zip(passages, bodies, strict=True):
-            # Where the text comes last and the title surely fits, cutting the end cuts the text alone.
-            simple = template.endswith("{text}") and fixed + len(empty) + len(passage.title.encode()) < limit
-            rows.append(np.concatenate([before, asked, body[: limit - fixed] if simple else body, after]))
+            # Where the text comes last and the title fits, cutting the end cuts the text alone.
+            if fixed + len(body) > limit and template.endswith("{text}"):
+                (titled,) = text.cache.get([text.fill(tail, title=passage.title, text="")], self._bare)
+                body = body[: limit - fixed] if fixed + len(titled) < limit else body
+            rows.append(np.concatenate([before, asked, body, after]))
         return rows
 
     def _halves(self, template: str) -> tuple[str, str, Ids, Ids] | None:

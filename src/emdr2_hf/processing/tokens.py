@@ -46,8 +46,8 @@ class TextEncoder:
         self.tokenizer = tokenizer
         self.cache, self.recent = Cache(_CACHED_PASSAGES), Cache(_CACHED_QUESTIONS)
         added = (str(token) for token in tokenizer.added_tokens_decoder.values() if token.special)
-        special = sorted({*tokenizer.all_special_tokens, *added}, key=len, reverse=True)
-        self._special = re.compile(f"({'|'.join(map(re.escape, special)) or '(?!)'})")
+        self.special = sorted({*tokenizer.all_special_tokens, *added}, key=len, reverse=True)
+        self._special = re.compile(f"({'|'.join(map(re.escape, self.special)) or '(?!)'})")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.tokenizer,)

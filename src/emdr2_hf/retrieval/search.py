@@ -40,7 +40,7 @@ class Hits:
 class Retrieval:
     retriever: Retriever
     index: IndexStore
-    neighbors: bool = False
+    neighbors: str | None = None  # the `neighbor_rule`, if hits are padded
 
     def find(self, questions: list[str], depths: Sequence[int], where: Mapping[str, Any] | None = None) -> list[Hits]:
         return self.rerank(questions, self.first_stage(questions, depths, where), depths)

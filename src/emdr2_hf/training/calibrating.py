@@ -2,6 +2,7 @@
 
 from datasets import Dataset
 
+from emdr2_hf.configuration import neighbor_rule
 from emdr2_hf.evaluation.calibration import NotCalibratedError, cautions, fit_calibration
 from emdr2_hf.index.store import IndexStore
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
@@ -18,7 +19,7 @@ def calibrate_trained(
 ) -> list[str]:
     """Called by all the processes. Returns what the run's results should say of it."""
     questions = questions.select(range(0, len(questions), -(-len(questions) // _MOST)))
-    retrieval = Retrieval(model.retriever, index, model.config.neighbor_padding)
+    retrieval = Retrieval(model.retriever, index, neighbor_rule(model.config))
     min_f1 = earlier.min_f1 if earlier else MIN_F1  # so that a saved threshold keeps its meaning
     try:
         report = fit_calibration(model, retrieval, questions, min_f1=min_f1, progress=ranks.is_main, share=ranks.map)

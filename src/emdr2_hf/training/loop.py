@@ -15,6 +15,7 @@ from datasets import Dataset
 from tqdm.auto import tqdm
 
 from emdr2_hf._files import link
+from emdr2_hf.configuration import neighbor_rule
 from emdr2_hf.devices import pick_device
 from emdr2_hf.errors import InputError
 from emdr2_hf.evaluation.scoring import predict, score, stage_scores
@@ -216,7 +217,7 @@ class Loop:
         if self._refresher is None or self._refresher.index is None:
             return None
         return Retrieval(
-            self._retriever, self._refresher.index, self._args.reads and self._model.config.neighbor_padding
+            self._retriever, self._refresher.index, neighbor_rule(self._model.config) if self._args.reads else None
         )
 
     def _refresh_if_stale(self, step: int) -> bool:

@@ -10,10 +10,10 @@ from emdr2_hf._files import write_json
 from emdr2_hf._words import counted
 from emdr2_hf.configuration import settings_of
 from emdr2_hf.devices import pick_precision
-from emdr2_hf.hub.card import as_code, model_card
+from emdr2_hf.hub.card import as_code
 from emdr2_hf.modeling.retriever import EMDR2Retriever
 from emdr2_hf.persistence.fingerprint import weights_digest
-from emdr2_hf.persistence.saving import base_models
+from emdr2_hf.persistence.saving import card_of
 from emdr2_hf.retrieval.weights import is_weighted
 from emdr2_hf.training.arguments import RunArguments
 from emdr2_hf.training.results import TrainingResults, setbacks, summary
@@ -74,8 +74,7 @@ Percentages, before and after training, from one run.
 |---|---|
 {facts}
 """
-    card = model_card(type(model).__name__, name, base_models(model), sections, measured)
-    (folder / "README.md").write_text(card, encoding="utf-8")
+    (folder / "README.md").write_text(card_of(model, name, sections, measured), encoding="utf-8")
 
 
 def _facts(

@@ -9,6 +9,7 @@ from typing import Any
 from transformers import TrainerCallback, TrainerState
 
 from emdr2_hf._files import StrPath
+from emdr2_hf.configuration import neighbor_rule
 from emdr2_hf.data.records import Source
 from emdr2_hf.devices import pick_device
 from emdr2_hf.errors import InputError
@@ -155,7 +156,7 @@ class EMDR2Trainer:
         if inputs.has_corpus:
             retriever = retriever_in(model)
             index = inputs.index or build_index(inputs.corpus(), passage_encoder(retriever), **inputs.index_kind)
-            retrieval = Retrieval(retriever, index, reader is not None and reader.config.neighbor_padding)
+            retrieval = Retrieval(retriever, index, None if reader is None else neighbor_rule(reader.config))
         predictions = predict(reader, retrieval, inputs.questions["eval"], progress=ranks.is_main, share=ranks.map)
         questions = with_judges(inputs.questions["eval"], retrieval.index.corpus if retrieval else None)
         for note in notes(questions, retrieval is not None):
