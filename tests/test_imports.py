@@ -23,7 +23,7 @@ assert transformers.AutoModel.from_pretrained(sys.argv[1]).answer("Why?").passag
 absent("evaluate", "matplotlib", "peft", "emdr2_hf.training.loop", "emdr2_hf.evaluation.scoring")
 assert transformers.pipeline("open-qa", model=sys.argv[1])("Why?")["passages"]
 """
-    assert run_python(code, saved).count("usage: emdr2") == 12
+    assert run_python(code, saved).count("usage: emdr2") == 13
 
 
 def test_the_registrations_also_reach_a_transformers_that_came_first(saved):

@@ -5,8 +5,8 @@ import pytest
 
 import tiny
 from emdr2_hf import EMDR2ForOpenQA, PassageIndex
+from emdr2_hf._words import duration
 from emdr2_hf.index.resources import size_text
-from emdr2_hf.training.dry_run import _duration
 
 
 @pytest.fixture
@@ -81,7 +81,7 @@ def test_check_and_training_report_the_same_problems(emdr2, backbones, train, fi
 
 
 def test_small_estimates_get_small_units():
-    assert list(map(_duration, (2.2, 61, 610, 9000))) == ["2 s", "61 s", "10 min", "2.5 h"]
+    assert list(map(duration, (2.2, 61, 610, 9000))) == ["2 s", "61 s", "10 min", "2.5 h"]
     assert list(map(size_text, (32_256, 10_800_000, 1.6e9))) == ["32.3 kB", "10.8 MB", "1.6 GB"]
 
 

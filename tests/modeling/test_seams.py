@@ -29,7 +29,7 @@ class Matching:
 def test_a_reader_with_only_the_interface_answers_and_teaches(model, tmp_path, monkeypatch):
     monkeypatch.setattr(EMDR2FiDReader, "method", Matching())
     monkeypatch.setattr(model.reader.seq2seq, "encoder", None)
-    monkeypatch.setattr("emdr2_hf.training.announce.memory_estimate", lambda *_: {})
+    monkeypatch.setattr("emdr2_hf.training.memory.activation_bytes", lambda *_: 0)
     monkeypatch.setattr("emdr2_hf.training.loop.load_weights", None)
     model.config.top_k = 12
     settings = {"max_steps": 25, "batch_size": 12, "learning_rate": 1e-2, "dropout": False, "freeze": "reader"}

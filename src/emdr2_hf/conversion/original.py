@@ -56,7 +56,7 @@ def convert_emdr2(
         if not ranks:
             return credited(EMDR2FiDReader.from_backbones(reader, **reads), "emdr2")
         top_k = parts["reader"].flags.get("topk_retrievals") or 50
-        joint = {"objective": "emdr2_token", "neighbor_padding": True, "top_k": top_k}
+        joint: dict[str, Any] = {"objective": "emdr2_token", "neighbor_padding": True, "top_k": top_k}
         return credited(EMDR2ForOpenQA.from_backbones(towers, reader, **ranks, **reads, **joint), "emdr2")
 
 

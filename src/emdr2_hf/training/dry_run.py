@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from emdr2_hf._words import counted
+from emdr2_hf._words import counted, duration
 from emdr2_hf.configuration import reranks
 from emdr2_hf.data.columns import column_pairs
 from emdr2_hf.data.passages import load_passages
@@ -18,10 +18,10 @@ from emdr2_hf.data.questions import load_questions
 from emdr2_hf.errors import InputError
 from emdr2_hf.index.corpus import Corpus
 from emdr2_hf.modeling.confidence import UNCHECKED
-from emdr2_hf.training.announce import describe_memory, memory_needs
 from emdr2_hf.training.arguments import RunArguments
 from emdr2_hf.training.checks import problems
 from emdr2_hf.training.inputs import Inputs, Sources, load_inputs, require_trainable
+from emdr2_hf.training.memory import describe_memory, memory_needs
 from emdr2_hf.training.optimizer import only_trained_weights, trained_parts
 from emdr2_hf.training.plan import Plan
 from emdr2_hf.training.ranks import Ranks, asked_precision, start_accelerator
@@ -51,11 +51,11 @@ def check_run(args: RunArguments, model: Trainable | None, sources: Sources) -> 
         refreshes = counted(plan.refreshes(args), "index refresh", "index refreshes")
         with only_trained_weights(model.float().run_on(ranks.accelerator.device, asked_precision(args)), args):
             memory, seconds = describe_memory(memory_needs(inputs, corpus, 1)), _time_estimate(inputs, corpus, plan)
-        parts = ", ".join(f"{name} {_duration(value)}" for name, value in seconds.items())
+        parts = ", ".join(f"{name} {duration(value)}" for name, value in seconds.items())
         lines += [
             f"The run has {counted(plan.steps, 'step')} of {args.batch_size} and {refreshes}.",
             f"Memory: {memory}.",
-            f"Time on one {model.device.type} process: roughly {_duration(sum(seconds.values()))} ({parts}).",
+            f"Time on one {model.device.type} process: roughly {duration(sum(seconds.values()))} ({parts}).",
         ]
     return "\n".join(lines)
 
@@ -115,9 +115,3 @@ def _time_estimate(inputs: Inputs, corpus: Corpus | None, plan: Plan) -> dict[st
         "indexing": embed * len(corpus or ()) * (plan.refreshes(args) + (inputs.index is None)),
         "evaluation": answer * sum(rounds.get(name, 0) * len(asked) for name, asked in inputs.questions.items()),
     }
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"

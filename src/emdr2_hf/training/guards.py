@@ -1,11 +1,10 @@
-"""What keeps a run from being wasted: a memory estimate before it, and watches during it."""
+"""What keeps a run from being wasted: small passes, and watches while it goes."""
 
 from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from transformers import PreTrainedModel
 
 from emdr2_hf._words import counted
 from emdr2_hf.errors import InputError
@@ -13,7 +12,6 @@ from emdr2_hf.index.manifest import Manifest
 from emdr2_hf.settings import OpenQASettings
 from emdr2_hf.training.arguments import RunArguments
 from emdr2_hf.training.ranks import Ranks
-from emdr2_hf.training.tasks.base import Trainable, retriever_in
 
 _PASSAGES_PER_PASS = 32
 _WINDOW, _SMALLEST_WINDOW = 64, 12  # questions
@@ -22,35 +20,6 @@ _COLLAPSED = 0.9
 
 def micro_batch_size(args: RunArguments, config: OpenQASettings) -> int:
     return args.micro_batch_size or max(1, _PASSAGES_PER_PASS // max(1, config.top_k, config.pool_size))
-
-
-def memory_estimate(model: Trainable, args: RunArguments, tokens: dict[str, float], processes: int) -> dict[str, float]:
-    """Bytes that a process needs, by use, in fp32. `tokens` is a passage's length for "retriever" and "reader"."""
-    retriever, questions = retriever_in(model), -(-args.batch_size // processes)
-    if args.reads:
-        questions = min(questions, micro_batch_size(args, model.config))
-        read, ranked = (questions * max(1, model.config.top_k, pool) for pool in (0, model.config.pool_size))
-    else:
-        read = ranked = questions * (1 + args.hard_negatives * (args.task == "dpr"))
-    encoders = {"retriever": (retriever.passage_tower, args.trains("passage_tower"))}
-    if args.reads:
-        backbone: PreTrainedModel = model.reader.seq2seq
-        reading = backbone.base_model if model.reader.config.decoder_only else backbone.get_encoder()
-        encoders["reader"] = reading, args.trains("reader")
-    encoders |= {"reranker": (retriever.reranker, True)} if args.trains("reranker") else {}
-    activations = 0.0
-    for name, (encoder, trained) in encoders.items():
-        config, length = encoder.config, tokens.get(name, tokens["retriever"])
-        passages = read if name == "reader" else ranked
-        linear = sum(layer.out_features for layer in encoder.modules() if isinstance(layer, torch.nn.Linear))
-        attention = config.num_hidden_layers * config.num_attention_heads * length * args.dropout
-        kept = 4 * (2 * linear + 2.25 * attention) * trained  # per token: about two values for each one computed
-        at_once = (
-            min(passages * length, 2**19 / config.hidden_size) if retriever.config.low_memory else passages * length
-        )
-        activations += kept * at_once + 12 * config.hidden_size * passages * length * (name == "reader")
-    weights = sum(p.nbytes * (4 if p.requires_grad else 1) for p in model.parameters())
-    return {"weights and optimiser": weights, "activations": activations}
 
 
 class CollapseWatch:

@@ -25,6 +25,7 @@ from emdr2_hf.retrieval.search import Retrieval
 from emdr2_hf.retrieval.weights import is_weighted
 from emdr2_hf.training.callbacks import Callbacks
 from emdr2_hf.training.checkpoints import TRAINING_FOLDER, Checkpoints, State, load_weights
+from emdr2_hf.training.forecast import Forecast
 from emdr2_hf.training.optimizer import Groups, Optimizer, trained_parts
 from emdr2_hf.training.plan import Plan, global_batch
 from emdr2_hf.training.ranks import Stopped
@@ -58,11 +59,11 @@ class Loop:
         self._task, self._model, self._args, self._ranks = task, task.model, task.args, task.ranks
         self._plan, self._scored, self._refresher, self._workspace = plan, scored, refresher, workspace
         self._retriever, self._callbacks = retriever_in(self._model), callbacks
-        self._preludes = preludes
+        self._preludes, self._index_ages = preludes, task.args.reads and task.args.trains("passage_tower")
         self._keeps_index = refresher is not None and isinstance(self._model, EMDR2ForOpenQA)
         self._optimizer = Optimizer(self._model, trained, self._args, self._ranks)
         self._checkpoints, self._state = Checkpoints(workspace), State()
-        self._failures = 0
+        self._failures, self._forecast = 0, Forecast()
         self._saved: State | None = None
         self._started = self._saved_at = time.monotonic()
 
@@ -95,7 +96,11 @@ class Loop:
                     self._end_early()
                     return
                 self._send("on_step_begin")
-                losses = (self._prelude if state.step < plan.preludes else self._step)(state.step + 1)
+                kind, take = ("prelude", self._prelude) if state.step < plan.preludes else ("step", self._step)
+                with self._forecast.timing(kind):
+                    losses = take(state.step + 1)
+                if forecast := self._forecast.after_step(state.step, plan, self._index_ages, set(self._scored)):
+                    ranks.log(forecast)
                 self._send("on_step_end")
                 bar.set_postfix({name.removesuffix("_loss"): f"{v:.3f}" for name, v in losses.items()}, refresh=False)
                 bar.update()
@@ -156,8 +161,7 @@ class Loop:
         losses = {name: sum(share[name] for share in shares) for name in own}
         updated = self._optimizer.step(self._plan.rate_factor(step), last=step == self._plan.steps)
         logged = {"loss": sum(losses.values())} | losses | updated | self._weights()
-        aged = args.reads and args.trains("passage_tower")
-        age = {"index/age": step - 1 - state.index_step} if aged else {}
+        age = {"index/age": step - 1 - state.index_step} if self._index_ages else {}
         previous, state.step = state.step, step
         self._log({f"train/{name}": value for name, value in logged.items()} | age, step)
 
@@ -184,7 +188,7 @@ class Loop:
         evaluate, save = map(any, zip(*asked, strict=True))
         if step == 0:
             self._score_start()
-        elif args.reads and args.trains("passage_tower") and plan.refreshes_at(step):
+        elif self._index_ages and plan.refreshes_at(step):
             if args.async_refresh and step < plan.steps:
                 self._swap_and_snapshot(step)
             else:
@@ -224,8 +228,9 @@ class Loop:
         if self._refresher is None or not self._refresher.is_stale(self._retriever):
             return False
         self._state.snapshot_step = None
-        self._refresher.start(self._retriever, progress=True)
-        self._log(self._refresher.finish(), self._state.step)
+        with self._forecast.timing("refresh"):
+            self._refresher.start(self._retriever, progress=True)
+            self._log(self._refresher.finish(), self._state.step)
         self._state.index_step = step
         return True
 
@@ -254,7 +259,8 @@ class Loop:
         if not self._args.reads:  # such a task has an index only to be scored
             self._refresh_if_stale(self._state.step)
         model = self._model if isinstance(self._model, EMDR2ForOpenQA) and self._args.reads else None
-        predictions = predict(model, self._retrieval(), questions, progress=ranks.is_main, share=ranks.map)
+        with self._forecast.timing(name):
+            predictions = predict(model, self._retrieval(), questions, progress=ranks.is_main, share=ranks.map)
         scores = score(predictions, questions) | stage_scores(predictions, questions)
         if step is not None:
             self._log({f"{name}/{key}": value for key, value in scores.items()}, step)

@@ -31,6 +31,7 @@ from emdr2_hf.training.callbacks import Callbacks
 from emdr2_hf.training.checkpoints import Checkpoints, load_weights, saved_model
 from emdr2_hf.training.inputs import Inputs
 from emdr2_hf.training.loop import Loop
+from emdr2_hf.training.memory import within_memory
 from emdr2_hf.training.optimizer import Groups, frozen_by_caller, only_trained_weights
 from emdr2_hf.training.plan import Plan
 from emdr2_hf.training.ranks import Ranks, asked_precision
@@ -116,7 +117,8 @@ class Run:
             for note in (notes(rows, corpus is not None) if key in scored else generated_note(rows))
         ]
         earlier = current_calibration(model)  # which the first step ends
-        results = loop.train()
+        with within_memory(inputs, corpus, ranks, self._teacher.weight_bytes if self._teacher else 0):
+            results = loop.train()
         if args.task == "qa" and args.calibrate and "eval" in scored and refresher and refresher.index:
             remarks += calibrate_trained(model, refresher.index, scored["eval"], earlier, ranks)
         results = replace(results, notes=remarks)

@@ -44,6 +44,8 @@ class Teacher:
         identity, self._config = self._reader.identity(), model.config
         self._journal, self._by_f1 = Journal(args.cache_dir, "teachers", identity), identity.get("scores") == "F1"
         self.name = identity.get("model") or (given if isinstance(given, str) else None)
+        own = self._reader.reader if isinstance(self._reader, LocalReader) else model.reader
+        self.weight_bytes = 0 if own is model.reader else sum(parameter.nbytes for parameter in own.parameters())
         self.digest = digest(identity | {"address": None})  # a server may have moved when a run resumes
 
     def log_likelihoods(self, examples: list[Example]) -> Tensor:
