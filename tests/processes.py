@@ -4,6 +4,7 @@ import gc
 import importlib
 import multiprocessing
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -65,6 +66,7 @@ def ranks(count, code, *arguments):
 
 
 def _run(code, arguments, variables, logs):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a suite in the background of a shell ignores it
     gc.freeze()
     import faiss
     import torch
