@@ -6,8 +6,6 @@ import random
 from pathlib import Path
 from statistics import fmean, stdev
 
-import torch
-
 from contenders import Plain
 from emdr2_hf import EMDR2ForOpenQA, load_questions, metrics
 from measure import hardware, indexed_model, measure, model_parser, table
@@ -20,7 +18,6 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--count", type=int, default=500, help="questions to score")
     parser.add_argument("--timed", type=int, default=20, help="how many of them to time, in turns")
     parser.add_argument("--answers", type=Path, required=True, help="JSON Lines file; a stopped run resumes from it")
-    parser.add_argument("--int8", action="store_true", help="also time the reader with torchao's int8 weights")
     flags = parser.parse_args(argv)
     model, masses = indexed_model(flags, top_k=flags.top_k), [1.0, *flags.mass]
     rows = load_questions(flags.questions).to_list()
@@ -36,14 +33,6 @@ def report_times(flags: argparse.Namespace, model: EMDR2ForOpenQA, masses: list[
     plain = Plain(flags.retriever, flags.reader).to(flags.device).eval()
     timed = {"plain": lambda question: plain.answer([question], [model.retrieve(question)])}
     timed |= {f"passage_mass={mass}": answerer(model, mass) for mass in masses}
-    if flags.int8:
-        from torchao.quantization import Int8DynamicActivationInt8WeightConfig, Int8WeightOnlyConfig, quantize_
-
-        for config in (Int8WeightOnlyConfig(), Int8DynamicActivationInt8WeightConfig()):
-            quantised = indexed_model(flags, top_k=flags.top_k)
-            # Cross-attention keeps its fp32 weights, which the fast path reads directly.
-            quantize_(quantised.reader, config, lambda m, name: type(m) is torch.nn.Linear and "EncDec" not in name)
-            timed[f"passage_mass={masses[-1]}, {type(config).__name__}"] = answerer(quantised, masses[-1])
     spent = dict.fromkeys(timed, 0.0)
     for turn, row in enumerate([rows[-1], *rows[: flags.timed]] if flags.timed else []):
         for name, answer in timed.items():

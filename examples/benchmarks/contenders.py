@@ -104,13 +104,16 @@ class Rag(nn.Module):
 
 
 class Ours(nn.Module):
-    def __init__(self, model: EMDR2ForOpenQA, low_memory: bool = False) -> None:
+    """Contenders may share a model, so each sets its settings for its own turn."""
+
+    def __init__(self, model: EMDR2ForOpenQA, **settings: float) -> None:
         super().__init__()
-        self.model, self.low_memory = model, low_memory
+        self.model, self.settings = model, {"low_memory": False, "gradient_mass": 1.0, "passage_mass": 1.0} | settings
 
     def loss(self, questions: list[str], groups: Groups, answers: list[str]) -> Tensor:
-        self.model.config.low_memory = self.low_memory
+        self.model.config.update(self.settings)
         return self.model(**self.model.prepare(questions, answers, passages=groups)).loss
 
     def answer(self, questions: list[str], groups: Groups) -> list[str]:
+        self.model.config.update(self.settings)
         return [answer.text for answer in self.model.answer(questions, passages=groups)]

@@ -38,9 +38,11 @@ class RetrieverSettings:
     scorers: list[str] | None = None
     initial_weights: dict[str, float] | None = None
     rerank_top_k: int = 20
+    rerank_margin: float | None = None
     reranker_max_length: int = 512
     retriever_lora_rank: int = 0
     reranker_lora_rank: int = 0
+    gradient_mass: float = 1.0
     low_memory: bool = False
     precision: str | None = None
 
@@ -59,6 +61,7 @@ class ReaderSettings:
     reader_lora_rank: int = 0
     reader_by_name: bool = False
     fast_path: bool = True
+    gradient_mass: float = 1.0
     low_memory: bool = False
     precision: str | None = None
 
@@ -117,10 +120,10 @@ def _require_min_score(value: Any) -> None:
         raise InputError(f"min_score is a log-probability, at most 0, not {value!r}. For 20%, give math.log(0.2).")
 
 
-def require_mass(value: float) -> None:
-    _require_number("passage_mass", value, positive=True)
+def require_mass(value: float, name: str = "passage_mass", whole: str = "probability") -> None:
+    _require_number(name, value, positive=True)
     if value > 1:
-        raise InputError(f"passage_mass is a share of the probability, at most 1, not {value}.")
+        raise InputError(f"{name} is a share of the {whole}, at most 1, not {value}.")
 
 
 def _require_number(name: str, value: Any, *, positive: bool) -> None:
@@ -183,12 +186,14 @@ RULES: dict[str, Callable[[str, Any], None]] = {
     "neighbor_rule": lambda name, value: require_known(name, value, ["fill", "original"]),
     "precision": partial(_require_choice, ["auto", "fp32", "bf16"]),
     "reranker_max_length": partial(require_count, minimum=8),
+    "rerank_margin": lambda name, value: _require_number(name, 0 if value is None else value, positive=False),
     "reranker_lora_rank": partial(require_count, minimum=0),
     "pool_picks": partial(require_count, minimum=0),
     "scorers": _require_scorers,
     "initial_weights": _require_weights,
     **dict.fromkeys(("top_k", "rerank_top_k", "pool_size"), lambda name, value: require_top_k(value, name)),
     "passage_mass": lambda _, value: require_mass(value),
+    "gradient_mass": lambda name, value: require_mass(value, name, "gradient"),
     "min_score": lambda _, value: _require_min_score(value),
     "min_confidence": lambda name, value: require_share(name, 0 if value is None else value),
     "min_relevance": _require_relevance,

@@ -25,6 +25,7 @@ KINDS = [
     {"reader": "t5", "lexical": "bm25", "neighbor_padding": True},
     {"objective": "attention"},
     {"objective": "rag_token"},
+    {"gradient_mass": 0.999, "reranker": "cross"},
 ]
 
 

@@ -5,7 +5,6 @@ import torch
 from torch.nn import functional
 
 from emdr2_hf.modeling.fast import chunks, dropout, t5_kernels
-from emdr2_hf.modeling.readers import evidence
 from emdr2_hf.processing.tokens import TextEncoder
 from plain import assert_same_gradients
 from tiny import ASKED, GOLD, PASSAGES
@@ -13,8 +12,7 @@ from tiny import ASKED, GOLD, PASSAGES
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(chunks, "_CPU_CHUNK", (2000, 0.88))
-    monkeypatch.setattr(evidence, "_CPU_LOGITS_AT_ONCE", 2000)
+    monkeypatch.setattr(chunks, "CPU_BUDGET", chunks.Budget(2000, 0.88, 2000))
 
 
 def step(model, answers=GOLD[:3]):

@@ -8,7 +8,8 @@ from emdr2_hf._options import add_flags, given, model_options
 from emdr2_hf.settings import PRECISIONS
 
 _THRESHOLDS = ("min_score", "min_confidence", "min_relevance")
-_NAMES = ("top_k", "rerank_top_k", "passage_mass", "prior_weight", "max_answer_length", "decoding", *_THRESHOLDS)
+_RANKING = ("top_k", "rerank_top_k", "rerank_margin", "passage_mass")
+_NAMES = (*_RANKING, "prior_weight", "max_answer_length", "decoding", *_THRESHOLDS)
 _ANSWER_SETTINGS = [option for option in model_options() if option.name in _NAMES]
 
 

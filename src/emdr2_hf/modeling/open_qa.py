@@ -29,11 +29,11 @@ from emdr2_hf.modeling.retriever import EMDR2Retriever
 from emdr2_hf.outputs import NO_PASSAGE, Answer, Passage
 from emdr2_hf.persistence.indexes import require_index
 from emdr2_hf.presets import DEFAULT_PRESET, preset_keywords
-from emdr2_hf.processing.batches import Example, given_scores, open_qa_batch, prefix_mask
+from emdr2_hf.processing.batches import Example, batches_by_length, given_scores, open_qa_batch, prefix_mask
 from emdr2_hf.processing.inputs import answer_list, depth_list, passage_groups, text_list
 from emdr2_hf.processing.lengths import report_full_passages, report_long_answers
 from emdr2_hf.processing.tokens import IGNORED_LABEL
-from emdr2_hf.retrieval.pools import for_whole_pool, pooled_example
+from emdr2_hf.retrieval.pools import for_whole_pool, most_probable, pooled_example, trained_on
 from emdr2_hf.retrieval.search import Retrieval
 from emdr2_hf.retrieval.weights import temperature
 from emdr2_hf.settings import require_mass
@@ -264,21 +264,21 @@ class EMDR2ForOpenQA(IndexedModel):
         changed = [*options, *["passage_mass"] * (mass != self.config.passage_mass)]
         changed += ["top_k"] * any(depth != self.config.top_k for depth in self._depths(top_k, texts))
         rate = rating(self, other, changed, floors, quiet=min_confidence == 0)
-        groups = [self._most_probable(found.passages, mass) for found in self._examples(texts, top_k, passages, where)]
+        groups = [most_probable(e.passages, self.config, mass) for e in self._examples(texts, top_k, passages, where)]
         size = max(1, _PASSAGES_AT_ONCE // max(map(len, groups))) if batch_size is None else batch_size
         require_count("batch_size", size)
-        answers, cut = [], []
+        answers, cut = dict[int, Answer](), []
         answering, analysis = other or text_reader(self.reader, self.reader), analysis_of(self.config.retriever)
-        for start in range(0, len(texts), size):
-            part = groups[start : start + size]
+        for numbers in batches_by_length(groups, size):
+            part = [groups[n] for n in numbers]
             log_prior = self._log_prior(given_scores(part), prefix_mask(list(map(len, part))).to(self.reader.device))
-            examples = list(map(Example, texts[start : start + size], part))
+            examples = [Example(texts[n], groups[n]) for n in numbers]
             reading = answering.answer(examples, log_prior, **options)
-            answers += make_answers(reading, examples, log_prior, analysis)
+            answers |= zip(numbers, make_answers(reading, examples, log_prior, analysis), strict=True)
             cut += reading.cut
         report_full_passages(self.reader.processor, [] if passages is None or reader is not None else cut)
-        answers = [floors.applied(rate(text, answer)) for text, answer in zip(texts, answers, strict=True)]
-        return answers[0] if isinstance(questions, str) else answers
+        rated = [floors.applied(rate(text, answers[n])) for n, text in enumerate(texts)]
+        return rated[0] if isinstance(questions, str) else rated
 
     def prepare(
         self,
@@ -372,16 +372,17 @@ class EMDR2ForOpenQA(IndexedModel):
             raise InputError("where filters the index, so it cannot be combined with passages.")
         if given is not None or not any(depths):
             groups = [[]] * len(asked) if given is None else passage_groups(given, len(asked))
+            groups = [group if top_k is None else group[:k] for group, k in zip(groups, depths, strict=True)]
             return [
-                Example(text, (group if top_k is None else group[:k]) or [NO_PASSAGE], *answers[:1])
-                for (text, answers, k), group in zip(asked, groups, strict=True)
+                Example(text, (trained_on(group, self.config) if answers else group) or [NO_PASSAGE], *answers[:1])
+                for (text, answers, _), group in zip(asked, groups, strict=True)
             ]
         retrieval, pool = self._retrieval(), self.config.pool_size if gold else 0
         hits = retrieval.find(questions, [depth and max(depth, pool) for depth in depths], where)
         if any(depth and not found.rows for depth, found in zip(depths, hits, strict=True)):
             raise InputError(f"No passage matches {where}." if where else "The index found nothing. Raise its nprobe.")
         return [
-            pooled_example(retrieval, found, text, answers, k, self.config.pool_picks)
+            pooled_example(retrieval, found, text, answers, k, self.config)
             for found, (text, answers, k) in zip(hits, asked, strict=True)
         ]
 
@@ -395,15 +396,6 @@ class EMDR2ForOpenQA(IndexedModel):
         """The softmax of the scores, over the passages that each question has."""
         logits = scores.to(mask.device).float() / temperature(self.retriever.config)
         return logits.masked_fill(~mask, -math.inf).log_softmax(-1)
-
-    def _most_probable(self, passages: list[Passage], mass: float) -> list[Passage]:
-        """The fewest passages that hold `mass` of the retriever's probability, in their order."""
-        if mass >= 1 or passages[0].score is None:
-            return passages
-        logits = given_scores([passages])[0].double() / temperature(self.retriever.config)
-        ranked = logits.softmax(0).sort(descending=True, stable=True)
-        needed = ranked.indices[ranked.values.cumsum(0) - ranked.values < mass]
-        return [passages[row] for row in sorted(needed.tolist())]
 
 
 def answering_with(model: EMDR2ForOpenQA, reader: AnyReader | None) -> EMDR2ForOpenQA:

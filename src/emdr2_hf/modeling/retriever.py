@@ -28,11 +28,12 @@ from emdr2_hf.configuration import EMDR2RetrieverConfig, require_consistent, vec
 from emdr2_hf.devices import computing, inference, on_device, without_gradients
 from emdr2_hf.errors import InputError, require_known, warn
 from emdr2_hf.modeling.base import EMDR2PreTrainedModel
-from emdr2_hf.modeling.fast.chunks import encode_in_chunks, mask_lengths
 from emdr2_hf.modeling.fast.dropout import cheap_dropout
+from emdr2_hf.modeling.fast.encoding import encode
+from emdr2_hf.modeling.fast.texts import Texts, unpacked
 from emdr2_hf.modeling.outputs import RetrieverOutput
 from emdr2_hf.persistence.fingerprint import noting_a_cast
-from emdr2_hf.processing.batches import Example, pair_batch, retriever_batch, term_input
+from emdr2_hf.processing.batches import Batch, Example, pair_batch, retriever_batch, term_input
 from emdr2_hf.processing.inputs import PassageLike, as_passages, passage_groups, text_list
 from emdr2_hf.processing.retriever_inputs import RetrieverProcessor
 from emdr2_hf.processing.tokens import TextEncoder, Tokens
@@ -261,32 +262,29 @@ class EMDR2Retriever(EMDR2PreTrainedModel):
         """The re-ranker's logits for token tensors [questions, K, length], and `absent` where there is no pair."""
         for name in pairs:
             require_known("input", name, _PAIR_INPUTS if self.reranker else ())
-        inputs = {name.removeprefix("passage_pair_"): tensor.flatten(0, 1) for name, tensor in pairs.items()}
-        lengths, present = mask_lengths(inputs["attention_mask"]), pairs["passage_pair_attention_mask"].bool().any(-1)
-        reranker: PreTrainedModel = self.reranker
-
-        def score(chunk: dict[str, Tensor]) -> Tensor:
-            with cheap_dropout(reranker, present.device):
-                logits: Tensor = reranker(**chunk).logits
-            return logits[:, 0].float()
-
-        with computing(self.device, self.run_precision or self.config.precision):
-            found = encode_in_chunks(score, inputs, lengths, reranker.config.hidden_size, self.config.low_memory)
-        zero = torch.zeros((), device=present.device)
-        logits = torch.stack([found.get(row, zero) for row in range(len(lengths))]).view(present.shape)
-        return logits if absent is None else logits.where(present, absent)
+        inputs = {name.removeprefix("passage_pair_"): tensor for name, tensor in pairs.items()}
+        logits = self._encode(self.reranker, self._score_chunk, inputs, 1)[..., 0]
+        return logits if absent is None else logits.where(inputs["attention_mask"].bool().any(-1), absent)
 
     def _embed(
         self, tower: PreTrainedModel, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None
     ) -> Tensor:
-        """Vectors [..., width] for token tensors [..., length]; zeros for absent texts."""
         given = {"input_ids": input_ids, "attention_mask": attention_mask, "token_type_ids": token_type_ids}
-        inputs = {name: tensor.flatten(0, -2) for name, tensor in given.items() if tensor is not None}
-        lengths, encode = mask_lengths(inputs["attention_mask"]), functools.partial(self._embed_chunk, tower)
+        inputs = {name: tensor for name, tensor in given.items() if tensor is not None}
+        return self._encode(tower, self._embed_chunk, inputs, vector_width(self.config))
+
+    def _encode(self, module: PreTrainedModel, run: Callable[..., Tensor], inputs: Batch, width: int) -> Tensor:
+        """Vectors [..., width] for token tensors [..., length]; zeros for absent texts."""
+        encoder = functools.partial(run, module)
+        texts = Texts(module, lambda: encoder, inputs, module.config.hidden_size, low_memory=self.config.low_memory)
         with computing(self.device, self.run_precision or self.config.precision):
-            vectors = encode_in_chunks(encode, inputs, lengths, tower.config.hidden_size, self.config.low_memory)
-        absent = torch.zeros(vector_width(self.config), device=input_ids.device)
-        return torch.stack([vectors.get(row, absent) for row in range(len(lengths))]).view(*input_ids.shape[:-1], -1)
+            vectors = encode(texts, self.config.gradient_mass) if texts.lengths.any() else torch.zeros(0, width)
+        return unpacked(vectors.to(texts.device), texts.lengths.reshape(inputs["input_ids"].shape[:-1]) > 0)
+
+    def _score_chunk(self, reranker: PreTrainedModel, inputs: dict[str, Tensor]) -> Tensor:
+        with cheap_dropout(reranker, inputs["input_ids"].device):
+            logits: Tensor = reranker(**inputs).logits
+        return logits[:, :1].float()
 
     def _embed_chunk(self, tower: PreTrainedModel, inputs: dict[str, Tensor]) -> Tensor:
         with cheap_dropout(tower, inputs["input_ids"].device):

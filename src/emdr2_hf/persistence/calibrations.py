@@ -15,7 +15,7 @@ from emdr2_hf.errors import InputError, warn
 
 # Settings that change no answer: those of speed, of training, and the thresholds.
 _NO_EFFECT = ("low_memory", "fast_path", "precision", "reader_by_name", "shared_towers", "objective", "pool_size")
-_ALSO_NONE = ("pool_picks", "neighbors_in_likelihoods", "min_score", "min_confidence", "min_relevance")
+_ALSO_NONE = ("pool_picks", "neighbors_in_likelihoods", "min_score", "min_confidence", "min_relevance", "gradient_mass")
 _SAMPLED = 256  # values of each tensor
 
 

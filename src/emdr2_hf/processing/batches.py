@@ -106,6 +106,12 @@ def pair_batch(retriever: RetrieverProcessor, examples: list[Example]) -> Batch:
     return retriever.pairs.pad(rows, "passage_pair_")
 
 
+def batches_by_length(groups: Sequence[list[Passage]], size: int) -> list[list[int]]:
+    """The numbers of each batch's questions, which have about as much to read. One by one, they keep their order."""
+    order = sorted(range(len(groups)), key=lambda n: sum(len(passage.text) for passage in groups[n]) * (size > 1))
+    return [sorted(order[start : start + size]) for start in range(0, len(order), size)]
+
+
 def prefix_mask(counts: list[int], width: int | None = None) -> Tensor:
     """[questions, width], true in each row's first so many places."""
     return torch.arange(width or max(counts)) < torch.tensor(counts)[:, None]

@@ -29,6 +29,11 @@ class Hits:
     excluded: int | None = None
     reranked: int = 0  # how many of the first have a re-ranker's term of their own
 
+    def contenders(self, margin: float | None) -> list[int]:
+        """The rows that are no further than that behind the best."""
+        behind = (self.scores[0] - score for score in self.scores)
+        return [row for row, gap in zip(self.rows, behind, strict=True) if margin is None or gap <= margin]
+
     def take(self, places: Sequence[int]) -> "Hits":
         """Some of them. `reranked` holds only while the re-ranked ones come first."""
         terms = {name: [values[n] for n in places] for name, values in self.terms.items()}
@@ -91,7 +96,7 @@ class Retrieval:
         config, weights, found = self.retriever.config, self.retriever.term_weights, list(found)
         asked = [n for n, hits in enumerate(found) if hits.rows and reranks(config)]
         for part in (asked[start : start + _RERANKED_AT_ONCE] for start in range(0, len(asked), _RERANKED_AT_ONCE)):
-            best = [found[n].rows[: config.rerank_top_k] for n in part]
+            best = [found[n].contenders(config.rerank_margin)[: config.rerank_top_k] for n in part]
             groups = [self.index.corpus.fetch(rows, [None] * len(rows)) for rows in best]
             logits = self.retriever.rerank([questions[n] for n in part], groups).tolist()
             for n, rows, own in zip(part, best, logits, strict=True):

@@ -93,7 +93,7 @@ class EMDR2TrainingArguments:
 
     batch_size: int = _option(None, "questions per optimiser step, over all processes")
     micro_batch_size: int | None = _option(
-        None, "questions per forward pass (default: as many as have 32 passages)", READING, may_change=True
+        None, "questions per forward pass (default: what a GPU holds, else 32 passages)", READING, may_change=True
     )
     epochs: float = _option(1.0, "passes over the training examples")
     max_steps: int | None = _option(None, "number of optimiser steps, in place of --epochs")

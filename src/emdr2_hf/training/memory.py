@@ -1,5 +1,6 @@
 """The memory that a run will need, and saving some where it would not fit."""
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from emdr2_hf.configuration import vector_width
 from emdr2_hf.index.corpus import Corpus
 from emdr2_hf.index.resources import available_ram, free_gpu_memory, size_text
 from emdr2_hf.interfaces import parts_of
+from emdr2_hf.modeling.fast.chunks import budget_of
 from emdr2_hf.processing.lengths import sampled_lengths
 from emdr2_hf.training.guards import micro_batch_size
 from emdr2_hf.training.inputs import Inputs
@@ -24,6 +26,7 @@ _LIBRARIES = 0.9e9  # what Python, torch and the tokenizers hold of a CPU's memo
 # The peak is that of the longest batch, and the allocator cannot reuse all that other batches have freed.
 _SLACK = 1.4
 _HELD_ALREADY = ("libraries", "weights")
+_USED_OF_A_GPU = 0.7  # by a pass whose size the run chooses; the estimate leaves out the decoder
 
 
 def memory_needs(inputs: Inputs, corpus: Corpus | None, processes: int, teacher_bytes: int = 0) -> dict[str, float]:
@@ -54,6 +57,9 @@ def within_memory(inputs: Inputs, corpus: Corpus | None, ranks: Ranks, teacher_b
         more = sum(size for name, size in needs.items() if name not in _HELD_ALREADY)
         return needs, all(ranks.gather(more <= _free_bytes(device)))
 
+    if device.type == "cuda" and inputs.args.reads and not inputs.args.micro_batch_size:
+        room = _USED_OF_A_GPU * min(ranks.gather(_free_bytes(device)))
+        inputs.args.micro_batch_size = ranks.on_main(lambda: largest_pass(inputs, corpus, ranks.count, room))
     needs, fits = estimate()
     chosen = not (fits or config.low_memory or "low_memory" in inputs.args.model_settings)
     try:
@@ -69,6 +75,15 @@ def within_memory(inputs: Inputs, corpus: Corpus | None, ranks: Ranks, teacher_b
     finally:
         if chosen:
             config.low_memory = False
+
+
+def largest_pass(inputs: Inputs, corpus: Corpus | None, processes: int, room: float) -> int:
+    """The most questions for which so many free bytes suffice, by their passages' tokens. At least one."""
+    needs, args = memory_needs(inputs, corpus, processes), inputs.args
+    share = -(-args.batch_size // processes)
+    each = needs.pop("activations") / min(share, micro_batch_size(args, inputs.model.config))
+    room -= sum(size for name, size in needs.items() if name not in _HELD_ALREADY)
+    return int(min(share, max(1, room // max(1, each))))
 
 
 def _free_bytes(device: torch.device) -> float:
@@ -92,16 +107,15 @@ def activation_bytes(inputs: Inputs, tokens: dict[str, float], processes: int) -
         reading = backbone.base_model if model.reader.config.decoder_only else backbone.get_encoder()
         encoders["reader"] = reading, args.trains("reader")
     encoders |= {"reranker": (retriever.reranker, True)} if args.trains("reranker") else {}
-    activations = 0.0
+    activations, budget = 0.0, budget_of(model.device)
     for name, (encoder, trained) in encoders.items():
         config, length = encoder.config, tokens.get(name, tokens["retriever"])
         passages = read if name == "reader" else ranked
         linear = sum(layer.out_features for layer in encoder.modules() if isinstance(layer, torch.nn.Linear))
         attention = config.num_hidden_layers * config.num_attention_heads * length * args.dropout
         kept = 4 * (2 * linear + 2.25 * attention) * trained  # per token: about two values for each one computed
-        at_once = (
-            min(passages * length, 2**19 / config.hidden_size) if retriever.config.low_memory else passages * length
-        )
+        chunk = budget.states / budget.lean / config.hidden_size if retriever.config.low_memory else math.inf
+        at_once = min(passages * length, chunk)
         activations += kept * at_once + 12 * config.hidden_size * passages * length * (name == "reader")
     return activations
 

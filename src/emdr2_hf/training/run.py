@@ -1,6 +1,7 @@
 """A run from its inputs: claim the folder, train or resume, report."""
 
 import json
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import fields, replace
@@ -29,6 +30,7 @@ from emdr2_hf.training.announce import announce
 from emdr2_hf.training.calibrating import calibrate_trained
 from emdr2_hf.training.callbacks import Callbacks
 from emdr2_hf.training.checkpoints import Checkpoints, load_weights, saved_model
+from emdr2_hf.training.frozen import remembering_frozen_parts
 from emdr2_hf.training.inputs import Inputs
 from emdr2_hf.training.loop import Loop
 from emdr2_hf.training.memory import within_memory
@@ -117,7 +119,11 @@ class Run:
             for note in (notes(rows, corpus is not None) if key in scored else generated_note(rows))
         ]
         earlier = current_calibration(model)  # which the first step ends
-        with within_memory(inputs, corpus, ranks, self._teacher.weight_bytes if self._teacher else 0):
+        repeats = plan.steps - plan.preludes > math.ceil(len(self._task.examples) / args.batch_size)
+        with (
+            within_memory(inputs, corpus, ranks, self._teacher.weight_bytes if self._teacher else 0),
+            remembering_frozen_parts(model, args, repeats, ranks.count),
+        ):
             results = loop.train()
         if args.task == "qa" and args.calibrate and "eval" in scored and refresher and refresher.index:
             remarks += calibrate_trained(model, refresher.index, scored["eval"], earlier, ranks)

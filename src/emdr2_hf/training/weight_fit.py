@@ -29,9 +29,9 @@ class WeightFit:
         retriever, ranks, order = retrieval.retriever, self._ranks, np.random.default_rng([self._args.seed, 4])
         asked = self._questions.select(order.permutation(len(self._questions))[: self._args.fitted_questions])
         depth, weights = retriever.config.rerank_top_k if reranks(retriever.config) else _POOL, retriever.term_weights
-        pools = [
-            p.ranked or [] for p in predict(None, retrieval, asked, depth, progress=ranks.is_main, share=ranks.map)
-        ]
+        found = predict(None, retrieval, asked, depth, progress=ranks.is_main, share=ranks.map)
+        # `rerank_margin` leaves some hits without the re-ranker's term.
+        pools = [[hit for hit in p.ranked or [] if hit.scores.keys() >= weights.keys()] for p in found]
         terms = [torch.tensor([[w * p.scores[name] for name, w in weights.items()] for p in pool]) for pool in pools]
         marks = [
             [1 + has_answer(p.text, gold) for p in pool] for pool, gold in zip(pools, asked["answers"], strict=True)

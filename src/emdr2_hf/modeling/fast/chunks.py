@@ -1,10 +1,12 @@
-"""Encoding many texts with little padding: sorted by length, a few at a time."""
+"""Passes of a size that suits the device, with little padding: texts are sorted by length, and taken in chunks."""
 
 import ctypes
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
@@ -12,33 +14,52 @@ from torch.utils.checkpoint import checkpoint
 from emdr2_hf.devices import without_cudnn_attention
 from emdr2_hf.errors import InputError
 
-# Tokens x width of one chunk, and the least share of a chunk's length that each of its texts fills.
-# A CPU is fastest when a chunk stays in its cache; a GPU needs large chunks more than it minds padding.
-_CPU_CHUNK = (2**19, 0.88)
-_GPU_CHUNK = (2**23, 0.5)
 # Autograd's small records come to lie between a chunk's freed activations, and glibc can then reuse little of that
 # room. Unless it is handed back, the process grows with each chunk.
 _TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
+@dataclass(frozen=True)
+class Budget:
+    states: int  # tokens x width of an encoder's chunk
+    fill: float  # the least share of a chunk's length that each of its texts fills
+    logits: int  # of a decoder's chunk
+    lean: int = 1  # with `low_memory`, an encoder's chunk is so many times smaller
+
+
+# A CPU is fastest when a chunk stays in its cache.
+CPU_BUDGET = Budget(2**19, 0.88, 2**22)
+
+
+def gpu_budget(memory: int) -> Budget:
+    """A GPU needs large chunks more than it minds padding. With `low_memory`, their size sets the peak."""
+    return Budget(memory // 1024, 0.5, memory // 256, lean=4)
+
+
+def budget_of(device: torch.device) -> Budget:
+    if device.type == "cpu":
+        return CPU_BUDGET
+    return gpu_budget(torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 2**33)
+
+
 def mask_lengths(mask: Tensor) -> Any:
-    """The number of tokens of each text, as nested lists. This is the one point where a GPU is waited for."""
+    """The number of tokens of each text, as nested lists. A GPU is waited for here, and not between chunks."""
     real = mask.bool()
-    lengths = torch.where((real[..., 1:] > real[..., :-1]).any(-1), -1, real.sum(-1)).cpu()
+    lengths = torch.where((real[..., 1:] > real[..., :-1]).any(-1), -1, real.sum(-1)).cpu().numpy()
     if (lengths < 0).any():
         raise InputError("Padding must be on the right. Make the inputs with prepare().")
     return lengths.tolist()
 
 
-def plan_chunks(lengths: Sequence[int], width: int, device: torch.device) -> Iterator[list[int]]:
+def plan_chunks(lengths: Sequence[int], width: int, device: torch.device, low_memory: bool) -> Iterator[list[int]]:
     """Groups of positions in `lengths`, longest text first. Texts of length 0 are absent and left out."""
-    budget, fill = _CPU_CHUNK if device.type == "cpu" else _GPU_CHUNK
-    chunk: list[int] = []
+    budget = budget_of(device)
+    most, chunk = budget.states // (budget.lean if low_memory else 1), list[int]()
     for row in sorted((row for row, length in enumerate(lengths) if length), key=lambda row: -lengths[row]):
         longest = lengths[chunk[0]] if chunk else 0
         size = len(chunk) * longest * width
         # A small chunk takes any text: there, padding costs less than another pass over the weights.
-        if size + longest * width > budget or (lengths[row] < fill * longest and size > budget // 4):
+        if size + longest * width > most or (lengths[row] < budget.fill * longest and 4 * size > most):
             yield chunk
             chunk = []
         chunk.append(row)
@@ -46,23 +67,18 @@ def plan_chunks(lengths: Sequence[int], width: int, device: torch.device) -> Ite
         yield chunk
 
 
-def encode_in_chunks(
-    encode: Callable[[dict[str, Tensor]], Tensor],
-    inputs: Mapping[str, Tensor],
-    lengths: Sequence[int],
-    width: int,
-    low_memory: bool,
-) -> dict[int, Tensor]:
-    """`encode` applied to inputs of [texts, tokens], as a result for each row that holds a text."""
-    device = inputs["input_ids"].device
-    chunks = list(plan_chunks(lengths, width, device))
-    order = torch.tensor([row for chunk in chunks for row in chunk], dtype=torch.long, device=device)
-    results: dict[int, Tensor] = {}
-    for chunk, rows in zip(chunks, order.split([len(chunk) for chunk in chunks]), strict=True):
-        part = {name: tensor[rows, : lengths[chunk[0]]] for name, tensor in inputs.items()}
-        output = recomputed(lambda ids, part=part: encode(part), low_memory, part["input_ids"])
-        results.update(zip(chunk, output.unbind(0), strict=True))
-    return results
+def plan_pairs(answers: Sequence[int], lengths: Sequence[int], words: int, device: torch.device) -> Iterator[list[int]]:
+    """The same for pairs of an answer and a passage with these lengths, of whichever questions, to be decoded."""
+    rows = sorted((row for row, n in enumerate(lengths) if n), key=lambda row: (-answers[row], lengths[row]))
+    while rows:
+        count = max(1, budget_of(device).logits // (answers[rows[0]] * words))
+        yield rows[:count]
+        del rows[:count]
+
+
+def on(device: torch.device, values: np.ndarray | Sequence[Any]) -> Tensor:
+    """Positions or counts, copied without waiting for the device."""
+    return torch.from_numpy(np.asarray(values, np.int64)).to(device, non_blocking=device.type == "cuda")
 
 
 def recomputed(function: Callable[..., Tensor], enabled: bool, *tensors: Tensor) -> Tensor:

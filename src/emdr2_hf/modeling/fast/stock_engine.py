@@ -13,8 +13,8 @@ from transformers import DynamicCache, EncoderDecoderCache, GenerationMixin, Pre
 from transformers.modeling_outputs import BaseModelOutput
 
 from emdr2_hf.modeling.fast.dropout import cheap_dropout
+from emdr2_hf.modeling.fast.texts import Encoder
 
-Encoder = Callable[[dict[str, Tensor]], Tensor]
 Observer = Callable[[Tensor], None]
 # transformers renamed this keyword between the releases that we support.
 CACHE = (

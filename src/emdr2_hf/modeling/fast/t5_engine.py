@@ -13,8 +13,9 @@ from transformers import DynamicCache, PreTrainedModel
 from emdr2_hf.internals import has_forward_hooks, is_offloaded
 from emdr2_hf.modeling.fast.chunks import recomputed
 from emdr2_hf.modeling.fast.dropout import attention, dropout
-from emdr2_hf.modeling.fast.stock_engine import Encoder, Observer, StockEngine
+from emdr2_hf.modeling.fast.stock_engine import Observer, StockEngine
 from emdr2_hf.modeling.fast.t5_kernels import gated_gelu, inner_products, rms_norm, weighted_sums
+from emdr2_hf.modeling.fast.texts import Encoder
 
 
 class T5Engine(StockEngine):

@@ -79,7 +79,8 @@ class FusionInDecoder:
         if log_prior is not None and self._config.prior_weight:
             prior = self._config.prior_weight * log_prior.detach().to(prior)
         prior = prior if fused is None else prior.masked_fill(~fused, -math.inf)
-        return Evidence.encode(engine(self._model, self._config.low_memory), input_ids, attention_mask, prior)
+        inputs = {"input_ids": input_ids, "attention_mask": attention_mask}
+        return Evidence.encode(engine(self._model, self._config.low_memory), inputs, prior, self._config.gradient_mass)
 
     def decoder_inputs(self, labels: Tensor) -> Tensor:
         if hasattr(self._model, "prepare_decoder_input_ids_from_labels"):

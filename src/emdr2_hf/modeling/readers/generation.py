@@ -40,14 +40,14 @@ class Generation:
         return self._from_states(self.evidence.states, self.evidence.bias)
 
     def _together(self) -> Decoded:
-        ids = self.fused()
+        ids = self._answers(self.evidence.states, self.evidence.bias)
         labels = self._labels(ids, len(self.evidence.states))
         log_probs, reliance = self.evidence.log_probs_and_attention(ids[:, :-1], labels)
         return Decoded(ids=ids, scores=log_probs.sum(1), reliance=reliance)
 
     def _alone(self) -> tuple[Tensor, Tensor]:
         states, bias = self.evidence.separate()
-        ids = self._from_states(states, bias)
+        ids = self._answers(states, bias)
         parts = (tensor.split(_SCORED_AT_ONCE) for tensor in (ids, self._labels(ids, len(states)), states, bias))
         scores = [
             token_log_probs(self._engine.decode(part[:, :-1], *evidence), labels).sum(1)
@@ -69,6 +69,29 @@ class Generation:
         labels = self._labels(ids, questions)
         return ids, self.evidence.passage_log_likelihoods(ids[:, :-1], labels)
 
+    def _answers(self, states: Tensor, bias: Tensor) -> Any:
+        """As `_from_states`, but a finished answer is not computed further. Finding one would make a GPU wait."""
+        engine, count, ends = self._engine, len(states), self._ends()
+        writing = torch.arange(count)
+
+        def step(ids: Tensor, cache: Any) -> Tensor:
+            nonlocal states, bias, writing
+            if not ids.is_cpu or len(ids) != count:  # beams come and go
+                return engine.decode(ids, states, bias, cache)
+            going = (~torch.isin(ids[writing, -1], ends)).nonzero()[:, 0]
+            if cache.get_seq_length() and 0 < len(going) < len(writing):  # a start token may be an end token too
+                cache.batch_select_indices(going)
+                states, bias, writing = states[going], bias[going], writing[going]
+            logits = engine.decode(ids[writing], states, bias, cache)
+            return logits.new_zeros(count, *logits.shape[1:]).index_put_((writing,), logits)
+
+        return self._run(step, count, engine.new_cache())
+
+    def _ends(self) -> Tensor:
+        end = self._options.get("eos_token_id") or self._settings.eos_token_id
+        end = self._engine.model.generation_config.eos_token_id if end is None else end
+        return torch.tensor(end, device=self.evidence.states.device)
+
     def _from_states(self, states: Tensor, bias: Tensor) -> Any:
         engine = self._engine
         return self._run(lambda ids, cache: engine.decode(ids, states, bias, cache), len(states), engine.new_cache())
@@ -84,9 +107,7 @@ class Generation:
         """The generated tokens, up to and including the end of each answer."""
         if not isinstance(ids, Tensor) or len(ids) != rows:
             raise InputError('This gives one answer per question. For more, use generate() with decoding="fused".')
-        end = self._options.get("eos_token_id") or self._settings.eos_token_id
-        end = self._engine.model.generation_config.eos_token_id if end is None else end
-        ends = torch.isin(ids[:, 1:], torch.tensor(end, device=ids.device)).long()
+        ends = torch.isin(ids[:, 1:], self._ends()).long()
         return ids[:, 1:].masked_fill(ends.cumsum(1) > ends, IGNORED_LABEL)
 
 

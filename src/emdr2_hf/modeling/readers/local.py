@@ -22,7 +22,7 @@ from emdr2_hf.processing.batches import Batch, Example, reader_batch
 from emdr2_hf.processing.tokens import IGNORED_LABEL
 
 AnyReader: TypeAlias = TextReader | PreTrainedModel | StrPath
-_NO_EFFECT = ("low_memory", "fast_path", "precision", "reader_by_name")
+_NO_EFFECT = ("low_memory", "fast_path", "precision", "reader_by_name", "gradient_mass")
 
 
 def text_reader(given: AnyReader, beside: EMDR2FiDReader, **settings: Any) -> TextReader:

@@ -1,6 +1,7 @@
 """Tasks with a reader: the examples of a global batch, retrieved for, then read a few at a time."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,10 +12,10 @@ from emdr2_hf.devices import on_device
 from emdr2_hf.evaluation.contexts import context_passages
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
 from emdr2_hf.outputs import NO_PASSAGE
-from emdr2_hf.processing.batches import Example, open_qa_batch
+from emdr2_hf.processing.batches import Batch, Example, open_qa_batch
 from emdr2_hf.processing.inputs import text_list
 from emdr2_hf.processing.tokens import IGNORED_LABEL
-from emdr2_hf.retrieval.pools import pooled_example
+from emdr2_hf.retrieval.pools import pooled_example, trained_on
 from emdr2_hf.retrieval.search import Hits, Retrieval
 from emdr2_hf.retrieval.weights import temperature
 from emdr2_hf.training.guards import CollapseWatch, micro_batch_size
@@ -66,14 +67,19 @@ class QuestionAnswering(Task):
             hits[share] = retrieval.rerank(queries[share], hits[share], depths[share])
         size, learning = micro_batch_size(self.args, config), (self.args.trains_retriever, self.args.trains("reranker"))
         losses = torch.zeros(2, device=accelerator.device)
-        for start in range(share.start, share.stop, size):
+
+        def prepare(start: int) -> tuple[list[Example], Batch]:
             part = range(start, min(start + size, share.stop))
             examples = [self._with_passages(asked[n], hits[n], retrieval) for n in part]
-            batch, _ = open_qa_batch(model.retriever.processor, reader, config, examples, *learning)
-            batch |= {"teacher_log_probs": self._teacher.log_likelihoods(examples)} if self._teacher else {}
-            output = model(**on_device(batch, model.device), num_questions=len(asked), num_answer_tokens=tokens)
-            accelerator.backward(output.loss)
-            losses += torch.stack([output.reader_loss, output.retriever_loss]).detach()
+            return examples, open_qa_batch(model.retriever.processor, reader, config, examples, *learning)[0]
+
+        # The step's later passes are prepared while its first ones compute. The next step needs this one's weights.
+        with ThreadPoolExecutor(1) as ahead:
+            for examples, batch in ahead.map(prepare, range(share.start, share.stop, size)):
+                batch |= {"teacher_log_probs": self._teacher.log_likelihoods(examples)} if self._teacher else {}
+                output = model(**on_device(batch, model.device), num_questions=len(asked), num_answer_tokens=tokens)
+                accelerator.backward(output.loss)
+                losses += torch.stack([output.reader_loss, output.retriever_loss]).detach()
         return dict(zip(("reader_loss", "retriever_loss"), losses.tolist(), strict=True))
 
     def _with_passages(self, asked: Question, hits: Hits, retrieval: Retrieval | None) -> Example:
@@ -81,10 +87,10 @@ class QuestionAnswering(Task):
         config = self.model.config
         if retrieval is None:
             contexts = context_passages(asked.contexts or [], temperature(config.retriever))
-            return Example(question, contexts[: config.top_k] or [NO_PASSAGE], answer)
+            return Example(question, trained_on(contexts[: config.top_k], config) or [NO_PASSAGE], answer)
         # A frozen passage tower would only give again what the index holds.
         stored = retrieval.index.vectors is not None and not self.args.trains("passage_tower")
         return replace(
-            pooled_example(retrieval, hits, question, [answer, *asked.gold], config.top_k, config.pool_picks, stored),
+            pooled_example(retrieval, hits, question, [answer, *asked.gold], config.top_k, config, stored),
             query=query,
         )
