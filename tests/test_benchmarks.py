@@ -8,12 +8,16 @@ import pytest
 import torch
 
 import against_stack
+import answers_per_second
 import approximate
+import best_sentences
+import calls
 import confidence
 import document_quality
 import document_scale
 import evidence
 import first_question
+import gradients
 import operators
 import ranking
 import requests_at_once
@@ -53,6 +57,39 @@ def test_speed_in_a_loop_times_all_but_the_first_turn_and_reports_no_memory(flag
     assert timed == ["K = 2, step by plain"] * 2 + ["K = 2, step by ours"] * 2
     assert "| Training step, s |" in printed
     assert "memory" not in printed
+
+
+def test_a_gpu_would_get_at_most_twice_the_plain_steps_calls():
+    plain, ours = calls.counts(8, 8, [80]).values()
+    assert ours[0] <= 2 * plain[0]
+    assert ours[1] <= 2 * plain[1]
+
+
+def test_sampled_gradients_have_no_bias():
+    norms, random = np.tile([8.0, 4.0, 2.0, 1.0], (4000, 1)), np.random.default_rng(0)
+    factors = gradients.sampled(norms, 0.7, random)
+    assert factors.mean(0) == pytest.approx(1, abs=0.1)
+    assert np.count_nonzero(factors, 1).mean() == pytest.approx(2, abs=0.1)
+
+
+@linux
+def test_with_all_of_the_mass_the_gradients_benchmark_finds_no_difference(flags, capsys, tmp_path):
+    sizes = ["--top-k=4", "--steps=2", "--batch-size=2", "--held-out=3", f"--plot={tmp_path}/plot.png"]
+    gradients.main([*flags, *sizes, "--gradient-mass=0.99999999", "--passage-mass=1"])
+    assert capsys.readouterr().out.count("| truncated | 1.000 | 1.000 |") == 2
+
+
+@linux
+def test_the_benchmarks_of_cheaper_answers_give_the_models_score(make_model, backbone, files, capsys, tmp_path):
+    model = make_model(lexical="bm25", reranker="cross", max_answer_length=4)
+    model.save_pretrained(tmp_path / "qa")
+    given = [f"{tmp_path}/qa", f"--questions={files['questions']}"]
+    stack = [f"--retriever={backbone('minilm')}", f"--reranker={backbone('cross')}", f"--reader={backbone('flan')}"]
+    answers_per_second.main([*given, *stack, "--alone=1", "--indexed=4", f"--plot={tmp_path}/plot.png"])
+    best_sentences.main(given)
+    printed, f1 = capsys.readouterr().out, 100 * evaluate_model(model, files["questions"]).scores["f1"]
+    assert f"| ours | {f1:.1f} |" in printed
+    assert "| 3 sentences |" in printed
 
 
 @linux

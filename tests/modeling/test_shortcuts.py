@@ -1,13 +1,16 @@
-"""Computing less: `gradient_mass`, `passage_mass` in training, frozen parts' memory, and finished answers."""
+"""Computing less: the three shortcuts, frozen parts' memory, finished answers, and the size of a pass."""
+
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
 
-from emdr2_hf import InputError, Passage
+from emdr2_hf import EMDR2ForOpenQA, InputError, Passage
 from emdr2_hf.modeling.fast import selective
 from emdr2_hf.modeling.fast.encoding import remembering
 from emdr2_hf.modeling.fast.texts import Texts
+from emdr2_hf.training import memory
 from plain import assert_same_gradients
 from runs import assert_same_run
 from tiny import ASKED, GOLD, PASSAGES
@@ -155,3 +158,34 @@ def test_finished_answers_leave_the_batch_and_the_others_stay_the_same(make_mode
     for other in ([model.answer(q, **options) for q in ASKED], model.answer(ASKED, batch_size=2, **options)):
         assert [a.text for a in other] == [a.text for a in together]
         assert [a.score for a in other] == pytest.approx([a.score for a in together], abs=1e-3)
+
+
+@pytest.mark.parametrize("close", [1, 3, 7])
+def test_rerank_margin_is_a_rerank_top_k_for_each_question(make_model, close):
+    model = make_model(reranker="cross", rerank_top_k=12)
+    first = model.retrieve(ASKED[0], 12)
+    stage = sorted((model.retriever.term_weights["dense"] * p.scores["dense"] for p in first), reverse=True)
+    model.config.update({"rerank_top_k": 5, "rerank_margin": stage[0] - (stage[close - 1] + stage[close]) / 2})
+    found = model.retrieve(ASKED[0], 8)
+    assert sum("reranker" in passage.scores for passage in found) == min(close, 5)
+    model.config.update({"rerank_top_k": min(close, 5), "rerank_margin": None})
+    assert found == model.retrieve(ASKED[0], 8)
+
+
+def test_a_model_with_a_rerank_margin_fits_its_weights_and_trains(train, backbone, tmp_path):
+    train(f"--reranker {backbone('cross')} --lexical bm25 --rerank-margin 1 --fit-weights 12 --pool-size 6")
+    model = EMDR2ForOpenQA.from_pretrained(tmp_path / "run")
+    assert model.config.rerank_margin == 1
+    assert all(answer.relevance is not None for answer in model.answer(ASKED))
+
+
+def test_a_gpus_pass_takes_the_most_questions_that_fit(train, monkeypatch):
+    seen = []
+    monkeypatch.setattr("emdr2_hf.training.run.within_memory", lambda *given: seen.extend(given) or nullcontext())
+    train("--micro-batch-size 3 --max-steps 1")
+    inputs, corpus = seen[:2]
+    needs = memory.memory_needs(inputs, corpus, 1)
+    for_three = sum(needs.values()) - needs["libraries"] - needs["weights"]
+    inputs.args.micro_batch_size = None
+    rooms = [0, for_three - 100, for_three + 100, 1e12]
+    assert [memory.largest_pass(inputs, corpus, 1, room) for room in rooms] == [1, 2, 3, 5]
