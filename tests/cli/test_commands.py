@@ -1,4 +1,5 @@
 import json
+import signal
 import sys
 
 import pytest
@@ -110,4 +111,13 @@ def test_check_names_a_bad_row_of_each_file_before_any_model_loads(emdr2, tmp_pa
 def test_the_demo_trains_saves_and_answers(emdr2, backbones, tmp_path):
     printed = emdr2("demo", *backbones, "--output-dir", tmp_path).out
     assert all(words in printed for words in ("model-written", "| before", "| after", "Q: ", "A: "))
+    assert printed.index(".md") < printed.index("| before") < printed.rindex(".md")
     assert EMDR2ForOpenQA.from_pretrained(tmp_path).answer("Why?").passages
+
+
+def test_an_interrupted_demo_promises_nothing(emdr2, backbones, monkeypatch):
+    monkeypatch.setattr("emdr2_hf.training.forecast.Forecast.after_step", lambda *_: signal.raise_signal(signal.SIGINT))
+    printed = emdr2("demo", *backbones, status=130).out
+    assert "Stopped after step" in printed
+    assert "nothing is kept" in printed
+    assert "resume" not in printed

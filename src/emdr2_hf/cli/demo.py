@@ -1,4 +1,4 @@
-"""Index, train, save, reload and answer, on a small fictional corpus."""
+"""Answer from a folder of fictional documents with citations, then train, save, reload and answer again."""
 
 import argparse
 import tempfile
@@ -17,26 +17,38 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    print("The demo's islands are fictional, and its passages and questions are model-written.")
+    print("The demo's islands are fictional, and its documents and questions are model-written.")
     print("It shows the steps of a run; with so few test questions, its scores say little about other data.\n")
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = flags.output_dir or Path(scratch)
-        named = {name: value for name in ("retriever", "reader") if (value := getattr(flags, name))}
-        # Whoever names backbones may have no others.
-        model = emdr2_hf.EMDR2ForOpenQA.from_preset("small", **named, **{"reranker": None} if named else {})
-        args = emdr2_hf.EMDR2TrainingArguments(
-            passages=str(DATA / "passages.jsonl"),
-            train_questions=str(DATA / "train.jsonl"),
-            test_questions=str(DATA / "test.jsonl"),
-            output_dir=str(folder),
-            epochs=3,
-            dropout=False,
-        )
-        emdr2_hf.EMDR2Trainer(model, args).train()
-        print("\nReloading the saved model, and asking it questions that it did not train on:\n")
-        model = emdr2_hf.EMDR2ForOpenQA.from_pretrained(folder)
-        questions = list(emdr2_hf.load_questions(DATA / "test.jsonl")["question"])[::13]
-        for question, answer in zip(questions, model.answer(questions), strict=True):
-            print(answer_text(question, answer))
-    if flags.output_dir is None:
-        print("The folder was temporary. To keep the model: emdr2 demo --output-dir FOLDER")
+    named = {name: value for name in ("retriever", "reader") if (value := getattr(flags, name))}
+    # Whoever names backbones may have no others.
+    model = emdr2_hf.EMDR2ForOpenQA.from_preset("small", **named, **{"reranker": None} if named else {})
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            model.index_passages(write_documents(Path(scratch, "islands")))
+            ask(model, "The untrained model answers from a folder of Markdown files:")
+            folder = flags.output_dir or Path(scratch, "model")
+            args = emdr2_hf.EMDR2TrainingArguments(str(folder), epochs=2, dropout=False)
+            emdr2_hf.EMDR2Trainer(model, args, DATA / "train.jsonl", test_dataset=DATA / "test.jsonl").train()
+            ask(emdr2_hf.EMDR2ForOpenQA.from_pretrained(folder), "\nThe saved model, which did not train on these:")
+    finally:
+        if flags.output_dir is None:
+            print("The folder was temporary, and nothing is kept. To keep the model: emdr2 demo --output-dir FOLDER")
+
+
+def write_documents(folder: Path) -> Path:
+    """A page for each island, with a section for each of its passages."""
+    pages: dict[str, str] = {}
+    for row in emdr2_hf.load_passages(DATA / "passages.jsonl"):
+        island, topic = row["title"], row["id"].rpartition("-")[2].title()
+        pages[island] = pages.get(island, f"# {island}\n") + f"\n## {topic}\n\n{row['text']}\n"
+    folder.mkdir()
+    for island, text in pages.items():
+        (folder / f"{island.lower()}.md").write_text(text, encoding="utf-8")
+    return folder
+
+
+def ask(model: "emdr2_hf.EMDR2ForOpenQA", heading: str) -> None:
+    print(f"{heading}\n")
+    questions = list(emdr2_hf.load_questions(DATA / "test.jsonl")["question"])[::13]
+    for question, answer in zip(questions, model.answer(questions), strict=True):
+        print(answer_text(question, answer))

@@ -75,7 +75,7 @@ class Loop:
                     self._run_steps()
                 except Stopped:
                     self._checkpoint()
-                    self._ranks.log(f"Stopped after step {self._state.step}. Start it again to resume.")
+                    self._ranks.log(f"Stopped after step {self._state.step}, with a checkpoint.")
                     raise
             return self._finish()
         finally:
