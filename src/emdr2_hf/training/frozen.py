@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from transformers import PreTrainedModel
+
 from emdr2_hf.index.resources import available_ram
 from emdr2_hf.modeling.fast.encoding import remembering
 from emdr2_hf.training.arguments import RunArguments
@@ -19,7 +21,8 @@ def remembering_frozen_parts(model: Trainable, args: RunArguments, repeats: bool
     """
     parts = [retriever_in(model).reranker] if not args.trains("reranker") else []
     if repeats and args.reads and not (args.trains("reader") or model.reader.config.decoder_only):
-        parts.append(model.reader.seq2seq.get_encoder())
+        backbone: PreTrainedModel = model.reader.seq2seq
+        parts.append(backbone.get_encoder())
     with ExitStack() as stack:
         for part in (part for part in parts if part is not None):
             stack.enter_context(remembering(part, min(_MOST_BYTES, _SHARE_OF_RAM * available_ram() / processes)))
