@@ -36,8 +36,10 @@ def flags(backbone, files):
     return [f"--{name}={value}" for name, value in given.items()]
 
 
-def test_the_baseline_computes_our_loss(make_model, backbone):
-    ours, plain = Ours(make_model(prior_weight=0.0)), Plain(backbone("minilm"), backbone("flan"))
+@pytest.mark.parametrize("reader", ["flan", "bart"])
+def test_the_baseline_computes_our_loss(make_model, backbone, reader):
+    ours = Ours(make_model(reader=reader, prior_weight=0.0, max_answer_length=32))
+    plain = Plain(backbone("minilm"), backbone(reader))
     example = ASKED[:3], ours.model.retrieve(ASKED[:3], 6), GOLD[:3]
     torch.testing.assert_close(ours.loss(*example), plain.loss(*example))
 

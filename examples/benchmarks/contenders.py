@@ -37,7 +37,8 @@ class Plain(nn.Module):
         reader_loss = self.seq2seq(**self.fuse(inputs, len(questions)), labels=labels, use_cache=False).loss
         with torch.no_grad():
             repeated = labels.repeat_interleave(len(groups[0]), 0)
-            ids = self.seq2seq.prepare_decoder_input_ids_from_labels(repeated)
+            start = self.seq2seq.config.decoder_start_token_id
+            ids = functional.pad(repeated[:, :-1].clamp(min=0), (1, 0), value=start)
             logits = self.seq2seq(**inputs, decoder_input_ids=ids, use_cache=False).logits
             losses = functional.cross_entropy(logits.flatten(0, 1), repeated.flatten(), reduction="none")
             likelihoods = -losses.view(len(questions), len(groups[0]), -1).sum(2)
@@ -64,7 +65,7 @@ class Plain(nn.Module):
         return dict(inputs.to(self.seq2seq.device))
 
     def fuse(self, inputs: dict[str, Tensor], questions: int) -> dict[str, object]:
-        states = self.seq2seq.encoder(**inputs).last_hidden_state
+        states = self.seq2seq.get_encoder()(**inputs).last_hidden_state
         outputs = BaseModelOutput(last_hidden_state=states.view(questions, -1, states.shape[2]))
         return {"encoder_outputs": outputs, "attention_mask": inputs["attention_mask"].view(questions, -1)}
 

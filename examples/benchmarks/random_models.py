@@ -8,6 +8,7 @@ from pathlib import Path
 
 from emdr2_hf.doctor.samples import TINY, Shape, write_backbones, write_data
 
+HALF = {"layers": 12, "attention_heads": 12, "ffn_dim": 3072}
 SHAPES = {
     "tiny": TINY,
     # all-MiniLM-L6-v2 and flan-t5-small
@@ -18,6 +19,14 @@ SHAPES = {
     ),
     # bert-base and t5-base
     "paper": Shape({}, {"d_model": 768, "num_heads": 12, "d_ff": 3072, "num_layers": 12}, words=32_122),
+    # the authors' checkpoints, as `emdr2 convert emdr2` writes their reader
+    "released": Shape(
+        {},
+        {f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in HALF.items()}
+        | {"d_model": 768, "max_position_embeddings": 512, "attention_dropout": 0.1, "encoder_no_repeat_ngram_size": 0},
+        words=30_714,
+        reader_type="blenderbot",
+    ),
 }
 
 

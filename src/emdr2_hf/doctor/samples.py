@@ -18,11 +18,12 @@ _TEMPLATE_WORDS = ["question:", "title:", "context:"]
 
 @dataclass(frozen=True)
 class Shape:
-    """Keywords of a BertConfig and of a T5Config. Each word of the vocabulary is one token for both."""
+    """Keywords of a BertConfig and of the reader's config. Each word of the vocabulary is one token for both."""
 
     encoder: dict[str, Any]
     reader: dict[str, Any]
     words: int
+    reader_type: str = "t5"
 
 
 TINY = Shape(
@@ -39,7 +40,7 @@ TINY = Shape(
 
 
 def write_backbones(folder: Path, shape: Shape) -> tuple[Path, Path]:
-    """A sentence-transformers encoder and a T5, and their folders."""
+    """A sentence-transformers encoder and a seq2seq reader, and their folders."""
     words, retriever, reader = _vocabulary(shape), folder / "retriever", folder / "reader"
     pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", ".", *words]
     transformers.BertTokenizer(vocab={piece: n for n, piece in enumerate(pieces)}).save_pretrained(retriever)
@@ -49,8 +50,9 @@ def write_backbones(folder: Path, shape: Shape) -> tuple[Path, Path]:
         torch.default_generator.manual_seed(0)
         encoder = transformers.BertConfig(vocab_size=len(pieces), **shape.encoder)
         transformers.BertModel(encoder, add_pooling_layer=False).save_pretrained(retriever)
-        seq2seq = transformers.T5Config(vocab_size=len(unigrams), decoder_start_token_id=0, **shape.reader)
-        transformers.T5ForConditionalGeneration(seq2seq).save_pretrained(reader)
+        tokens = {"vocab_size": len(unigrams), "decoder_start_token_id": 0, "pad_token_id": 0, "eos_token_id": 1}
+        seq2seq = transformers.AutoConfig.for_model(shape.reader_type, **tokens, **shape.reader)
+        transformers.AutoModelForSeq2SeqLM.from_config(seq2seq).save_pretrained(reader)
     modules = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
     listed = [{"type": f"sentence_transformers.models.{kind}", "path": path} for kind, path in modules.items()]
     write_json(retriever / "modules.json", listed)
