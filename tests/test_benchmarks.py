@@ -71,7 +71,7 @@ def test_sampled_gradients_have_no_bias():
     norms, random = np.tile([8.0, 4.0, 2.0, 1.0], (4000, 1)), np.random.default_rng(0)
     factors = gradients.sampled(norms, 0.7, random)
     assert factors.mean(0) == pytest.approx(1, abs=0.1)
-    assert np.count_nonzero(factors, 1).mean() == pytest.approx(2, abs=0.1)
+    assert set(np.count_nonzero(factors, 1)) == {2}
 
 
 @linux

@@ -32,11 +32,13 @@ truncated = selective.factors
 
 
 def sampled(norms: np.ndarray, mass: float, random: np.random.Generator) -> np.ndarray:
-    """As many passages on average, drawn in proportion to their norms, and weighted so that the sum has no bias."""
+    """As many passages, drawn in proportion to their norms, and weighted so that the sum has no bias."""
     wanted, chances = truncated(norms, mass).sum(1, keepdims=True), norms + 1e-30
     for _ in range(50):
         chances = np.minimum(1, chances * wanted / chances.sum(1, keepdims=True))
-    return (random.random(norms.shape) < chances) / chances
+    # Systematic sampling: independent draws might keep no passage at all.
+    marks = np.floor(chances.cumsum(1) + random.random((len(norms), 1)))
+    return np.diff(marks, axis=1, prepend=0) / chances
 
 
 def loss(model: EMDR2ForOpenQA, row: dict[str, Any]) -> torch.Tensor:
