@@ -22,7 +22,7 @@ import operators
 import ranking
 import requests_at_once
 import speed
-from contenders import Ours, Plain
+from contenders import MAX_ANSWER_LENGTH, Ours, Plain
 from emdr2_hf import evaluate_model
 from processes import ROOT
 from tiny import ASKED, GOLD
@@ -38,7 +38,7 @@ def flags(backbone, files):
 
 @pytest.mark.parametrize("reader", ["flan", "bart"])
 def test_the_baseline_computes_our_loss(make_model, backbone, reader):
-    ours = Ours(make_model(reader=reader, prior_weight=0.0, max_answer_length=32))
+    ours = Ours(make_model(reader=reader, prior_weight=0.0, max_answer_length=MAX_ANSWER_LENGTH))
     plain = Plain(backbone("minilm"), backbone(reader))
     example = ASKED[:3], ours.model.retrieve(ASKED[:3], 6), GOLD[:3]
     torch.testing.assert_close(ours.loss(*example), plain.loss(*example))
