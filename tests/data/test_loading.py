@@ -182,6 +182,7 @@ def test_public_files_load_whole(real_data, load, name, rows):
     assert len(load(real_data / name)) == rows
 
 
+@pytest.mark.filterwarnings("error::DeprecationWarning", "error::FutureWarning")
 def test_a_data_frame_reads_as_the_rows_that_it_was_made_from():
     squad = [{"question": "Why?", "answers": {"text": ["so", "thus"], "answer_start": [0, 3]}}]
     assert load_questions(Dataset.from_list(squad).to_pandas())["answers"][:] == [["so", "thus"]]

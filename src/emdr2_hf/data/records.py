@@ -84,7 +84,7 @@ def _frame_rows(frame: Any) -> list[dict[str, Any]]:
     """A DataFrame has NaN in empty cells, which turns whole numbers into floats. A named index is a column."""
     require_distinct("the given rows", list(map(str, frame.columns)))
     named = [name for name in frame.index.names if name is not None and name not in frame.columns]
-    frame = (frame.reset_index(named) if named else frame).convert_dtypes(convert_string=False)
+    frame = (frame.reset_index(named) if named else frame).convert_dtypes()
     return list(frame.astype(object).where(frame.notna(), None).to_dict("records"))
 
 
