@@ -1,5 +1,6 @@
 """The benchmarks compare like with like, and run. Their figures are not tested."""
 
+import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 import against_stack
+import answer_kinds
 import answers_per_second
 import approximate
 import best_sentences
@@ -19,11 +21,13 @@ import evidence
 import first_question
 import gradients
 import operators
+import random_models
 import ranking
 import requests_at_once
 import speed
 from contenders import MAX_ANSWER_LENGTH, Ours, Plain
-from emdr2_hf import evaluate_model
+from emdr2_hf import EMDR2ForOpenQA, evaluate_model, load_questions
+from emdr2_hf.doctor.samples import TINY, Shape, write_backbones, write_data
 from processes import ROOT
 from tiny import ASKED, GOLD
 
@@ -42,6 +46,28 @@ def test_the_baseline_computes_our_loss(make_model, backbone, reader):
     plain = Plain(backbone("minilm"), backbone(reader))
     example = ASKED[:3], ours.model.retrieve(ASKED[:3], 6), GOLD[:3]
     torch.testing.assert_close(ours.loss(*example), plain.loss(*example))
+
+
+def test_the_baseline_computes_our_loss_with_the_released_kind_of_reader(tmp_path):
+    released = random_models.SHAPES["released"]
+    sizes = {"layers": 2, "attention_heads": 2, "ffn_dim": 48}
+    smaller = {f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in sizes.items()}
+    shape = Shape(TINY.encoder, released.reader | smaller | {"d_model": 32, "init_std": 0.2}, 200, released.reader_type)
+    folders = list(map(str, write_backbones(tmp_path, shape)))
+    passages, questions = write_data(tmp_path, shape, 8, (20, 30))
+    model = EMDR2ForOpenQA.from_backbones(*folders, prior_weight=0.0)
+    model.index_passages(passages, split="never")
+    rows = load_questions(questions)[:3]
+    example = rows["question"], model.retrieve(rows["question"], 4), [gold[0] for gold in rows["answers"]]
+    torch.testing.assert_close(Ours(model).loss(*example), Plain(*folders).loss(*example))
+
+
+def test_yes_or_no_questions_are_scored_apart(capsys, tmp_path):
+    cases = [("yes", "Yes, it is."), ("no", "No."), ("no", "No"), ("red fox", "red owl"), ("mice", None)]
+    rows = [{"question": f"Case {n}?", "answer": gold, "prediction": text} for n, (gold, text) in enumerate(cases)]
+    (path := tmp_path / "run.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    answer_kinds.main([str(path), f"--questions={path}"])
+    assert '| Always "yes" | 1 | 0 | 1.0 |\n| run | 3 | 25 | 1.4 |' in capsys.readouterr().out
 
 
 @linux
