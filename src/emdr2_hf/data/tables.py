@@ -53,8 +53,8 @@ def join_tables(name: str, batches: Iterator[pa.Table]) -> Dataset:
             return as_dataset(first)
         # A later batch may bring a new column or a wider type, so the schema is known only at the end.
         parts = [_spill([batch], batch.schema) for batch in chain([first, second], batches)]
-        empty = concatenated([read_table(part).schema.empty_table() for part in parts])
-        path = _spill((concatenated([empty, read_table(part)]) for part in parts), empty.schema)
+        schema = concatenated([read_table(part).schema.empty_table() for part in parts]).schema
+        path = _spill((concatenated([schema.empty_table(), read_table(part)]) for part in parts), schema)
         for part in parts:
             part.unlink()
     except pa.ArrowException as error:
@@ -69,9 +69,11 @@ def read_table(path: Path) -> pa.Table:
 
 
 def write_tables(path: Path, tables: Iterable[pa.Table], schema: pa.Schema) -> None:
+    """Empty chunks are left out, since each would cost a reader memory, and time in every slice."""
     with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, schema) as writer:
         for table in tables:
-            writer.write_table(table)
+            for batch in filter(len, table.to_batches()):
+                writer.write_batch(batch)
 
 
 def rows_table(name: str, rows: list[dict[str, Any]]) -> pa.Table:
