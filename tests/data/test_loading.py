@@ -182,6 +182,18 @@ def test_public_files_load_whole(real_data, load, name, rows):
     assert len(load(real_data / name)) == rows
 
 
+def test_broken_text_in_a_data_frame_is_refused_by_its_row():
+    with pytest.raises(InputError, match="row 2: text is not valid Unicode"):
+        load_passages(pd.DataFrame({"text": ["whole", "half \ud83d"]}, dtype=object))
+
+
+def test_a_data_frame_is_left_as_it_was():
+    frame = pd.DataFrame({"question": ["A?", "B?"], "answer": [1990.0, 1991.0]}, index=[7, 7])
+    before = frame.copy()
+    assert load_questions(frame)["answers"][:] == [["1990"], ["1991"]]
+    pd.testing.assert_frame_equal(frame, before)
+
+
 @pytest.mark.filterwarnings("error::DeprecationWarning", "error::FutureWarning")
 def test_a_data_frame_reads_as_the_rows_that_it_was_made_from():
     squad = [{"question": "Why?", "answers": {"text": ["so", "thus"], "answer_start": [0, 3]}}]

@@ -84,7 +84,10 @@ def _frame_rows(frame: Any) -> list[dict[str, Any]]:
     """A DataFrame has NaN in empty cells, which turns whole numbers into floats. A named index is a column."""
     require_distinct("the given rows", list(map(str, frame.columns)))
     named = [name for name in frame.index.names if name is not None and name not in frame.columns]
-    frame = (frame.reset_index(named) if named else frame).convert_dtypes()
+    frame = frame.reset_index(named) if named else frame.copy()
+    for name, column in list(frame.items()):
+        if not any(isinstance(value, str) for value in column):  # pandas would refuse broken text, but name no row
+            frame[name] = column.convert_dtypes()
     return list(frame.astype(object).where(frame.notna(), None).to_dict("records"))
 
 

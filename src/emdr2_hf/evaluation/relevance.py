@@ -72,7 +72,7 @@ def notes(questions: Dataset, ranked: bool) -> list[str]:
     counts = {
         "are yes/no questions, and are scored by the answer's first word": sum(bool(yes_or_no(row)) for row in rows),
         "name their source, which then decides recall": ranked * sum(row.get(JUDGED_BY) in _LABELS for row in rows),
-        "are left out of recall: they name no source, and their answer is yes, no or in no passage": ranked
+        "are left out of recall: their answer is yes, no or in no passage, and no index shows their source": ranked
         * sum(not counts_for_recall(row) for row in rows),
     }
     facts = [f"{count:,} of the {len(rows):,} questions {fact}." for fact, count in counts.items() if count]
