@@ -25,6 +25,7 @@ torch.set_num_threads(1)  # the models are too small to gain from more
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="let the tests see CUDA devices; meant for tests/gpu")
+    parser.addoption("--gpu-rehearsal", action="store_true", help="run tests/gpu with the CPU in a GPU's place")
 
 
 def pytest_configure(config):
@@ -34,6 +35,17 @@ def pytest_configure(config):
 
 def pytest_collection_finish():
     gc.freeze()  # or each collection of garbage would walk through all of torch and transformers
+
+
+@pytest.fixture(scope="session")
+def gpu(pytestconfig):
+    """The name of the device that tests/gpu compares with the CPU."""
+    if pytestconfig.getoption("--gpu"):
+        assert torch.cuda.is_available(), "--gpu needs a CUDA device"
+        return "cuda"
+    if not pytestconfig.getoption("--gpu-rehearsal"):
+        pytest.skip("needs --gpu or --gpu-rehearsal")
+    return "cpu"
 
 
 @pytest.fixture(autouse=True)

@@ -36,7 +36,8 @@ COMMAND = "import sys; from emdr2_hf.cli.main import main; sys.exit(main(sys.arg
 _CONTEXT = multiprocessing.get_context("forkserver")
 _OURS = [f"emdr2_hf.{name}" for name in ("cli.main", "metrics.wrappers", "training.trainer", "serving.pipeline")]
 _MODELS = [f"transformers.models.{name}.modeling_{name}" for name in ("bert", "t5")]
-_CONTEXT.set_forkserver_preload([*_OURS, *_MODELS, "tiny", "faiss", "bm25s", "peft", "pytest"])
+# Nothing here may start CUDA, which a forked process could then not use. bm25s would, through JAX.
+_CONTEXT.set_forkserver_preload([*_OURS, *_MODELS, "tiny", "faiss", "peft", "pytest"])
 
 
 class Child:

@@ -25,6 +25,7 @@ import random_models
 import ranking
 import requests_at_once
 import speed
+import training_run
 from contenders import MAX_ANSWER_LENGTH, Ours, Plain
 from emdr2_hf import EMDR2ForOpenQA, evaluate_model, load_questions
 from emdr2_hf.doctor.samples import TINY, Shape, write_backbones, write_data
@@ -185,3 +186,10 @@ def test_the_benchmarks_of_documents(make_model, files, capsys, tmp_path, monkey
     first_question.main([files["passages"], "--counts=30", model])
     printed = capsys.readouterr().out
     assert all(row in printed for row in ("| the preset | 1 | 1 |", "| One document |", "| Next question |"))
+
+
+@linux
+def test_a_training_run_is_timed_without_its_first_step_and_ends_with_its_last(train_command, capsys, tmp_path):
+    training_run.main(train_command(tmp_path)[1:])
+    assert ", of 3)." in capsys.readouterr().out
+    assert not (tmp_path / "model.safetensors").exists()

@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
-# The doctor, the GPU tests and the speed benchmark, on a machine that has PyTorch and no network.
+# The doctor, the GPU tests and the benchmarks, on a machine that has PyTorch and no network.
 #
 #   gpu_check.sh fetch WHEELS [PYTHON_VERSION]   with a network: download what such machines usually lack
-#   gpu_check.sh run WHEELS RESULTS              there: install it into a temporary folder, and run everything
+#   gpu_check.sh run WHEELS RESULTS [PART ...]   there: install it for now, and run "tests", "speed" and "training"
 #
 # The machine needs torch, transformers, accelerate, peft, pyarrow, pandas, scipy, matplotlib, psutil, xxhash, pytest,
 # pytest-xdist and hypothesis. Without a GPU, `run` rehearses on tiny models. It ends within ten minutes.
@@ -17,7 +17,7 @@ if [ "${1:-}" = fetch ] && [ $# -ge 2 ]; then
         bm25s PyStemmer selectolax sentencex openpyxl et_xmlfile \
         chardet ironcalc markdown-it-py mdurl markdownify beautifulsoup4 soupsieve six
 fi
-if [ "${1:-}" != run ] || [ $# -ne 3 ]; then
+if [ "${1:-}" != run ] || [ $# -lt 3 ]; then
     sed -n '2,8s/^# \{0,1\}//p' "$0" >&2
     exit 2
 fi
@@ -41,21 +41,51 @@ speed() { # shape, questions per step, further flags
     grep -v 'K = [0-9]*, ' "$work/speed-$1-$2.log"
 }
 
-small=small paper=paper turns=5 precision=bf16
-"$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' || small=tiny paper=tiny turns=1 precision=fp32
-rm -f "$results"/{doctor,tests,models,speed}.log
+training() { # the recipe's settings to leave out, further flags
+    local name="training-$((++runs))"
+    grep -vE "^($1):" examples/recipes/nq.yaml >"$work/$name.yaml"
+    stage "$name" 150 examples/benchmarks/training_run.py --config "$work/$name.yaml" --no-shared-towers \
+        --retriever "$work/full/retriever" --reader "$work/full/reader" --passages "$work/full/passages.jsonl" \
+        --train-questions "$work/full/questions.jsonl" --max-steps 3 --output-dir "$work/$name" "${@:2}"
+    echo "nq.yaml without $1 ${*:2}"
+    grep -E '^(Memory|The run would|A step|The peak)' "$work/$name.log"
+}
+wanted() { [[ " $parts " == *" $1 "* ]]; }
+
+parts=${*:4} runs=0
+parts=${parts:-tests speed training}
+small=small paper=paper released=released turns=5 precision=bf16 tests=--gpu rehearsal=()
+if ! "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
+    small=tiny paper=tiny released=tiny turns=1 precision=fp32 tests=--gpu-rehearsal rehearsal=(--batch-size 2 --top-k 4)
+fi
+rm -f "$results"/{doctor,tests,models,speed,training}.log
 # Nothing is timed yet, so these share the machine.
-stage doctor 200 -m emdr2_hf doctor &
-stage tests 200 -m pytest -q --gpu tests/gpu -n auto --maxprocesses 10 -p no:cacheprovider --tb=short --disable-warnings &
-for shape in $(printf '%s\n' $small $paper | uniq); do
+if wanted tests; then
+    stage doctor 200 -m emdr2_hf doctor &
+    stage tests 200 -m pytest -q $tests tests/gpu -n auto --maxprocesses 10 -p no:cacheprovider --tb=short --disable-warnings &
+fi
+wanted speed && for shape in $(printf '%s\n' $small $paper $released | uniq); do
     stage "models-$shape" 200 examples/benchmarks/random_models.py "$shape" "$work/$shape" &
 done
+# These passages fill the reader's 512 tokens, as the paper's do with their neighbours.
+if wanted training; then
+    stage models-full 200 examples/benchmarks/random_models.py $paper "$work/full" --tokens 490 490 &
+fi
 wait
-cat "$work/doctor.log"
-grep -E '^(FAILED|ERROR)| in [0-9.]+s' "$work/tests.log"
-speed $small 8 --no-peers
-speed $paper 1 --no-peers
-speed $paper 4
+if wanted tests; then
+    cat "$work/doctor.log"
+    grep -E '^(FAILED|ERROR)| in [0-9.]+s' "$work/tests.log"
+fi
+if wanted speed; then
+    speed $small 8 --no-peers
+    speed $paper 1 --no-peers
+    speed $paper 4
+    speed $released 4 --no-peers
+fi
+if wanted training; then
+    training model "${rehearsal[@]}"
+    training 'model|micro_batch_size|low_memory' "${rehearsal[@]}"
+fi
 
 echo "Took $SECONDS s."
 if [ -e "$work/failed" ]; then
