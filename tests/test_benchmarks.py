@@ -182,6 +182,8 @@ def test_the_benchmarks_of_documents(make_model, files, capsys, tmp_path, monkey
     for module in (document_scale, first_question):  # a new process would import everything again
         monkeypatch.setattr(module, "ProcessPoolExecutor", lambda *_, **__: ThreadPoolExecutor(1))
     document_quality.main([f"{tmp_path}/pages", f"{tmp_path}/asked.csv", model])
+    assert "| the preset | 1 | 1 |" in capsys.readouterr().out
+    document_quality.main([f"{tmp_path}/pages", f"{tmp_path}/asked.csv", model, "--as-text"])
     document_scale.main(["--sections=1", model])
     first_question.main([files["passages"], "--counts=30", model])
     printed = capsys.readouterr().out
