@@ -20,7 +20,7 @@ test: install
 # The suite with the lowest version of each dependency that setup.cfg admits.
 test-floors:
 	$(PYTHON) -m venv $(FLOORS)
-	sed -n 's/^ *\([A-Za-z_-]*\)>=\([0-9.]*\).*/\1==\2/p' setup.cfg > $(FLOORS)/floors.txt
+	sed -n 's/^ *\([A-Za-z0-9_-]*\)>=\([0-9.]*\).*/\1==\2/p' setup.cfg > $(FLOORS)/floors.txt
 	$(FLOORS)/bin/python -m pip install --quiet -c $(FLOORS)/floors.txt -e ".[cpu,dev]"
 	$(FLOORS)/bin/python -m pytest -n 2 --dist loadfile
 
