@@ -5,7 +5,7 @@
 #   gpu_check.sh run WHEELS RESULTS [PART ...]   there: install it for now, and run "tests", "speed" and "training"
 #
 # The machine needs torch, transformers, accelerate, peft, pyarrow, pandas, scipy, matplotlib, psutil, xxhash, pytest,
-# pytest-xdist and hypothesis. Without a GPU, `run` rehearses on tiny models. It ends within ten minutes.
+# pytest-xdist and hypothesis. Without a GPU, `run` rehearses on tiny models. Each part ends within ten minutes.
 set -uo pipefail
 root=$(cd "$(dirname "$0")/../.." && pwd)
 python=${PYTHON:-python3}

@@ -30,7 +30,7 @@ def step(model, batch):
     """The loss, and all gradients as one vector on the CPU."""
     loss = model(**on_device(batch, model.device)).loss
     loss.backward()
-    return loss.item(), torch.cat([p.grad.flatten().cpu() for p in model.parameters() if p.grad is not None])
+    return loss.item(), torch.cat([p.grad.flatten().cpu() for p in model.parameters()])
 
 
 @pytest.mark.parametrize("settings", KINDS, ids=str)

@@ -12,7 +12,8 @@ from processes import COMMAND, Child, free_port
 from runs import assert_same_run, at_step, logged, results, weights
 
 
-def assert_the_cpus_run(gpu, command, folder):
+def run_on_both(gpu, command, folder):
+    """The folders of the same run on the CPU and on the device, in fp32 and without dropout."""
     devices = {"first": "cpu", "second": gpu}
     children = [
         Child(COMMAND, *command, "--no-dropout", "--precision=fp32", "--device", device, "--output-dir", folder / name)
@@ -20,7 +21,7 @@ def assert_the_cpus_run(gpu, command, folder):
     ]
     for child, device in zip(children, devices.values(), strict=True):
         assert f"on 1 x {device}" in child.wait()
-    assert_same_run(folder / "first", folder / "second")
+    return [folder / name for name in devices]
 
 
 @pytest.mark.parametrize(
@@ -36,20 +37,19 @@ def assert_the_cpus_run(gpu, command, folder):
 )
 def test_a_run_in_fp32_is_the_cpus(gpu, train_command, backbone, tmp_path, flags):
     flags = flags.format(cross=backbone("cross"), chat=backbone("chat"))
-    assert_the_cpus_run(gpu, train_command(tmp_path, flags), tmp_path)
+    assert_same_run(*run_on_both(gpu, train_command(tmp_path, flags), tmp_path))
 
 
 @pytest.mark.parametrize("task", ["ict", "mss"])
 def test_pretraining_has_the_cpus_losses(gpu, backbone, tmp_path, task):
     rows = [row | {"text": f"{row['text']} It is so."} for row in tiny.PASSAGES]
     flags = f"--retriever {backbone('minilm')} --passages {tiny.write_rows(tmp_path / 'passages.jsonl', rows)}"
-    flags += " --max-steps 3 --batch-size 4 --no-dropout --precision fp32"
+    flags += " --max-steps 3 --batch-size 4"
     if task == "mss":
         flags += f" --reader {backbone('flan')} --top-k 4 --tagger-model {tiny.token_classifier(tmp_path / 'tagger')}"
-    for name, device in (("first", "cpu"), ("second", gpu)):
-        Child(COMMAND, "pretrain", task, *flags.split(), "--device", device, "--output-dir", tmp_path / name).wait()
-    assert len(expected := logged(tmp_path / "first", "train/loss")) == 3
-    assert logged(tmp_path / "second", "train/loss") == pytest.approx(expected, rel=1e-3)
+    on_cpu, on_gpu = run_on_both(gpu, ["pretrain", task, *flags.split()], tmp_path)
+    assert len(expected := logged(on_cpu, "train/loss")) == 3
+    assert logged(on_gpu, "train/loss") == pytest.approx(expected, rel=1e-3)
 
 
 @pytest.mark.parametrize(
