@@ -24,6 +24,8 @@ def load_model(args: EMDR2TrainingArguments) -> EMDR2ForOpenQA:
             **args.model_settings,  # flags such as --top-k and --lexical
         )
     named = {name: value for name in ("retriever", "reranker", "reader") if (value := getattr(args, name))}
+    if args.span_reader:
+        named["span_reader"] = None if args.span_reader == "none" else args.span_reader
     if args.retriever and args.reader and not args.preset:
         return EMDR2ForOpenQA.from_backbones(**named, **args.model_settings)
     return EMDR2ForOpenQA.from_preset(args.preset or "small", **named, **args.model_settings)

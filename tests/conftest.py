@@ -15,7 +15,7 @@ import torch
 from hypothesis import settings
 
 import tiny
-from emdr2_hf import EMDR2ForOpenQA
+from emdr2_hf import EMDR2ForOpenQA, presets
 from emdr2_hf.cli.main import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -72,13 +72,20 @@ def backbone(tmp_path_factory):
 def make_model(backbone):
     def make(retriever="minilm", reader="flan", passages=tiny.PASSAGES, **settings):
         settings = {"top_k": 3, "max_answer_length": 12} | settings
-        settings |= {"reranker": backbone(settings["reranker"])} if "reranker" in settings else {}
+        settings |= {part: backbone(settings[part]) for part in ("reranker", "span_reader") if part in settings}
         model = EMDR2ForOpenQA.from_backbones(backbone(retriever), backbone(reader), **settings)
         if passages is not None:
             model.index_passages(passages)
         return model
 
     return make
+
+
+@pytest.fixture
+def tiny_preset(backbone, monkeypatch):
+    names = {"retriever": backbone("minilm"), "reranker": backbone("cross"), "reader": backbone("flan")}
+    names["span_reader"] = backbone("span")
+    monkeypatch.setitem(presets.PRESETS["small"], "model", presets.PRESETS["small"]["model"] | names)
 
 
 @pytest.fixture

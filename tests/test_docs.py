@@ -17,6 +17,7 @@ from loopback_hub import Hub
 from processes import ROOT, Child
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+READING = ("answer", "log_likelihoods", "identity", "write", "span_scores")  # of a reader, which `Reader` describes
 RUNNER = """
 import os, re, shlex, shutil, sys
 from pathlib import Path
@@ -53,6 +54,7 @@ def run_pages(backbone, tmp_path_factory):
         "sentence-transformers/all-MiniLM-L6-v2": backbone("minilm"),
         "google/flan-t5-small": brief,
         "cross-encoder/ms-marco-MiniLM-L6-v2": backbone("cross"),
+        "deepset/roberta-base-squad2": backbone("span"),
         "distilbert/distilbert-base-uncased": backbone("distilbert"),
         "dslim/bert-base-NER": tiny.token_classifier(tmp_path / "ner"),
     }
@@ -97,9 +99,14 @@ def public_calls():
         if inspect.isfunction(value):
             yield value
         elif name.startswith(("EMDR2", "PassageIndex", "EvaluationReport")) and not name.endswith("Config"):
+            is_reader = issubclass(value, emdr2_hf.Reader)
             for member, method in inspect.getmembers(value, inspect.isroutine):
                 ours = (getattr(method, "__module__", None) or "").startswith("emdr2_hf") and member[0] != "_"
-                if ours and "checkpointing" not in member and member not in ("separate_towers", "to_dict"):
+                if (
+                    ours
+                    and "checkpointing" not in member
+                    and member not in ("separate_towers", "to_dict", *READING * is_reader)
+                ):
                     yield method
 
 

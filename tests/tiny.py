@@ -59,6 +59,24 @@ def _encoder(model_class, **settings):
     return model_class(config), tokenizer
 
 
+def _roberta_for_spans():
+    tokenizer = _bytes()
+    shape = _ENCODER | {"vocab_size": len(tokenizer), "max_position_embeddings": 130, "initializer_range": 0.3}
+    return transformers.RobertaForQuestionAnswering(transformers.RobertaConfig(**shape)), tokenizer
+
+
+def _number_finder():
+    """A span reader whose weights are set so that it is sure of every digit, and otherwise finds no answer."""
+    model, tokenizer = _encoder(transformers.BertForQuestionAnswering, **_ENCODER)
+    for name, weight in model.named_parameters():
+        weight.data.fill_("LayerNorm.weight" in name)
+    words = model.bert.embeddings.word_embeddings.weight.data
+    for token, row in tokenizer.get_vocab().items():
+        words[row, 0 if token[-1].isdigit() else 1 if token == "[CLS]" else 2] = 1
+    model.qa_outputs.weight.data[:, :3] = torch.tensor([1.5, 0.0, -1.5])
+    return model, tokenizer
+
+
 def _t5(model_class=transformers.T5ForConditionalGeneration, untied=False):
     tokenizer = _unigrams()
     shape = {"d_model": 24, "d_kv": 8, "num_heads": 2, "d_ff": 32, "num_layers": 2, "decoder_start_token_id": 0}
@@ -110,6 +128,9 @@ BUILDERS = {
     "cross": lambda: _encoder(transformers.BertForSequenceClassification, num_labels=1, **_ENCODER),
     "chat": lambda: _causal(chat=True),
     "gpt2": lambda: _causal(chat=False),
+    "span": lambda: _encoder(transformers.BertForQuestionAnswering, **_ENCODER),
+    "span-roberta": _roberta_for_spans,
+    "numbers": _number_finder,
 }
 
 

@@ -6,12 +6,12 @@ import numpy as np
 from datasets import Dataset
 
 from emdr2_hf import EMDR2ForOpenQA, load_questions
-from emdr2_hf.evaluation.calibration import is_right
 from emdr2_hf.evaluation.coverage import calibration_error
 from emdr2_hf.evaluation.near_misses import near_misses
 from emdr2_hf.evaluation.relevance import with_judges
 from emdr2_hf.evaluation.scoring import Prediction, predict, read_ranked
 from emdr2_hf.evaluation.uncertainty import paired
+from emdr2_hf.metrics import f1
 from emdr2_hf.retrieval.search import Retrieval
 from evidence import evidence_table
 from measure import table
@@ -47,7 +47,9 @@ def report(groups: dict[str, tuple[list[Prediction], Dataset]], min_f1: float) -
     for label, (predictions, questions) in groups.items():
         answers = [prediction.answer for prediction in predictions]
         confidences = np.array([answer.confidence for answer in answers])
-        right = np.array([is_right(answer, row, min_f1) for answer, row in zip(answers, questions, strict=True)])
+        right = np.array(
+            [f1(answer.phrase or "", row["answers"]) >= min_f1 for answer, row in zip(answers, questions, strict=True)]
+        )
         if not lines:
             bins = np.minimum((5 * confidences).astype(int), 4)
             by_width = np.abs(np.bincount(bins, confidences - right)).sum() / len(right)

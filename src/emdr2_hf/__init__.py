@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from emdr2_hf.configuration import EMDR2Config as EMDR2Config
     from emdr2_hf.configuration import EMDR2FiDReaderConfig as EMDR2FiDReaderConfig
     from emdr2_hf.configuration import EMDR2RetrieverConfig as EMDR2RetrieverConfig
+    from emdr2_hf.configuration import EMDR2SpanReaderConfig as EMDR2SpanReaderConfig
     from emdr2_hf.conversion.fid import convert_fid as convert_fid
     from emdr2_hf.conversion.original import convert_emdr2 as convert_emdr2
     from emdr2_hf.conversion.rag import convert_rag as convert_rag
@@ -41,11 +42,15 @@ if TYPE_CHECKING:
     from emdr2_hf.index.search import search_backends as search_backends
     from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA as EMDR2ForOpenQA
     from emdr2_hf.modeling.reader import EMDR2FiDReader as EMDR2FiDReader
-    from emdr2_hf.modeling.readers.endpoint import EndpointReader as EndpointReader
     from emdr2_hf.modeling.retriever import EMDR2Retriever as EMDR2Retriever
+    from emdr2_hf.modeling.span_reader import EMDR2SpanReader as EMDR2SpanReader
     from emdr2_hf.outputs import Answer as Answer
     from emdr2_hf.outputs import Passage as Passage
     from emdr2_hf.outputs import Quote as Quote
+    from emdr2_hf.processing.batches import Example as Example
+    from emdr2_hf.readers.base import Reader as Reader
+    from emdr2_hf.readers.base import Reading as Reading
+    from emdr2_hf.readers.endpoint import EndpointReader as EndpointReader
     from emdr2_hf.serving.export import export_model as export_model
     from emdr2_hf.serving.server import serve_model as serve_model
     from emdr2_hf.synthesis.questions import generate_questions as generate_questions
@@ -61,7 +66,7 @@ _NAMES = {
     "components.poolers": ["poolers"],
     "components.scorers": ["ScorerInput", "scorers"],
     "components.taggers": ["span_taggers"],
-    "configuration": ["EMDR2Config", "EMDR2FiDReaderConfig", "EMDR2RetrieverConfig"],
+    "configuration": ["EMDR2Config", "EMDR2FiDReaderConfig", "EMDR2RetrieverConfig", "EMDR2SpanReaderConfig"],
     "conversion.fid": ["convert_fid"],
     "conversion.original": ["convert_emdr2"],
     "conversion.rag": ["convert_rag"],
@@ -77,9 +82,12 @@ _NAMES = {
     "index.search": ["search_backends"],
     "modeling.open_qa": ["EMDR2ForOpenQA"],
     "modeling.reader": ["EMDR2FiDReader"],
-    "modeling.readers.endpoint": ["EndpointReader"],
     "modeling.retriever": ["EMDR2Retriever"],
+    "modeling.span_reader": ["EMDR2SpanReader"],
     "outputs": ["Answer", "Passage", "Quote"],
+    "processing.batches": ["Example"],
+    "readers.base": ["Reader", "Reading"],
+    "readers.endpoint": ["EndpointReader"],
     "serving.export": ["export_model"],
     "serving.server": ["serve_model"],
     "synthesis.questions": ["generate_questions"],

@@ -20,12 +20,19 @@ def digest(value: Any) -> str:
 
 
 class Journal:
-    """Those of one `source`. Each process appends to its own file, so none needs a lock, and a kill loses a line."""
+    """Those of one `source`. Each process appends to its own file, so none needs a lock, and a kill loses a line.
+
+    A source of None cannot be told from another, so its results stay in memory.
+    """
 
     def __init__(self, root: StrPath | None, kind: str, source: Any) -> None:
+        self._file: Path | None = None
+        self._known = dict[str, Any]()
+        if source is None:
+            return
         folder = (Path(root).expanduser() if root else cached_assets_path("emdr2_hf", kind)) / digest(source)
         make_folder(folder)
-        self._file, self._known = folder / f"{uuid.uuid4().hex}.jsonl", dict[str, Any]()
+        self._file = folder / f"{uuid.uuid4().hex}.jsonl"
         for path in sorted(folder.glob("*.jsonl")):
             for line in path.read_bytes().splitlines():
                 with suppress(ValueError, TypeError):
@@ -43,7 +50,8 @@ class Journal:
         for start in range(0, len(new), at_once):
             names, part = zip(*new[start : start + at_once], strict=True)
             rows = list(zip(names, compute(list(part)), strict=True))
-            with self._file.open("a", encoding="utf-8") as file:
-                file.write("".join(json.dumps(row) + "\n" for row in rows))
+            if self._file:
+                with self._file.open("a", encoding="utf-8") as file:
+                    file.write("".join(json.dumps(row) + "\n" for row in rows))
             self._known.update(rows)
         return [self._known[name] for name in keys]

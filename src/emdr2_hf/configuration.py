@@ -1,4 +1,4 @@
-"""The three configs. Each setting lives in the part that uses it, and `EMDR2Config` forwards to the parts."""
+"""The configs. Each setting lives in the part that uses it, and `EMDR2Config` forwards to the parts."""
 
 import copy
 import difflib
@@ -14,15 +14,24 @@ from emdr2_hf.components.scorers import scorers
 from emdr2_hf.errors import InputError, require_known, warn
 from emdr2_hf.index.keywords import Analysis, require_language
 from emdr2_hf.index.lexical import Keywords
-from emdr2_hf.settings import OWN_TERMS, RULES, OpenQASettings, ReaderSettings, RetrieverSettings, setting_fields
+from emdr2_hf.settings import (
+    OWN_TERMS,
+    RULES,
+    OpenQASettings,
+    ReaderSettings,
+    RetrieverSettings,
+    SpanReaderSettings,
+    setting_fields,
+)
 
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 AUTO_OVERRIDES = "_overrides"  # in a config that AutoConfig has just read, the settings that its caller gave
 
 
 class _Config(PreTrainedConfig):
     settings: ClassVar[tuple[str, ...]] = ()  # the keywords that from_backbones takes
     _default_backbones: ClassVar[dict[str, str]] = {}  # model types; a backbone without one may be None
+    _optional_parts: ClassVar[tuple[str, ...]] = ()
 
     format_version: int = FORMAT_VERSION
     content_digest: str | None = None  # of the weights, the index and the generation settings that it was saved with
@@ -71,7 +80,7 @@ class _Config(PreTrainedConfig):
         """A part's config from its saved values, or its default."""
         kind, values = self.sub_configs[key], copy.deepcopy(getattr(self, key) or {})
         if kind is not AutoConfig:
-            return kind(**values)
+            return kind(**values) if values or key not in self._optional_parts else None
         model_type = values.pop("model_type", self._default_backbones.get(key))
         return model_type and AutoConfig.for_model(model_type, **values)
 
@@ -119,25 +128,54 @@ class EMDR2FiDReaderConfig(_Config, ReaderSettings):
     base_places: list[dict[str, str]] | None = None
     converted_from: str | None = None
     untied_head: bool = False  # T5's own config always claims a tied head, even for Flan-T5 and mT5
+    paraphrases: bool = False  # whether training has taught it answers that are no words of a passage
+
+
+class EMDR2SpanReaderConfig(_Config, SpanReaderSettings):
+    """Settings of `EMDR2SpanReader`. docs/reference.md describes each."""
+
+    model_type = "emdr2_span_reader"
+    base_config_key = "span_reader"
+    sub_configs: ClassVar[dict[str, Any]] = {"extractor": AutoConfig}
+    _default_backbones: ClassVar[dict[str, str]] = {"extractor": "bert"}
+    settings = tuple(setting_fields(SpanReaderSettings))
+
+    extractor: Any = None  # the backbone's
+    base_models: list[str] | None = None
+    base_places: list[dict[str, str]] | None = None
 
 
 class EMDR2Config(_Config, OpenQASettings):
     """Settings of `EMDR2ForOpenQA`. The retriever's and the reader's can be read and set here too."""
 
     model_type = "emdr2"
-    sub_configs: ClassVar[dict[str, Any]] = {"retriever": EMDR2RetrieverConfig, "reader": EMDR2FiDReaderConfig}
+    sub_configs: ClassVar[dict[str, Any]] = {
+        "retriever": EMDR2RetrieverConfig,
+        "reader": EMDR2FiDReaderConfig,
+        "span_reader": EMDR2SpanReaderConfig,
+    }
+    _optional_parts = ("span_reader",)
     settings = tuple(setting_fields())
 
     retriever: Any = None
     reader: Any = None
+    span_reader: Any = None
     preset: str | None = None  # the one that it came from, whose training settings suit it
+    choice: dict[str, Any] | None = None  # with a span reader, the scores that choose an answer and give its confidence
     calibration: dict[str, Any] | None = None  # as `calibrate` fitted it
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        if self.format_version in (5, 6) and isinstance(self.calibration, dict):  # it was one regression
+            rest = dict(self.calibration)
+            written = {name: rest.pop(name, None) for name in ("weights", "bias")}
+            self.calibration = rest | {"scores": {"written": written}}
+        super().__post_init__(**kwargs)
 
 
 def _forward_to_parts(name: str, parts: list[str]) -> property:
     def write(config: EMDR2Config, value: Any) -> None:
-        for part in parts:
-            setattr(getattr(config, part), name, value)
+        for part in filter(None, (getattr(config, part) for part in parts)):
+            setattr(part, name, value)
 
     return property(lambda config: getattr(getattr(config, parts[0]), name), write)
 
@@ -147,7 +185,7 @@ for _name in EMDR2Config.settings:
         setattr(EMDR2Config, _name, _forward_to_parts(_name, _parts))
 
 
-for _config in (EMDR2RetrieverConfig, EMDR2FiDReaderConfig, EMDR2Config):
+for _config in (EMDR2RetrieverConfig, EMDR2FiDReaderConfig, EMDR2SpanReaderConfig, EMDR2Config):
     AutoConfig.register(_config.model_type, _config, exist_ok=True)
 
 
@@ -173,7 +211,7 @@ def analysis_of(config: EMDR2RetrieverConfig) -> Analysis:
 
 
 def keywords(config: EMDR2RetrieverConfig, by_sentence: bool = False) -> Keywords:
-    return Keywords(analysis_of(config), by_sentence)
+    return Keywords(analysis_of(config), by_sentence, with_file_names=config.search_file_names and not by_sentence)
 
 
 def keywords_in_use(config: EMDR2RetrieverConfig) -> list[Keywords]:
@@ -182,8 +220,10 @@ def keywords_in_use(config: EMDR2RetrieverConfig) -> list[Keywords]:
     return [keywords(config, by_sentence) for by_sentence in used if used[by_sentence]]
 
 
-def require_consistent(config: EMDR2RetrieverConfig | EMDR2FiDReaderConfig) -> None:
+def require_consistent(config: EMDR2RetrieverConfig | EMDR2FiDReaderConfig | EMDR2SpanReaderConfig) -> None:
     """Raise InputError for a part's settings that do not fit together, or that name a plug-in which is not there."""
+    if isinstance(config, EMDR2SpanReaderConfig):
+        return
     if isinstance(config, EMDR2FiDReaderConfig):
         decoders.get(config.decoding)
         _require_length("reader_max_length", config.reader_max_length, config.seq2seq)

@@ -9,11 +9,13 @@ from torch import Tensor, dtype
 from torch.nn import ParameterDict
 from transformers import GenerationConfig, PreTrainedModel
 
-from emdr2_hf.configuration import EMDR2FiDReaderConfig, EMDR2RetrieverConfig
+from emdr2_hf.configuration import EMDR2FiDReaderConfig, EMDR2RetrieverConfig, EMDR2SpanReaderConfig
 from emdr2_hf.index.passage_index import PassageIndex
 from emdr2_hf.processing.inputs import PassageLike
 from emdr2_hf.processing.reader_inputs import ReaderProcessor
 from emdr2_hf.processing.retriever_inputs import RetrieverProcessor
+from emdr2_hf.processing.span_inputs import SpanProcessor
+from emdr2_hf.processing.tokens import Processor
 
 
 @dataclass
@@ -56,6 +58,12 @@ class Seq2SeqReader(Protocol):
     dtype: dtype
 
 
+class SpanReader(Protocol):
+    config: EMDR2SpanReaderConfig
+    processor: SpanProcessor
+    dtype: dtype
+
+
 class Indexed(Protocol):
     history: History
     index: PassageIndex | None
@@ -74,5 +82,14 @@ def reader_of(model: PreTrainedModel) -> Seq2SeqReader | None:
     return model if model.base_model_prefix == "reader" else getattr(model, "reader", None)
 
 
-def parts_of(model: PreTrainedModel) -> list[Retriever | Seq2SeqReader]:
-    return [part for part in (retriever_of(model), reader_of(model)) if part is not None]
+def span_reader_of(model: PreTrainedModel) -> SpanReader | None:
+    return model if model.base_model_prefix == "span_reader" else getattr(model, "span_reader", None)
+
+
+def parts_of(model: PreTrainedModel) -> list[Retriever | Seq2SeqReader | SpanReader]:
+    return [part for part in (retriever_of(model), reader_of(model), span_reader_of(model)) if part is not None]
+
+
+def length_limits(model: PreTrainedModel) -> list[Processor]:
+    """The processors that cut a long passage. A span reader reads it in windows."""
+    return [part.processor for part in (retriever_of(model), reader_of(model)) if part is not None]

@@ -2,7 +2,9 @@
 
 import math
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, Literal
+
+Kind = Literal["phrase", "sentence", "section", "written"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,13 +45,18 @@ class Passage:
 
 @dataclass(frozen=True, kw_only=True)
 class Quote:
-    """A sentence that supports an answer: `text[start:end]` of the passage with that id, and that one's `location`."""
+    """A sentence that supports an answer: `text[start:end]` of the passage with that id, and that one's `location`.
+
+    Attributes:
+        holds_answer: whether it has the answer word for word. If not, it is only the likeliest place to check.
+    """
 
     text: str
     passage_id: str
     start: int
     end: int
     location: str = ""
+    holds_answer: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,20 +64,29 @@ class Answer:
     """An answer, and what speaks for it.
 
     Attributes:
-        text: None if the model declined, because of a threshold, or if an endpoint gave no answer.
+        text: None if the model declined, because of a threshold, or if the reader gave no answer.
+        kind: "phrase", "sentence" or "section" for a passage's own words, and "written" for a reader's.
+        phrase: the best short answer, also where `text` is a sentence or a section. EM and F1 score this.
         score: its log-probability under the reader; NaN from an endpoint.
         passages: those read, in retrieval order.
         truncated: whether it was cut off at the limit on its length.
-        confidence: the probability that it is right; None unless the model is calibrated.
+        confidence: the probability that it is right; None unless the model has a span reader or is calibrated.
         evidence: the sentences that support it, the best first.
+        alternatives: other documents' different answers, each with its own `text` and `evidence`.
+        unsupported: the numbers, names and addresses of a written answer that no passage holds.
     """
 
     text: str | None
+    kind: Kind | None = None
+    phrase: str | None = None
     score: float
     passages: list[Passage]
     truncated: bool = False
     confidence: float | None = None
     evidence: list[Quote] = field(default_factory=list)
+    alternatives: list["Answer"] = field(default_factory=list)
+    unsupported: list[str] = field(default_factory=list)
+    _candidates: tuple[Any, ...] = field(default=(), repr=False, compare=False)  # what it was chosen from
 
     @property
     def relevance(self) -> float | None:
@@ -82,11 +98,18 @@ class Answer:
         """Plain values that `json.dumps` accepts."""
         return {
             "answer": self.text,
+            "kind": self.kind,
+            "phrase": self.phrase,
             "score": _plain(self.score),
             "confidence": self.confidence,
             "relevance": _plain(self.relevance),
             "truncated": self.truncated,
             "evidence": [asdict(quote) for quote in self.evidence],
+            "alternatives": [
+                {"answer": other.text, "evidence": [asdict(quote) for quote in other.evidence]}
+                for other in self.alternatives
+            ],
+            "unsupported": self.unsupported,
             "passages": [passage.to_dict() for passage in self.passages],
         }
 
@@ -97,6 +120,11 @@ NO_PASSAGE = Passage(id="", title="", text="")  # what a closed-book question re
 def neighbors(passage: Passage) -> tuple[str, str]:
     """The text before and after a passage, which the reader gets and a result does not show."""
     return passage._neighbors  # noqa: SLF001
+
+
+def candidates(answer: Answer) -> tuple[Any, ...]:
+    """All that the readers proposed, with their signals, to which a calibration is fitted."""
+    return answer._candidates  # noqa: SLF001
 
 
 def _plain(value: Any) -> Any:

@@ -35,6 +35,8 @@ class RetrieverSettings:
     lexical_language: str = "english"
     lexical_tokens: str = "unicode"
     distinct_passages: bool = True
+    search_file_names: bool = False
+    uniform_questions: bool = False
     scorers: list[str] | None = None
     initial_weights: dict[str, float] | None = None
     rerank_top_k: int = 20
@@ -52,6 +54,7 @@ class ReaderSettings:
     reader_template: str = "question: {question} title: {title} context: {text}"
     closed_book_template: str = "question: {question}"
     reader_prompt: str = READER_PROMPT
+    uniform_questions: bool = False
     reader_max_length: int = 512
     max_answer_length: int = 32
     answer_end_token: str | None = None
@@ -67,6 +70,12 @@ class ReaderSettings:
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
+class SpanReaderSettings:
+    uniform_questions: bool = False
+    precision: str | None = None
+
+
+@dataclass(kw_only=True, repr=False, eq=False)
 class OpenQASettings:
     top_k: int = 8
     pool_size: int = 0
@@ -76,6 +85,7 @@ class OpenQASettings:
     min_score: float | None = None
     min_confidence: float | None = None
     min_relevance: float | None = None
+    reader_language: str | None = None
     neighbor_padding: bool = False
     neighbors_in_likelihoods: bool = False
 
@@ -183,6 +193,7 @@ RULES: dict[str, Callable[[str, Any], None]] = {
     "lexical": partial(_require_choice, ["bm25"]),
     "lexical_tokens": lambda name, value: require_known(name, value, ["simple", "unicode"]),
     "answer_end_token": lambda name, value: _require_type(str, name, "" if value is None else value),
+    "reader_language": lambda name, value: _require_type(str, name, "" if value is None else value),
     "neighbor_rule": lambda name, value: require_known(name, value, ["fill", "original"]),
     "precision": partial(_require_choice, ["auto", "fp32", "bf16"]),
     "reranker_max_length": partial(require_count, minimum=8),

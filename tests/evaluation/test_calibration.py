@@ -21,8 +21,8 @@ from emdr2_hf import (
     evaluate_model,
     load_questions,
 )
-from emdr2_hf.evaluation.calibration import fit
 from emdr2_hf.evaluation.coverage import accuracy_by_coverage, calibration_error
+from emdr2_hf.evaluation.fitting import fit
 from emdr2_hf.evaluation.near_misses import near_misses
 from emdr2_hf.evaluation.relevance import with_judges
 from emdr2_hf.retrieval.search import Retrieval
@@ -191,7 +191,7 @@ def test_questions_that_cannot_calibrate_leave_the_model_as_it_was(calibrated, m
 
 
 def test_a_damaged_calibration_is_named(calibrated):
-    calibrated.config.calibration |= {"bias": "high"}
+    calibrated.config.calibration |= {"scores": {"written": {"weights": {}, "bias": "high"}}}
     with pytest.raises(InputError, match=r"calibration .* is damaged"):
         calibrated.answer(ASKED[0])
 

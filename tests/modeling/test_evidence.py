@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from emdr2_hf import InputError, Passage
-from emdr2_hf.modeling.readers.answers import find_offsets
+from emdr2_hf.readers.citing import find_offsets
 from plain import Plain
 from tiny import ASKED, GOLD, PLACES
 

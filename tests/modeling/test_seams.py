@@ -3,40 +3,10 @@
 import warnings
 
 import pytest
-import torch
 
 import tiny
-from emdr2_hf import EMDR2Config, EMDR2FiDReader, EMDR2Trainer, EMDR2TrainingArguments, load_questions
-from emdr2_hf.modeling.readers.base import Likelihoods, Reading
-from tiny import ASKED, GOLD, PASSAGES, QUESTIONS
-
-
-class Matching:
-    """A reader with no network: an answer is likely if the passage holds its last word."""
-
-    def answer(self, examples, log_prior, **options):
-        return Reading(
-            [example.passages[0].text for example in examples], log_prior[:, 0].tolist(), [False] * len(examples)
-        )
-
-    def likelihoods(self, batch, log_prior, needs):
-        labels = batch["labels"]
-        last = labels.gather(1, (labels >= 0).sum(1, keepdim=True) - 2)
-        holds = (batch["input_ids"] == last[..., None]).any(-1)
-        return Likelihoods(alone=torch.where(holds, 0.0, -5.0)[..., None] * (labels >= 0)[:, None])
-
-
-def test_a_reader_with_only_the_interface_answers_and_teaches(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(EMDR2FiDReader, "method", Matching())
-    monkeypatch.setattr(model.reader.seq2seq, "encoder", None)
-    monkeypatch.setattr("emdr2_hf.training.memory.activation_bytes", lambda *_: 0)
-    monkeypatch.setattr("emdr2_hf.training.loop.load_weights", None)
-    model.config.top_k = 12
-    settings = {"max_steps": 25, "batch_size": 12, "learning_rate": 1e-2, "dropout": False, "freeze": "reader"}
-    trainer = EMDR2Trainer(model, EMDR2TrainingArguments(tmp_path, **settings), QUESTIONS, test_dataset=QUESTIONS)
-    before, after = (scores["recall@1"] for scores in trainer.train().scores["test"].values())
-    assert before < 0.5 < 0.9 < after
-    assert model.answer(ASKED[0]).text == PASSAGES[0]["text"]
+from emdr2_hf import EMDR2Config, EMDR2Trainer, EMDR2TrainingArguments, load_questions
+from tiny import ASKED, GOLD, QUESTIONS
 
 
 @pytest.mark.parametrize("lexical", [None, "bm25"])

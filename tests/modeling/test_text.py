@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import tiny
 from emdr2_hf import InputError
-from emdr2_hf.modeling.readers.answers import find_offsets
+from emdr2_hf.readers.citing import find_offsets
 from tiny import ASKED
 
 LONG = "It is so. " * 60

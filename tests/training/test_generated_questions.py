@@ -8,8 +8,8 @@ import pytest
 
 from emdr2_hf import EndpointReader, InputError, evaluate_model, generate_questions, load_questions
 from emdr2_hf.index.corpus import Corpus
-from emdr2_hf.modeling.readers.base import Reading
-from emdr2_hf.modeling.readers.fusion import FusionInDecoder
+from emdr2_hf.modeling.generative.fusion import FusionInDecoder
+from emdr2_hf.modeling.generative.method import Reading
 from emdr2_hf.synthesis.sampling import spread_sentences
 from emdr2_hf.training.plan import hold_out
 from endpoints import Scripted, chat

@@ -8,17 +8,11 @@ import torch
 from sentence_transformers import CrossEncoder
 
 import tiny
-from emdr2_hf import EMDR2ForOpenQA, EMDR2Trainer, EMDR2TrainingArguments, evaluate_model, metrics, presets, scorers
+from emdr2_hf import EMDR2ForOpenQA, EMDR2Trainer, EMDR2TrainingArguments, evaluate_model, metrics, scorers
 from emdr2_hf.configuration import keywords as keywords_of
 from emdr2_hf.training.weight_fit import fit
 from runs import assert_fresh_index, logged, results
 from tiny import ASKED, PASSAGES, QUESTIONS
-
-
-@pytest.fixture
-def tiny_preset(backbone, monkeypatch):
-    names = {"retriever": backbone("minilm"), "reranker": backbone("cross"), "reader": backbone("flan")}
-    monkeypatch.setitem(presets.PRESETS["small"], "model", presets.PRESETS["small"]["model"] | names)
 
 
 def moved(before, after):

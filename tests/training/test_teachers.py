@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from emdr2_hf import EMDR2Trainer, EMDR2TrainingArguments, EndpointReader, InputError, evaluate_model
-from emdr2_hf.modeling.readers.local import LocalReader
+from emdr2_hf.modeling.other_readers import LocalReader
 from endpoints import Scripted, chat
 from tiny import ASKED, GOLD, QUESTIONS
 

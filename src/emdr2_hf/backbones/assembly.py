@@ -15,6 +15,7 @@ from emdr2_hf.backbones.loading import (
     is_saved_model,
     load_cross_encoder,
     load_encoder,
+    load_extractor,
     load_reader,
     pinned_revision,
     rounded_digest,
@@ -23,7 +24,7 @@ from emdr2_hf.backbones.lora import add_lora
 from emdr2_hf.backbones.options import encoder_options, origins, sort_keywords
 from emdr2_hf.backbones.projection import add_projection, load_projection
 from emdr2_hf.backbones.sentence_models import SentenceModel, read_sentence_model
-from emdr2_hf.configuration import EMDR2FiDReaderConfig, EMDR2RetrieverConfig, position_limit
+from emdr2_hf.configuration import EMDR2FiDReaderConfig, EMDR2RetrieverConfig, EMDR2SpanReaderConfig, position_limit
 from emdr2_hf.devices import warn_of_fp16
 from emdr2_hf.errors import InputError, warn
 from emdr2_hf.interfaces import Retriever
@@ -107,6 +108,17 @@ def assemble_reader(kind: type[Part], source: StrPath, keywords: dict[str, Any])
     model = kind(config, _seq2seq=backbone.requires_grad_(False) if by_name else backbone)
     model.processor.encoders = {"reader_tokenizer": TextEncoder(tokenizer)}
     warn_of_fp16(model.dtype)
+    return model.eval()
+
+
+def assemble_span_reader(kind: type[Part], name: str, keywords: dict[str, Any]) -> Part:
+    settings, options = sort_keywords(keywords, EMDR2SpanReaderConfig.settings)
+    if is_saved_model(name, **options):
+        return kind.from_pretrained(name, **({"dtype": "float32"} | options), **settings)
+    backbone, tokenizer = load_extractor(name, **options)
+    config = EMDR2SpanReaderConfig(extractor=backbone.config, **origins([(name, options)]), **settings)
+    model = kind(config, _extractor=backbone)
+    model.processor.encoders = {"span_tokenizer": TextEncoder(tokenizer)}
     return model.eval()
 
 

@@ -26,7 +26,7 @@ from emdr2_hf.errors import InputError
 from emdr2_hf.hub.folders import hub_options, require_folder_or_repository
 from emdr2_hf.hub.vetting import drop_code_references
 from emdr2_hf.internals import forget_tie, keep_renamed_weights
-from emdr2_hf.presets import CROSS_ENCODER
+from emdr2_hf.presets import CROSS_ENCODER, SPAN_READER
 
 Loaded = tuple[PreTrainedModel, PreTrainedTokenizerBase]
 _TOKENS = ("decoder_start_token_id", "bos_token_id", "eos_token_id", "pad_token_id", "forced_bos_token_id")
@@ -65,6 +65,8 @@ def load_reader(name: str, **options: Any) -> Loaded:
 
 
 def load_reader_weights(name: str, **options: Any) -> PreTrainedModel:
+    if is_extractive(name, **options):
+        raise InputError(f"{name} is an extractive model. Give it as span_reader, beside a reader that writes.")
     config = load_config(name, options)
     auto = AutoModelForSeq2SeqLM
     if type(config) not in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING or not config.is_encoder_decoder:
@@ -89,6 +91,24 @@ def load_cross_encoder(name: str, **options: Any) -> Loaded:
         raise InputError(f"{name} is no cross-encoder. A re-ranker gives a pair one score, as {CROSS_ENCODER} does.")
     model = load_weights(transformers.AutoModelForSequenceClassification, name, config=config, **options)
     return model, load_tokenizer(name, options)
+
+
+def is_extractive(name: str, **options: Any) -> bool:
+    """Whether the model marks an answer's span, where other readers write one."""
+    config = load_config(name, options)
+    heads = config.architectures or ()
+    return config.model_type == "emdr2_span_reader" or any(head.endswith("ForQuestionAnswering") for head in heads)
+
+
+def load_extractor(name: str, **options: Any) -> Loaded:
+    if not is_extractive(name, **options):
+        raise InputError(
+            f"{name} is no extractive model. A span reader marks an answer's words, as {SPAN_READER} does."
+        )
+    config, tokenizer = load_config(name, options), load_tokenizer(name, options)
+    if not tokenizer.is_fast:
+        raise InputError(f"The tokenizer of {name} does not tell where its tokens are, which a span reader needs.")
+    return load_weights(transformers.AutoModelForQuestionAnswering, name, config=config, **options), tokenizer
 
 
 def untie_head(model: PreTrainedModel) -> None:

@@ -9,7 +9,7 @@ from emdr2_hf.errors import InputError, require_known
 
 _PLACES = ("revision", "subfolder")
 _LOADING = ("token", "cache_dir", "local_files_only", "force_download", "dtype", "device_map", *_PLACES)
-_PARTS = ("retriever", "reranker", "reader")
+_PARTS = ("retriever", "reranker", "reader", "span_reader")
 
 
 def sort_keywords(keywords: dict[str, Any], settings: tuple[str, ...]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -30,7 +30,7 @@ def origins(backbones: list[tuple[str, dict[str, Any]]]) -> dict[str, Any]:
 
 
 def part_options(options: dict[str, Any], part: str) -> dict[str, Any]:
-    """The options for "retriever", "reranker" or "reader". One that is a dict has a value for each."""
+    """The options for one part, such as "reader". One that is a dict has a value for each."""
     chosen = dict(options)
     for key, value in options.items():
         if isinstance(value, Mapping) and set(value) != {""}:  # {"": device} is transformers' own form

@@ -4,7 +4,7 @@ import argparse
 import json
 
 from emdr2_hf.cli.loading import add_model_flags, add_reader_flags, load_model, named_reader
-from emdr2_hf.evaluation.display import answer_text
+from emdr2_hf.readers.wording import answer_text
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -12,6 +12,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_reader_flags(parser)
     parser.add_argument("questions", nargs="+", metavar="question", help="in quotation marks")
     parser.add_argument("--num-beams", type=int, help="beam search in place of greedy decoding")
+    parser.add_argument("--verbose", action="store_true", help="also print the scores of the answer and its passages")
     parser.add_argument("--json", action="store_true", help="print one JSON object per question, with every passage")
 
 
@@ -20,4 +21,7 @@ def run(flags: argparse.Namespace) -> None:
     reader = named_reader(flags.reader, flags.endpoint)
     answers = load_model(flags).answer(flags.questions, reader=reader, **options)
     for question, answer in zip(flags.questions, answers, strict=True):
-        print(json.dumps(answer.to_dict(), ensure_ascii=False) if flags.json else answer_text(question.strip(), answer))
+        if flags.json:
+            print(json.dumps({"question": question} | answer.to_dict(), ensure_ascii=False))
+        else:
+            print(answer_text(question.strip(), answer, flags.verbose))

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 import emdr2_hf
-from emdr2_hf.evaluation.display import answer_text
+from emdr2_hf.readers.wording import answer_text
 
 DATA = Path(__file__).parent.parent / "demo"
 

@@ -10,7 +10,7 @@ from emdr2_hf._options import add_flags, given, model_options
 from emdr2_hf.cli.loading import add_columns_flag, add_device_flags
 from emdr2_hf.data.columns import column_pairs
 from emdr2_hf.errors import InputError
-from emdr2_hf.presets import DEFAULT_PRESET, PRESETS
+from emdr2_hf.presets import DEFAULT_PRESET, PRESETS, span_reader_keyword
 from emdr2_hf.settings import SPLITTING, VECTOR_DTYPES
 
 _KIND = ("dtype", "factory", "search_parameters", "backend")
@@ -22,6 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--retriever", nargs="+", help="encoder, or a question and a passage encoder")
     parser.add_argument("--reranker", help="cross-encoder to add to the model")
     parser.add_argument("--reader", help="seq2seq or decoder-only model")
+    parser.add_argument("--span-reader", help="extractive model to read beside it, or none to leave out a preset's")
     parser.add_argument("--passages", required=True, help="file, folder or Hub data set of passages or documents")
     add_columns_flag(parser, "passage")
     parser.add_argument(
@@ -56,6 +57,9 @@ def _build(flags: argparse.Namespace, settings: dict[str, Any]) -> None:
         )
     passages = emdr2_hf.load_passages(flags.passages, columns=column_pairs(flags.passage_columns), strict=flags.strict)
     settings |= {"reranker": flags.reranker} if flags.reranker else {}
+    if flags.span_reader and flags.model:
+        raise InputError("A saved model keeps its span reader. Give --span-reader with --preset or --retriever.")
+    settings |= span_reader_keyword(flags.span_reader)
     if flags.model:
         model = emdr2_hf.EMDR2ForOpenQA.from_pretrained(flags.model, index=False, **settings)
     elif flags.preset or not named:
@@ -79,7 +83,9 @@ def _build(flags: argparse.Namespace, settings: dict[str, Any]) -> None:
 
 def _update(flags: argparse.Namespace, settings: dict[str, Any]) -> None:
     """The model is --model or else --output-dir, and is saved to --output-dir or else where it was."""
-    if other := next((name for name in ("preset", "retriever", "reader", *_KIND) if getattr(flags, name)), None):
+    if other := next(
+        (name for name in ("preset", "retriever", "reader", "span_reader", *_KIND) if getattr(flags, name)), None
+    ):
         raise InputError(f"--update keeps the model and its kind of index, so it takes no --{other.replace('_', '-')}.")
     source, folder = flags.model or flags.output_dir, flags.output_dir or Path(flags.model or "")
     if not source or not (Path(source).is_dir() or (flags.model and flags.output_dir)):

@@ -47,7 +47,9 @@ def load_model(flags: argparse.Namespace) -> "emdr2_hf.EMDR2ForOpenQA":
 
 
 def add_reader_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--reader", help="seq2seq or decoder-only model that answers in place of the model's own")
+    parser.add_argument(
+        "--reader", help="seq2seq, decoder-only or extractive model that reads in place of the model's own"
+    )
     parser.add_argument("--endpoint", metavar="URL", help="OpenAI-compatible server that has the --reader")
 
 

@@ -24,9 +24,12 @@ _USUAL = {
     "passage_id": (),
     "document": (),
     "yes_no": (),
+    "kind": (),
+    "phrases": (),
     "generated": (),
     "unanswerable": ("is_impossible",),
 }
+UNANSWERABLE_KINDS = ("nearmiss", "offtopic", "unanswerable")
 _MARKS = ("true", "yes", "y", "x", "1", "1.0")
 _LONGEST_ID = 500
 
@@ -41,7 +44,7 @@ def load_questions(source: Source, *, columns: Mapping[str, str] | None = None, 
 
     Returns:
         A `Dataset` with `question` and `answers`, a list of strings; and `id`, `target`, `ctxs`, `passage_id`,
-        `document`, `yes_no` and `generated` if there are any.
+        `document`, `yes_no`, `kind`, `phrases` and `generated` if there are any.
 
     Example:
         >>> questions = load_questions("questions.csv")
@@ -49,7 +52,9 @@ def load_questions(source: Source, *, columns: Mapping[str, str] | None = None, 
     return read_questions(with_split(source, split), columns).remove_columns("place")
 
 
-def read_questions(source: Source, columns: Mapping[str, str] | None, unanswerable: list[str] | None = None) -> Dataset:
+def read_questions(
+    source: Source, columns: Mapping[str, str] | None, unanswerable: list[dict[str, Any]] | None = None
+) -> Dataset:
     """`load_questions`, with each row's file and line in the column `place`.
 
     The questions that are marked so go to `unanswerable`, and without that list they are skipped with a warning.
@@ -61,7 +66,7 @@ def read_questions(source: Source, columns: Mapping[str, str] | None, unanswerab
     def rows() -> Iterator[dict[str, Any]]:
         for place, row in _records(source, question_columns(columns)):
             if _is_unanswerable(row):
-                aside.append("" if unanswerable is None else _question_text(place, row))
+                aside.append({} if unanswerable is None else {"question": _question_text(place, row)} | _kind(row))
                 continue
             question = _question(place, row)
             if "id" in question:
@@ -85,7 +90,7 @@ def read_questions(source: Source, columns: Mapping[str, str] | None, unanswerab
     return questions
 
 
-def report_skipped(source: Source, unanswerable: list[str]) -> None:
+def report_skipped(source: Source, unanswerable: list[dict[str, Any]]) -> None:
     if unanswerable:
         warn(f"{describe(source)}: skipped {counted(len(unanswerable), 'question')} marked as unanswerable.")
 
@@ -121,7 +126,13 @@ def _records(source: Source, columns: Columns) -> Iterator[Record]:
 
 def _is_unanswerable(row: dict[str, Any]) -> bool:
     marked = str(row.get("unanswerable")).strip().lower() in _MARKS
+    marked = marked or _kind(row).get("kind") in UNANSWERABLE_KINDS
     return marked or row.get("answers") == {"text": [], "answer_start": []}
+
+
+def _kind(row: dict[str, Any]) -> dict[str, str]:
+    kind = row.get("kind")
+    return {"kind": kind.strip().lower()} if isinstance(kind, str) and kind.strip() else {}
 
 
 def _question_text(place: str, row: dict[str, Any]) -> str:
@@ -144,8 +155,12 @@ def _question(place: str, row: dict[str, Any]) -> dict[str, Any]:
     question: dict[str, Any] = {"question": text, "answers": _answers(place, value)}
     question |= {name: found for name, found in (("id", optional_text(place, row, "id")), ("target", target)) if found}
     # Other layouts have a whole text, or a record, under these names.
+    row = row | {"document": row.get("document") or row.get("file")}
     labels = {name: row[name] for name in ("passage_id", "document", "yes_no") if type(row.get(name)) in (str, int)}
     question |= {name: text for name, value in labels.items() if 0 < len(text := str(value).strip()) <= _LONGEST_ID}
+    question |= _kind(row)
+    if question.get("kind") == "yesno" and row.get("phrases") not in (None, "", [], "[]"):
+        question["phrases"] = _answers(place, row["phrases"])
     question |= {"generated": True} if str(row.get("generated")).lower() == "true" else {}
     return question | ({"ctxs": clean_contexts(place, row["ctxs"])} if "ctxs" in row else {})
 

@@ -68,7 +68,7 @@ def _errors(predictions: list[Prediction], questions: Dataset, right: list[float
             for passages in (read, prediction.ranked or ())
         )
         shown = next(({"id": p.id, "title": p.title, "text": p.text} for p in holding or lower or read), None)
-        example = {"question": row["question"], "answers": row["answers"], "prediction": prediction.answer.text}
+        example = {"question": row["question"], "answers": row["answers"], "prediction": prediction.answer.phrase}
         kind = "retrieved but misread" if holding else "ranked out" if lower else "not retrieved"
         kind = kind if counts_for_recall(row) else "right passage unknown"
         kinds.setdefault(kind, []).append(example | {"f1": overlap, "passage": shown})

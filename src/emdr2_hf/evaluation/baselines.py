@@ -7,15 +7,18 @@ from typing import Any
 import numpy as np
 from datasets import Dataset
 
-from emdr2_hf.configuration import keywords, neighbor_rule, settings_of
+from emdr2_hf.configuration import analysis_of, keywords, neighbor_rule, settings_of
 from emdr2_hf.errors import InputError
-from emdr2_hf.evaluation.scoring import Prediction, in_parts, read_ranked
+from emdr2_hf.evaluation.scoring import Prediction, in_parts
 from emdr2_hf.index.build import build_index
 from emdr2_hf.index.passage_index import PassageIndex
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
-from emdr2_hf.outputs import Passage
+from emdr2_hf.outputs import NO_PASSAGE, Answer, Passage
 from emdr2_hf.persistence.fingerprint import Fingerprint, passage_encoder
 from emdr2_hf.persistence.indexes import require_index
+from emdr2_hf.processing.batches import Example
+from emdr2_hf.readers.choosing import choose
+from emdr2_hf.readers.teams import OneReader
 
 _FUSED, _RANK_OFFSET, _RERANKED = 100, 60, 20  # as is usual for reciprocal rank fusion
 
@@ -30,22 +33,31 @@ def bm25_predictions(model: EMDR2ForOpenQA, questions: Dataset, depth: int) -> l
     return predictions
 
 
-def untrained(model: EMDR2ForOpenQA, reranker: str | None = None) -> EMDR2ForOpenQA:
-    """The model's backbones with its settings, and no index. `reranker` serves if the model has none."""
-    retriever, reader = model.config.retriever, model.config.reader
-    if not (retriever.base_models and reader.base_models and (retriever.reranker_base or not retriever.cross_encoder)):
+def untrained(model: EMDR2ForOpenQA, reranker: str | None = None, span_reader: str | None = None) -> EMDR2ForOpenQA:
+    """The model's backbones with its settings, and no index. The named parts serve if the model has none."""
+    retriever, reader, extractive = model.config.retriever, model.config.reader, model.config.span_reader
+    has_names = retriever.base_models and reader.base_models and (extractive is None or extractive.base_models)
+    if not (has_names and (retriever.reranker_base or not retriever.cross_encoder)):
         raise InputError(
             "This model was built from local folders, which it does not record. Make its untrained form with "
             "`emdr2 index`, and give that to --compare."
         )
-    towers, (own,) = retriever.base_places or [{}] * len(retriever.base_models), reader.base_places or [{}]
-    cross = retriever.reranker_base or {"name": reranker}
-    places = {
-        key: {"retriever": [tower.get(key) for tower in towers], "reranker": cross.get(key), "reader": own.get(key)}
+    towers = retriever.base_places or [{}] * len(retriever.base_models)
+    parts = {
+        "reader": _origin(reader),
+        "reranker": retriever.reranker_base or {"name": reranker},
+        "span_reader": _origin(extractive) if extractive else {"name": span_reader},
+    }
+    places: dict[str, Any] = {
+        key: {"retriever": [tower.get(key) for tower in towers]} | {name: own.get(key) for name, own in parts.items()}
         for key in ("revision", "subfolder")
     }
-    settings: dict[str, Any] = settings_of(model.config) | places | {"reranker": cross["name"]}
-    return EMDR2ForOpenQA.from_backbones(retriever.base_models, reader.base_models[0], **settings)
+    names: dict[str, Any] = {name: own["name"] for name, own in parts.items()}
+    return EMDR2ForOpenQA.from_backbones(retriever.base_models, **names, **settings_of(model.config), **places)
+
+
+def _origin(part: Any) -> dict[str, Any]:
+    return {"name": part.base_models[0]} | (part.base_places or [{}])[0]
 
 
 def index_alike(model: EMDR2ForOpenQA, other: EMDR2ForOpenQA) -> None:
@@ -57,9 +69,22 @@ def index_alike(model: EMDR2ForOpenQA, other: EMDR2ForOpenQA) -> None:
 
 
 def stack_predictions(model: EMDR2ForOpenQA, questions: Dataset, depth: int) -> list[Prediction]:
-    """The stack's ranking, and the reader's answers with the cross-encoder's logits as its prior."""
+    """The stack's ranking, and the span reader's best span in any of the first passages, or a given reader's answer."""
     model.config.rerank_top_k = model.config.rerank_top_k or _RERANKED
-    return read_ranked(model, questions, stack_ranking(model, list(questions["question"]), depth), model.config.top_k)
+    model.config.search_file_names = model.config.uniform_questions = False
+    texts, reader = list(questions["question"]), model.stand_in or model.span_reader
+    assert reader is not None
+    found = stack_ranking(model, texts, depth)
+
+    def read(part: slice) -> list[Answer]:
+        # Without their scores, the passages count alike.
+        groups = [[replace(p, score=None) for p in (one.ranked or [])[: model.config.top_k]] for one in found[part]]
+        examples = [Example(text, group or [NO_PASSAGE]) for text, group in zip(texts[part], groups, strict=True)]
+        team = OneReader(reader, analysis_of(model.config.retriever), lambda cut: None)
+        return [choose(own, {}) for own in team.propose(examples)]
+
+    answers = in_parts(read, len(texts), "Evaluating", progress=True)
+    return [replace(prediction, answer=answer) for prediction, answer in zip(found, answers, strict=True)]
 
 
 def stack_ranking(model: EMDR2ForOpenQA, texts: list[str], depth: int) -> list[Prediction]:

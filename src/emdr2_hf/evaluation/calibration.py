@@ -2,26 +2,28 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from typing import Any
 
-import numpy as np
 from datasets import Dataset
 
 from emdr2_hf._words import counted
-from emdr2_hf.configuration import analysis_of, neighbor_rule
+from emdr2_hf.configuration import neighbor_rule
 from emdr2_hf.data.questions import read_questions
 from emdr2_hf.data.records import Source
 from emdr2_hf.errors import InputError, warn
 from emdr2_hf.evaluation.coverage import accuracy_by_coverage, confidence_findings
 from emdr2_hf.evaluation.display import confidence_text
+from emdr2_hf.evaluation.fitting import Case, Grader, cross_validated, fit_scores
+from emdr2_hf.evaluation.grading import is_sound
 from emdr2_hf.evaluation.near_misses import near_misses
 from emdr2_hf.evaluation.relevance import Row, as_scored, generated_note, plain_rows, with_judges
 from emdr2_hf.evaluation.scoring import Prediction, Share, predict, read_ranked
 from emdr2_hf.metrics.text import f1
-from emdr2_hf.modeling.confidence import UNCHECKED, reader_digest, signals
+from emdr2_hf.modeling.confidence import reader_digest, starting_scores
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA, answering_with
-from emdr2_hf.modeling.readers.local import AnyReader
+from emdr2_hf.modeling.other_readers import AnyReader
 from emdr2_hf.outputs import Answer
 from emdr2_hf.persistence.calibrations import Calibration, current_calibration, question_mark, state_of
 from emdr2_hf.persistence.indexes import require_index
@@ -29,10 +31,9 @@ from emdr2_hf.processing.lengths import require_readable
 from emdr2_hf.retrieval.search import Retrieval
 from emdr2_hf.settings import MIN_F1, require_share
 
-_FEWEST, _ENOUGH, _FOLDS = 20, 100, 5
+_FEWEST, _ENOUGH = 20, 100
 # More near misses, or heavier ones, would make the confidence too low for questions that have an answer.
 _NEAR_MISS_EVERY, _NEAR_MISS_COUNTS = 4, 0.5
-_PULL = 1.0  # toward 0, on the weights of standardised signals, beside the answers' summed log-likelihood
 
 
 class NotCalibratedError(InputError):
@@ -68,6 +69,8 @@ def calibrate(
 ) -> CalibrationReport:
     """Fit the probability that an answer is right. Answers then have a `confidence`, and a save keeps the fit.
 
+    A model with a span reader has a confidence already. This refines it, and with it the choice among answers.
+
     Args:
         model: one that has an index.
         dataset: whatever `load_questions` takes: 20 or more questions that the model has not trained on. Some may be
@@ -95,7 +98,7 @@ def calibrate(
         raise InputError("With top_k 0 nothing is retrieved, which a calibration needs.")
     if "weights" not in state_of(model):
         raise InputError("A calibration cannot be tied to weights that are offloaded. Load the model without that.")
-    index, unanswerable = require_index(model), list[str]()
+    index, unanswerable = require_index(model), list[Row]()
     questions = read_questions(dataset, columns, unanswerable)
     require_readable(model.retriever.processor, model.reader.processor, [questions], answers=False)
     retrieval = Retrieval(model.retriever, index, neighbor_rule(model.config))
@@ -118,7 +121,7 @@ def fit_calibration(
     model: EMDR2ForOpenQA,
     retrieval: Retrieval,
     questions: Dataset,
-    unanswerable: Sequence[str] = (),
+    unanswerable: Sequence[Row] = (),
     min_f1: float = MIN_F1,
     progress: bool = True,
     share: Share = map,
@@ -126,105 +129,84 @@ def fit_calibration(
     """`questions` have their judges. `share` is as in `predict`."""
     if (count := len(questions)) + len(unanswerable) < _FEWEST:
         raise NotCalibratedError(f"A calibration needs {_FEWEST} questions or more, not {count + len(unanswerable)}.")
-    top_k, rows = model.config.top_k, plain_rows(questions)
+    top_k, start, grader = model.config.top_k, starting_scores(model.config), _grader(model, min_f1)
     options: dict[str, Any] = {"progress": progress, "share": share, "min_score": -math.inf}
-    texts = [*questions["question"], *unanswerable]
-    answers = _answers(predict(model, retrieval, _asking(texts), top_k, **options))
-    right = [is_right(answer, row, min_f1) for answer, row in zip(answers, rows, strict=False)]
-    right += [False] * len(unanswerable)
-    if min(sum(right), len(right) - sum(right)) < 2:
+    rows = [*plain_rows(questions), *unanswerable]
+    answers = _answers(predict(model, retrieval, _asking(rows), top_k, **options))
+    cases = [Case(row, answer, number) for number, (row, answer) in enumerate(zip(rows, answers, strict=True))]
+    right = list(map(grader, answers, rows))
+    if not start and min(sum(right), len(right) - sum(right)) < 2:
         raise NotCalibratedError(
             f"A calibration needs at least two right answers and two wrong ones, but of {counted(len(right), 'answer')}"
             f", {sum(right):,} have an F1 of {min_f1:g} or more. Give more questions, or another min_f1."
         )
+
     again = questions.select(range(0, count, _NEAR_MISS_EVERY))
     missed = {n * _NEAR_MISS_EVERY: p for n, p in near_misses(retrieval, again, top_k, progress, share).items()}
-    second = _answers(read_ranked(model, _asking([texts[n] for n in missed]), list(missed.values()), top_k, **options))
-    right += [is_right(answer, rows[n], min_f1) for n, answer in zip(missed, second, strict=True)]
-    answers, owners = answers + second, np.array([*range(len(texts)), *missed])
+    second = _answers(read_ranked(model, _asking([rows[n] for n in missed]), list(missed.values()), top_k, **options))
+    cases += [Case(rows[n], answer, n, _NEAR_MISS_COUNTS) for n, answer in zip(missed, second, strict=True)]
 
-    analysis = analysis_of(model.config.retriever)
-    found = [signals(texts[n], answer, analysis) for n, answer in zip(owners, answers, strict=True)]
-    names = [name for name in found[0] if all(name in row for row in found)]
-    table, labels = np.array([[row[name] for name in names] for row in found]), np.array(right, float)
-    spoken, unseen = np.array([answer.text is not None for answer in answers]), np.zeros(len(answers))
-    counts = np.array([1.0] * len(texts) + [_NEAR_MISS_COUNTS] * len(missed))
-    for aside in (owners % _FOLDS == fold for fold in range(_FOLDS)):  # a question and its near miss stay together
-        weights, bias = fit(*(values[spoken & ~aside] for values in (table, labels, counts)))
-        unseen[spoken & aside] = _sigmoid(table[spoken & aside] @ weights + bias)
-    weights, bias = fit(table[spoken], labels[spoken], counts[spoken])
     model.config.calibration = asdict(
         Calibration(
-            weights=dict(zip(names, weights.tolist(), strict=True)),
-            bias=bias,
+            scores={role: asdict(score) for role, score in fit_scores(cases, grader, start).items()},
             min_f1=min_f1,
-            questions=" ".join(sorted(set(map(question_mark, texts)))),
+            questions=" ".join(sorted({question_mark(row["question"]) for row in rows})),
             state=state_of(model),
             reader=reader_digest(model.stand_in),
+            reader_name=(model.stand_in or model.reader).name,
         )
     )
-    findings = confidence_findings(unseen[:count].tolist(), right[:count], min_f1, unseen[count:].tolist())
+    unseen = cross_validated(cases, grader, start)
+    confidences = [answer.confidence or 0.0 for answer in unseen]
+    right = list(map(grader, unseen[:count], rows))
+    findings = confidence_findings(confidences[:count], right, min_f1, confidences[count:])
     return CalibrationReport(findings["calibration_error"], findings["thresholds"], findings)
 
 
-def fit(table: np.ndarray, labels: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, float]:
-    """A logistic regression's weights and bias. `counts` says how much each row counts."""
-    from scipy.optimize import minimize  # it takes a second to import
-
-    if not len(table):
-        return np.zeros(table.shape[1]), 0.0
-    mean, spread = table.mean(0), np.where(np.ptp(table, axis=0) > 1e-9, table.std(0), math.inf)
-    inputs = np.c_[(table - mean) / spread, np.ones(len(table))]
-    pull = np.r_[np.full(table.shape[1], _PULL), 1e-3]
-
-    def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
-        logits = inputs @ weights
-        value = counts @ (np.logaddexp(0, logits) - labels * logits) + (pull * weights**2).sum() / 2
-        return value, inputs.T @ (counts * (_sigmoid(logits) - labels)) + pull * weights
-
-    solved = minimize(loss, np.zeros(len(pull)), jac=True, method="L-BFGS-B").x
-    return solved[:-1] / spread, float(solved[-1] - (solved[:-1] / spread) @ mean)
+def as_if_calibrated(model: EMDR2ForOpenQA, predictions: list[Prediction], questions: Dataset) -> list[Prediction]:
+    """With the answers that a calibration would choose between two readers, each by a fit that has not seen it."""
+    if not model.config.choice or len(questions) < _FEWEST:
+        return predictions
+    pairs = enumerate(zip(plain_rows(questions), _answers(predictions), strict=True))
+    cases = [Case(row, answer, number) for number, (row, answer) in pairs]
+    unseen = cross_validated(cases, _grader(model, MIN_F1), starting_scores(model.config))
+    return [replace(prediction, answer=answer) for prediction, answer in zip(predictions, unseen, strict=True)]
 
 
-def is_right(answer: Answer, row: Row, min_f1: float) -> bool:
-    return answer.text is not None and f1(*as_scored(answer.text, row)) >= min_f1
+def _grader(model: EMDR2ForOpenQA, min_f1: float) -> Grader:
+    """Only a model with a span reader answers in sentences and sections, which F1 alone would count as wrong."""
+    return partial(is_sound if model.config.choice else _overlaps, min_f1=min_f1)
 
 
-def judged_confidence(
-    model: EMDR2ForOpenQA, predictions: list[Prediction], questions: Dataset, unanswerable: Sequence[str]
-) -> dict[str, Any]:
-    """The findings on a calibrated model's answers, without the questions that it was fitted to. Else nothing."""
-    answers = _answers(predictions)
-    if (calibration := current_calibration(model)) is None or any(a.confidence is None for a in answers):
+def _overlaps(answer: Answer, row: Row, min_f1: float) -> bool:
+    return answer.text is not None and bool(row.get("answers")) and f1(*as_scored(answer.text, row)) >= min_f1
+
+
+def judged_confidence(model: EMDR2ForOpenQA, answers: list[Answer], rows: list[Row]) -> dict[str, Any]:
+    """The findings on answers that have a confidence, without the questions that it was fitted to. Else nothing."""
+    if any(answer.confidence is None for answer in answers):
         return {}
-    seen = set(calibration.questions.split())
+    calibration = current_calibration(model)
+    seen, min_f1 = (calibration.questions.split(), calibration.min_f1) if calibration else ((), MIN_F1)
+    marks = set(seen)
     # One that min_score has declined may have been right.
-    pairs = [
-        (a, row)
-        for a, row in zip(answers, plain_rows(questions), strict=True)
-        if a.text is not None or not a.confidence
-    ]
-    if not (new := [(answer, row) for answer, row in pairs if question_mark(row["question"]) not in seen]):
+    pairs = [(a, row) for a, row in zip(answers, rows, strict=True) if a.text is not None or not a.confidence]
+    new = [(answer, row) for answer, row in pairs if question_mark(row["question"]) not in marks]
+    lost = [answer.confidence or 0.0 for answer, row in new if not row.get("answers")]
+    answers = [answer for answer, row in new if row.get("answers")]
+    if not answers:
         warn("The model was calibrated on these very questions, so they cannot judge its confidence.")
         return {}
-    others = [text for text in unanswerable if question_mark(text) not in seen and model.index]
-    lost = model.answer(others, **UNCHECKED)
-    right = [is_right(answer, row, calibration.min_f1) for answer, row in new]
-    findings = confidence_findings(
-        [answer.confidence or 0.0 for answer, _ in new], right, calibration.min_f1, [a.confidence or 0.0 for a in lost]
-    )
-    if all(map(math.isfinite, scores := [answer.score for answer, _ in new])):
+    right = [_grader(model, min_f1)(answer, row) for answer, row in new if row.get("answers")]
+    findings = confidence_findings([answer.confidence or 0.0 for answer in answers], right, min_f1, lost)
+    if all(map(math.isfinite, scores := [answer.score for answer in answers])):
         findings["curves"]["the reader's own probability"] = accuracy_by_coverage(scores, right)
     return findings
 
 
-def _asking(texts: list[str]) -> Dataset:
-    return Dataset.from_dict({"question": texts})
+def _asking(rows: list[Row]) -> Dataset:
+    return Dataset.from_dict({"question": [row["question"] for row in rows]})
 
 
 def _answers(predictions: list[Prediction]) -> list[Answer]:
     return [prediction.answer for prediction in predictions if prediction.answer]
-
-
-def _sigmoid(logits: np.ndarray) -> np.ndarray:
-    return np.asarray(0.5 + 0.5 * np.tanh(logits / 2))

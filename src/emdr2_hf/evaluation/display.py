@@ -1,16 +1,13 @@
-"""Scores and answers as tables and as text for a terminal."""
+"""Scores as tables and as text for a terminal."""
 
-import math
-import re
 from collections.abc import Mapping
 from typing import Any
 
-from emdr2_hf._words import counted
-from emdr2_hf.outputs import Answer, Passage
+from emdr2_hf._words import counted, inert
 
 Cells = list[list[str]]
 _TITLES = {"exact_match": "EM", "f1": "F1"}
-_SOURCES_SHOWN, _EXAMPLES_SHOWN = 3, 2
+_EXAMPLES_SHOWN = 2
 
 
 def metric_title(name: str) -> str:
@@ -48,6 +45,7 @@ def findings_tables(findings: dict[str, Any]) -> dict[str, Cells]:
     errors = [[kind, f"{row['count']:,}", f"{row['count'] / count:.1%}"] for kind, row in findings["errors"].items()]
     tables = {
         "Scores": scores(f"{counted(count, 'question')}, 95% intervals", names, scored_rows(findings)),
+        "Answers by kind": kind_cells(findings["kinds"]),
         "Paired differences": [["Gain over", *map(metric_title, names)], *gaps],
         "Stages": scores("Ranked by", [name for name in names if "recall" in name], findings["stages"]),
         "Errors": [["No exact match", "Questions", "Share"], *errors],
@@ -57,9 +55,17 @@ def findings_tables(findings: dict[str, Any]) -> dict[str, Cells]:
     return {title: cells for title, cells in tables.items() if len(cells) > 1}
 
 
+def kind_cells(kinds: Mapping[str, Mapping[str, int]]) -> Cells:
+    rows = [["Kind of question", "Questions", "Right", "Wrong", "Declined"]]
+    for kind, counts in kinds.items():
+        total = sum(counts.values())
+        rows.append([kind, f"{total:,}", *(f"{count:,} ({count / total:.0%})" for count in counts.values())])
+    return rows
+
+
 def findings_text(findings: dict[str, Any]) -> str:
     examples = [
-        _inert(f"{kind}: {example['question']} Gold: {example['answers'][0]!r}. Answer: {example['prediction']!r}.")
+        inert(f"{kind}: {example['question']} Gold: {example['answers'][0]!r}. Answer: {example['prediction']!r}.")
         for kind, found in findings["errors"].items()
         for example in found["examples"][:_EXAMPLES_SHOWN]
     ]
@@ -75,7 +81,7 @@ def confidence_text(found: dict[str, Any]) -> str:
 def confidence_note(found: dict[str, Any]) -> str:
     return (
         f"The calibration error is {found['calibration_error']:.3f}, on {counted(found['questions'], 'question')} "
-        f"that the fit did not see. An answer is right if its F1 is at least {found['min_f1']:g}."
+        f"that the fit did not see. A phrase is right if its F1 is at least {found['min_f1']:g}."
     )
 
 
@@ -88,34 +94,6 @@ def _threshold_cells(found: dict[str, Any]) -> Cells:
         for row in found["thresholds"]
     ]
     return [["min_confidence", *titles.values()], *rows]
-
-
-def answer_text(question: str, answer: Answer) -> str:
-    """An answer, its evidence, and its best sources, each with its id and retrieval score."""
-    said = "(declined)" if answer.text is None else answer.text
-    lines = [f"Q: {question}", f"A: {said}" + f"   ({remarks(answer)})" * bool(remarks(answer))]
-    lines += [f'   "{" ".join(q.text.split())}" ({q.location or q.passage_id})' for q in answer.evidence]
-    for passage in answer.passages[:_SOURCES_SHOWN]:
-        text = " ".join(f"{passage.title}: {passage.text}".removeprefix(": ").split())
-        lines.append(f"   [{passage.id}] {passage.score:.2f}  {text if len(text) <= 140 else text[:137] + '...'}")
-        lines += [f"       in {passage.location}"] * bool(passage.location)
-        lines += [f"       {terms_text(passage)}"] * (len(passage.scores) > 1)
-    return "".join(f"{_inert(line)}\n" for line in lines)
-
-
-def remarks(answer: Answer) -> str:
-    score = [] if math.isnan(answer.score) else [f"log-probability {answer.score:.2f}"]
-    confidence = [] if answer.confidence is None else [f"confidence {answer.confidence:.0%}"]
-    return "; ".join([*confidence, *score, *["cut off at the limit on its length"] * answer.truncated])
-
-
-def terms_text(passage: Passage) -> str:
-    return ", ".join(f"{name} {value:.2f}" for name, value in passage.scores.items())
-
-
-def _inert(line: str) -> str:
-    """Without the characters that a terminal would obey."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", line)
 
 
 def _percentages(template: str, *shares: float) -> str:

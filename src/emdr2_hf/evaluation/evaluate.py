@@ -17,15 +17,17 @@ from emdr2_hf.evaluation import files
 from emdr2_hf.evaluation.analysis import analyse
 from emdr2_hf.evaluation.baselines import bm25_predictions, index_alike, stack_predictions, untrained
 from emdr2_hf.evaluation.calibration import judged_confidence
-from emdr2_hf.evaluation.relevance import with_judges
+from emdr2_hf.evaluation.grading import outcomes_by_kind
+from emdr2_hf.evaluation.relevance import Row, plain_rows, with_judges
 from emdr2_hf.evaluation.report import EvaluationReport
 from emdr2_hf.evaluation.scoring import Prediction, predict, read_ranked
 from emdr2_hf.hub.folders import require_folder_or_repository
 from emdr2_hf.metrics.text import RECALL_DEPTHS
+from emdr2_hf.modeling.confidence import UNCHECKED, Thresholds
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA, answering_with
-from emdr2_hf.modeling.readers.local import AnyReader
+from emdr2_hf.modeling.other_readers import AnyReader
 from emdr2_hf.persistence.indexes import require_index
-from emdr2_hf.presets import CROSS_ENCODER
+from emdr2_hf.presets import CROSS_ENCODER, SPAN_READER
 from emdr2_hf.processing.lengths import require_readable
 from emdr2_hf.retrieval.search import Retrieval
 from emdr2_hf.retrieval.weights import temperature
@@ -33,7 +35,8 @@ from emdr2_hf.settings import BASELINES, require_top_k
 
 Run = EMDR2ForOpenQA | StrPath
 Runs = dict[str, list[Prediction]]
-_RERANKERS = {"untrained": None, "stack": CROSS_ENCODER}  # for a model that has none
+# What each adds to a model that lacks it.
+_FURTHER_PARTS = {"untrained": {}, "stack": {"reranker": CROSS_ENCODER, "span_reader": SPAN_READER}}
 
 
 def evaluate_model(
@@ -60,7 +63,7 @@ def evaluate_model(
         model: a model, or the folder or Hub repository of one.
         dataset: whatever `load_questions` takes. Questions with `ctxs` are answered from them, unless `index` is given.
         baselines: "bm25" for keyword search alone; "untrained" for the model's backbones; "stack" for what users
-            assemble from those: both searches fused by rank, and then a cross-encoder.
+            assemble from those: both searches fused by rank, a cross-encoder, and an extractive reader.
         compare: other models, their folders, or files of predictions; as a list, or as a dict that names them.
         recall_at: the depths at which recall is measured.
         sweep_k: also answer from so many passages.
@@ -91,7 +94,7 @@ def evaluate_model(
     outputs = [save_predictions, save_retrieval, save_report, save_report and Path(save_report).with_suffix(".json")]
     files.require_writable([Path(path) for path in outputs if path], list(filter(_is_file, [source, *others.values()])))
 
-    questions = read_questions(source, columns, unanswerable := list[str]())
+    questions = read_questions(source, columns, unanswerable := list[Row]())
     searches = bool(loading.get("index")) or "ctxs" not in questions.column_names
     live = model if isinstance(model, EMDR2ForOpenQA) else None
     study = _Study(questions, searches, max([*recall_at, *sweep_k]), device, precision, live)
@@ -99,7 +102,8 @@ def evaluate_model(
     from_files |= {label: run for label, run in others.items() if isinstance(run, str | os.PathLike) and _is_file(run)}
     runs = {label: files.read_predictions(os.fspath(path), questions, columns) for label, path in from_files.items()}
     sweep: dict[int, list[Prediction]] = {}
-    corpus, confidence = None, {}
+    as_asked: dict[str, Any] = {"confidence": {}, "kinds": {}}
+    corpus = None
     if model is not None:
         opened = answering_with(study.open(model, **loading), reader)
         corpus = opened.index.store.corpus if searches and opened.index and opened.config.top_k else None
@@ -107,11 +111,11 @@ def evaluate_model(
             raise InputError("With --top-k 0 nothing is retrieved, which --save-retrieval and --sweep-k need.")
         own, rivals = study.with_baselines(opened, baselines, save_predictions, save_retrieval)
         runs, sweep = {name: own} | rivals | runs, study.sweep(opened, own, sweep_k)
-        confidence = judged_confidence(opened, own, questions, unanswerable)
-    report_skipped(source, [] if confidence else unanswerable)
+        as_asked = _as_asked(opened, own, questions, unanswerable if corpus else [])
+    report_skipped(source, [] if corpus else unanswerable)
     runs |= {label: study.predict(study.open(run)) for label, run in others.items() if label not in runs}
     folder = live.name_or_path if live else name
-    findings = analyse(runs, sweep, with_judges(questions, corpus), recall_at) | {"confidence": confidence}
+    findings = analyse(runs, sweep, with_judges(questions, corpus), recall_at) | as_asked
     report = EvaluationReport(findings, Path(folder, "log.jsonl") if folder else None)
     if save_report:
         report.save(save_report)
@@ -152,7 +156,7 @@ class _Study:
         """The model's predictions, which are written to the given files at once, and its baselines'."""
         # What may fail comes before the long work.
         runs = {"bm25": bm25_predictions(model, self.questions, self.depth)} if "bm25" in names else {}
-        starts = {name: untrained(model, _RERANKERS[name]) for name in _RERANKERS if name in names}
+        starts = {name: untrained(model, **parts) for name, parts in _FURTHER_PARTS.items() if name in names}
         if "stack" in names:
             require_index(model)
         own = self.predict(model)
@@ -162,12 +166,13 @@ class _Study:
             files.write_retrieval(Path(hits), self.questions, own, temperature(model.retriever.config))
         indexed = model
         for name, start in starts.items():
-            self._placed(start).stand_in = model.stand_in
+            self._placed(start)
             if name == "stack" or (model.index is not None and self.searches):
                 index_alike(start, indexed)
                 indexed = start  # the next one has the same encoder
+            rival = answering_with(start, model.stand_in)
             runs[name] = (
-                stack_predictions(start, self.questions, self.depth) if name == "stack" else self.predict(start)
+                stack_predictions(rival, self.questions, self.depth) if name == "stack" else self.predict(rival)
             )
         return own, runs
 
@@ -181,6 +186,18 @@ class _Study:
             return model.run_on(self.device or "auto", self.precision)
         precision = self.precision or self.live.run_precision or self.live.config.precision or "fp32"
         return model.run_on(self.device or self.live.device, precision)
+
+
+def _as_asked(
+    model: EMDR2ForOpenQA, predictions: list[Prediction], questions: Dataset, unanswerable: list[Row]
+) -> dict[str, Any]:
+    """The findings on whole answers, as a person gets them: their confidence, and how many are right or declined."""
+    rows = [*plain_rows(questions), *unanswerable]
+    answers = [prediction.answer for prediction in predictions if prediction.answer]
+    answers += model.answer([row["question"] for row in unanswerable], **UNCHECKED)
+    floors = Thresholds.of(model.config, None, None, None)
+    shown = [None if floors.declines(answer) else answer.text for answer in answers]
+    return {"confidence": judged_confidence(model, answers, rows), "kinds": outcomes_by_kind(shown, rows)}
 
 
 def _listed(values: Any) -> list[Any]:

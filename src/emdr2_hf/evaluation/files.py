@@ -41,7 +41,7 @@ def write_predictions(path: Path, questions: Dataset, predictions: list[Predicti
     def lines() -> Iterator[str]:
         for row, answer in zip(_rows(questions), (p.answer for p in predictions if p.answer), strict=True):
             found = {
-                "prediction": answer.text,
+                "prediction": answer.phrase,
                 "score": answer.to_dict()["score"],
                 "sources": [p.id for p in answer.passages],
             }
@@ -73,7 +73,8 @@ def read_predictions(path: str, questions: Dataset, columns: Mapping[str, str] |
     for question in questions["question"]:
         if not found.get(question):
             raise InputError(f"{path} has no prediction for {question!r:.100}.")
-        predictions.append(Prediction(Answer(text=found[question].pop(0), score=0.0, passages=[]), None))
+        text = found[question].pop(0)
+        predictions.append(Prediction(Answer(text=text, phrase=text, score=0.0, passages=[]), None))
     if spare := sum(map(len, found.values())):
         warn(f"{path}: left out {counted(spare, 'prediction')} for other questions.")
     return predictions

@@ -22,6 +22,7 @@ img { width: 100% } details { margin: .6em 0 } summary { cursor: pointer } p.not
 """
 _NOTES = {
     "Scores": "Percentages, with 95% intervals. They cover the choice of questions, and not that of the training seed.",
+    "Answers by kind": "Whole answers, as a person gets them under the model's thresholds. EM and F1 score the phrase.",
     "Paired differences": "On the same questions. A p below 0.05 is unlikely to be luck; among many, one may be.",
     "Stages": "Recall before and after the re-ranker.",
     "Errors": "Answers that are no exact match, by whether a passage with a gold answer was read, or ranked lower.",
@@ -36,11 +37,12 @@ class EvaluationReport:
     Attributes:
         scores: "exact_match", "f1" and each "recall@k", from 0 to 1.
         intervals: the 95% interval of each.
+        kinds: by the kind of question, how many whole answers are `right`, `wrong` and `declined`.
         compared: by the name of a baseline or another run, its `scores`, its `intervals` and the `paired` tests.
         errors: by their kind, the `count` of the wrong answers and some `examples`.
         stages: with a re-ranker, the `scores` and `intervals` of "the first stage" and of "all the terms".
         sweep: by K, the `scores` and `intervals` when so many passages are read.
-        confidence: for a calibrated model, the `calibration_error`, the `thresholds` and the `curves`; else empty.
+        confidence: for a model that has one, the `calibration_error`, the `thresholds` and the `curves`; else empty.
         notes: sentences on the questions, such as how many were left out of recall.
     """
 
@@ -49,6 +51,7 @@ class EvaluationReport:
         self.scores: dict[str, float] = findings["scores"]
         self.intervals: dict[str, list[float]] = findings["intervals"]
         self.compared: dict[str, dict[str, Any]] = findings["compared"]
+        self.kinds: dict[str, dict[str, int]] = findings["kinds"]
         self.errors: dict[str, dict[str, Any]] = findings["errors"]
         self.stages: dict[str, dict[str, Any]] = findings["stages"]
         self.confidence: dict[str, Any] = findings["confidence"]

@@ -104,7 +104,7 @@ def read_ranked(
 
 def answer_texts(predictions: list[Prediction]) -> list[str]:
     """A declined answer is wrong, even against a gold answer that normalises to nothing."""
-    return ["\0" if p.answer.text is None else p.answer.text for p in predictions if p.answer]
+    return ["\0" if p.answer.phrase is None else p.answer.phrase for p in predictions if p.answer]
 
 
 def scored_answers(predictions: list[Prediction], rows: list[Row]) -> tuple[list[str], list[list[str]]]:

@@ -16,7 +16,13 @@ print(model.answer("Who approves refunds?").text)""",
 print(model.embed_questions("Who approves refunds?") @ passages.T)""",
     "EMDR2FiDReader": f"""inputs = model.prepare("Who approves refunds?", ["{_PASSAGE}"])
 print(model.tokenizer.batch_decode(model.generate(**inputs), skip_special_tokens=True))""",
+    "EMDR2SpanReader": f"""inputs = model.tokenizer("Who approves refunds?", "{_PASSAGE}", return_tensors="pt")
+print(model(**inputs).start_logits)""",
 }
+_CREDITS = dict.fromkeys(
+    ("deepset/roberta-base-squad2", "deepset/tinyroberta-squad2"),
+    "Its span reader was made by deepset, and is used under CC BY 4.0 (creativecommons.org/licenses/by/4.0).",
+)
 _PROJECTS: dict[str | None, str] = {
     "emdr2": "EMDR2 (Sachan et al. 2021, github.com/DevSinghSachan/emdr2)",
     "rag": "RAG (Lewis et al. 2020, arxiv.org/abs/2005.11401)",
@@ -46,6 +52,7 @@ def model_card(
         f" It began as a checkpoint of {credit}, whose licence carries over."
         for credit in filter(None, map(_PROJECTS.get, dict.fromkeys(converted_from)))
     )
+    origin += "".join(f" {_CREDITS[base]}" for base in bases if base in _CREDITS)
     return f"""---
 {metadata.to_yaml()}
 ---
@@ -63,8 +70,8 @@ model = {class_name}.from_pretrained({json.dumps(name)})
 {sections}
 ## Limits
 
-A reader writes an answer even when no passage holds one, unless a threshold is set. Any figures above, and any
-calibration, hold for those passages and that kind of question only. The licences and biases of the base models carry
+A model answers even when no passage helps, unless it has a threshold. Any figures above, and any
+confidence, hold for those passages and that kind of question only. The licences and biases of the base models carry
 over.
 """
 

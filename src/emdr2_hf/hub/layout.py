@@ -3,7 +3,13 @@
 CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"
 CARD_FILE = "README.md"
-TOKENIZER_FOLDERS = ("question_tokenizer", "passage_tokenizer", "reranker_tokenizer", "reader_tokenizer")
+TOKENIZER_FOLDERS = (
+    "question_tokenizer",
+    "passage_tokenizer",
+    "reranker_tokenizer",
+    "reader_tokenizer",
+    "span_tokenizer",
+)
 
 MANIFEST_FILE = "index.json"
 PASSAGES_FILE = "passages.arrow"

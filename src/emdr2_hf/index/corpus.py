@@ -4,7 +4,7 @@ import functools
 import json
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import takewhile
+from itertools import groupby, takewhile
 from typing import Any
 
 import numpy as np
@@ -58,6 +58,21 @@ class Corpus:
             for r, score, near in zip(self.records(rows), scores, around, strict=True)
         ]
 
+    def section_of(self, passage: Passage) -> list[Passage]:
+        """The parts of its section and of that one's subsections, in order. One that is not of this corpus is alone."""
+        if passage.metadata.get("doc_position") is None or "doc_position" not in self.table.column_names:
+            return [passage]
+
+        def is_within(part: Passage) -> bool:
+            return part.title == passage.title or part.title.startswith(f"{passage.title} > ")
+
+        rows = np.flatnonzero(self.holds("doc_id", [passage.metadata.get("doc_id")])).tolist()
+        for _, run in groupby(self.fetch(rows, [None] * len(rows)), key=is_within):
+            parts = [passage if (part.id, part.text) == (passage.id, passage.text) else part for part in run]
+            if any(part is passage for part in parts):
+                return parts
+        return [passage]
+
     def matching(self, where: Mapping[str, Any]) -> np.ndarray:
         """The rows whose columns each equal the given value, or one of a list. A list cell matches by any item."""
         if not isinstance(where, Mapping):
@@ -97,8 +112,9 @@ class Corpus:
     def inherit_keywords(self, old: "Corpus", sources: np.ndarray, kinds: Iterable[Keywords]) -> None:
         """Index only the new passages. `sources` has each row's row in `old`, or -1."""
         for kind in (kind for kind in kinds if str(kind) in old.postings):
-            new = Postings.of(kind, _texts(self.table.select(["title", "text"]).filter(pa.array(sources < 0))))
-            self.postings[str(kind)] = old.postings[str(kind)].rearranged(sources, new)
+            kept = self._in_the_same_file(old, sources) if kind.with_file_names else sources
+            new = Postings.of(kind, _texts(_searched_columns(self.table).filter(pa.array(kept < 0))))
+            self.postings[str(kind)] = old.postings[str(kind)].rearranged(kept, new)
 
     def first_of_each_text(self, rows: np.ndarray, count: int) -> list[int]:
         """The places in `rows` of the first `count` that repeat no earlier one's text under the same headings."""
@@ -115,6 +131,16 @@ class Corpus:
         names = documents["doc_id" if "doc_id" in documents.column_names else "id"]
         earlier = self.splitting is None and "file" in documents.column_names and "file" not in self.table.column_names
         return earlier and bool(self.table["doc_id"].unique().equals(names.unique()))
+
+    def _in_the_same_file(self, old: "Corpus", sources: np.ndarray) -> np.ndarray:
+        """`sources`, with -1 for the passages whose file has been moved or renamed."""
+        before, now = (
+            table["file"].to_pylist() if "file" in table.column_names else [None] * len(table)
+            for table in (old.table, self.table)
+        )
+        return np.array(
+            [row if row >= 0 and before[row] == file else -1 for row, file in zip(sources, now, strict=True)]
+        )
 
     def _neighbors(self, row: int, rule: str, excluded: int | None) -> tuple[str, str]:
         """The previous and the next passage of a hit's article; two on one side, where the other has none."""
@@ -135,8 +161,12 @@ class Corpus:
         return first, second
 
 
-def _texts(table: pa.Table) -> Iterator[tuple[str, str]]:
-    for batch in table.select(["title", "text"]).to_batches(5000):
+def _searched_columns(table: pa.Table) -> pa.Table:
+    return table.select([name for name in ("title", "text", "file") if name in table.column_names])
+
+
+def _texts(table: pa.Table) -> Iterator[tuple[str, ...]]:
+    for batch in _searched_columns(table).to_batches(5000):
         yield from zip(*(column.to_pylist() for column in batch.columns), strict=True)
 
 

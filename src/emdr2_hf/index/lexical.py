@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from emdr2_hf._words import with_file_name
 from emdr2_hf.data.sentences import sentence_spans
 from emdr2_hf.data.tables import read_table, write_tables
 from emdr2_hf.errors import warn
@@ -24,13 +25,15 @@ class Keywords:
 
     analysis: Analysis
     by_sentence: bool = False
+    with_file_names: bool = False
 
     def __str__(self) -> str:
-        return f"{'sentences' if self.by_sentence else 'passages'}/{self.analysis}"
+        units = "sentences" if self.by_sentence else "named passages" if self.with_file_names else "passages"
+        return f"{units}/{self.analysis}"
 
-    def units(self, title: str, text: str) -> list[str]:
+    def units(self, title: str, text: str, file: object = None) -> list[str]:
         if not self.by_sentence:
-            return [f"{title} {text}"]
+            return [f"{with_file_name(title, file) if self.with_file_names else title} {text}"]
         return [text[start:end] for start, end in sentence_spans(text)] or [""]
 
 
@@ -44,8 +47,8 @@ class Postings:
     firsts: np.ndarray  # each passage's first unit, and the number of units
 
     @classmethod
-    def of(cls, kind: Keywords, passages: Iterable[tuple[str, str]]) -> "Postings":
-        """`passages` are titles and texts."""
+    def of(cls, kind: Keywords, passages: Iterable[tuple[str, ...]]) -> "Postings":
+        """`passages` are titles, texts and any files."""
         parts, lengths, sizes, rest = list[_Entries](), list[int](), [0], iter(passages)
         while batch := [kind.units(*passage) for passage in islice(rest, _AT_ONCE)]:
             found = kind.analysis.terms(chain.from_iterable(batch))

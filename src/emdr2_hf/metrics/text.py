@@ -45,6 +45,10 @@ def recall_at_k(passages: Sequence[str], answers: str | Sequence[str], k: int) -
     return float(any(has_answer(text, answers) for text in passages[:k]))
 
 
+def is_yes_or_no(text: str) -> bool:
+    return normal_words(text) in (["yes"], ["no"])
+
+
 def gold_list(answers: str | Sequence[str]) -> list[str]:
     listed = [answers] if isinstance(answers, str) else list(answers)
     if not listed or not all(isinstance(answer, str) for answer in listed):

@@ -1,4 +1,4 @@
-"""What the three models share: where they compute, and the calls that hand them to `persistence`."""
+"""What the models share: where they compute, and the calls that hand them to `persistence`."""
 
 from pathlib import Path
 from typing import Any, Self
@@ -7,12 +7,18 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from emdr2_hf._files import StrPath
+from emdr2_hf.configuration import settings_of
 from emdr2_hf.devices import pick_device, warn_of_fp16
 from emdr2_hf.errors import require_known
 from emdr2_hf.interfaces import History
+from emdr2_hf.persistence.calibrations import state_of
+from emdr2_hf.persistence.fingerprint import weights_digest
 from emdr2_hf.persistence.loading import load_model
 from emdr2_hf.persistence.saving import push_model, save_model
+from emdr2_hf.readers.base import Reader
 from emdr2_hf.settings import PRECISIONS
+
+_NO_EFFECT = ("low_memory", "fast_path", "precision", "reader_by_name", "gradient_mass")
 
 
 class EMDR2PreTrainedModel(PreTrainedModel):
@@ -115,3 +121,22 @@ class EMDR2PreTrainedModel(PreTrainedModel):
     activation_checkpointing_enable = gradient_checkpointing_enable
     activation_checkpointing_disable = gradient_checkpointing_disable
     is_activation_checkpointing = is_gradient_checkpointing
+
+
+class LocalReader(EMDR2PreTrainedModel, Reader):
+    """A reader whose weights are on this machine."""
+
+    @property
+    def name(self) -> str:
+        """Its backbone's repository. A local path is nobody else's business."""
+        return next(iter(self.config.base_models or ()), f"an {type(self).__name__} from a folder")
+
+    def identity(self, brief: bool = False) -> dict[str, Any]:
+        """Its settings and its weights."""
+        if brief:
+            known = state_of(self)
+        else:
+            known = {name: value for name, value in settings_of(self.config).items() if name not in _NO_EFFECT}
+            known |= {"weights": weights_digest(self), "chat": self.tokenizer.chat_template}
+        # Saved calibrations and runs hold digests of this from before the setting existed.
+        return {name: value for name, value in known.items() if name != "uniform_questions" or value}

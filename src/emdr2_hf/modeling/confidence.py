@@ -1,45 +1,30 @@
-"""How likely an answer is right, and whether to give it."""
+"""Which scores give a call's answers their confidence, and whether to give an answer."""
 
 import json
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 import xxhash
 from transformers import PreTrainedModel
 
-from emdr2_hf.configuration import EMDR2Config, analysis_of
+from emdr2_hf.configuration import EMDR2Config
 from emdr2_hf.errors import InputError, warn
-from emdr2_hf.index.keywords import Analysis
-from emdr2_hf.modeling.readers.base import TextReader
 from emdr2_hf.outputs import Answer
 from emdr2_hf.persistence.calibrations import current_calibration
+from emdr2_hf.readers.base import Reader
+from emdr2_hf.readers.scores import FREE_TEXT, WRITTEN, Scores, read_scores
 from emdr2_hf.settings import RULES
 
 UNCHECKED: dict[str, Any] = {"min_confidence": 0, "min_relevance": -math.inf}  # keywords of `answer`
 
 
-def signals(question: str, answer: Answer, analysis: Analysis) -> dict[str, float]:
-    """What an answer shows of its own worth. Saved calibrations name these, so a name never changes its meaning."""
-    asked, said, quoted = analysis.terms([question, answer.text or "", " ".join(q.text for q in answer.evidence)])
-    found = {
-        "length": math.log1p(len(said)),
-        "literal": float(any(passage.answer_offsets for passage in answer.passages)),
-        "question_in_evidence": len(set(asked) & set(quoted)) / max(1, len(set(asked))),
-    }
-    if math.isfinite(answer.score):
-        found["doubt"] = math.log(0.05 + max(0.0, -answer.score))
-    if answer.relevance is not None:
-        best, *others = sorted((passage.score or 0.0 for passage in answer.passages), reverse=True)
-        found |= {"relevance": answer.relevance, "lead": math.log1p(best - others[0]) if others else 0.0}
-    return found
-
-
-def reader_digest(reader: TextReader | None) -> str | None:
+def reader_digest(reader: Reader | None) -> str | None:
     """It tells readers apart, and holds no address."""
-    known = reader and json.dumps(reader.identity(brief=True), sort_keys=True, default=str)
-    return xxhash.xxh3_64_hexdigest(known.encode()) if known else None
+    if reader is None:
+        return None
+    known = json.dumps(reader.identity(brief=True) or reader.name, sort_keys=True, default=str)
+    return xxhash.xxh3_64_hexdigest(known.encode())
 
 
 @dataclass(frozen=True)
@@ -62,6 +47,11 @@ class Thresholds:
         if self.min_confidence:
             raise InputError(f"min_confidence needs a confidence, but {cause}. To do without, give min_confidence=0.")
 
+    def declines(self, answer: Answer) -> bool:
+        values = answer.score, answer.confidence, answer.relevance
+        floors = self.min_score, self.min_confidence, self.min_relevance
+        return any(v is not None and floor is not None and v < floor for v, floor in zip(values, floors, strict=True))
+
     def applied(self, answer: Answer) -> Answer:
         """The answer, or else its passages without it."""
         if answer.confidence is None:
@@ -70,31 +60,40 @@ class Thresholds:
             raise InputError("min_score needs the answer's log-probability, which this reader does not give.")
         if self.min_relevance not in (None, -math.inf) and answer.relevance is None:
             raise InputError("min_relevance needs retrieved passages. To do without, give min_relevance=-math.inf.")
-        values = answer.score, answer.confidence, answer.relevance
-        floors = self.min_score, self.min_confidence, self.min_relevance
-        if not any(v is not None and floor is not None and v < floor for v, floor in zip(values, floors, strict=True)):
+        if not self.declines(answer):
             return answer
         passages = [replace(passage, answer_offsets=()) for passage in answer.passages]
-        return replace(answer, text=None, evidence=[], passages=passages)
+        return replace(answer, text=None, kind=None, phrase=None, evidence=[], alternatives=[], passages=passages)
 
 
-def rating(
-    model: PreTrainedModel, reader: TextReader | None, changed: list[str], floors: Thresholds, quiet: bool
-) -> Callable[[str, Answer], Answer]:
-    """What gives answers their confidence, in a call that has this other `reader` and these `changed` settings."""
-    calibration, analysis = current_calibration(model), analysis_of(model.config.retriever)
+def starting_scores(config: EMDR2Config) -> Scores:
+    """Those that a model has before any calibration. Only a model with a span reader has some."""
+    return {WRITTEN: FREE_TEXT} | read_scores(config.choice, "choice") if config.choice else {}
+
+
+def scores_for(
+    model: PreTrainedModel, reader: Reader | None, changed: list[str], floors: Thresholds, quiet: bool
+) -> Scores:
+    """The scores for a call that has this other `reader`, and whose settings are `changed` from the model's."""
+    calibration, start = current_calibration(model), starting_scores(model.config)
     if calibration is None:
-        floors.require_confidence("this model is not calibrated: call calibrate, or run `emdr2 calibrate`")
-    elif changed := changed + ["reader"] * (reader_digest(reader) != calibration.reader):
-        floors.require_confidence(cause := f"the model was calibrated with another {' and '.join(changed)}")
-        if not quiet:
-            warn(f"These answers have no confidence, since {cause}.")
+        if not start:
+            floors.require_confidence("this model is not calibrated: call calibrate, or run `emdr2 calibrate`")
+        return start
+    has_its_reader = reader_digest(reader) == calibration.reader
+    if start and calibration.reader is None and not has_its_reader:
+        return start
+    if has_its_reader and (start or not changed):  # a span reader's signals mean the same under any settings
+        return start | read_scores(model.config.calibration, "calibration")
+    cause = f"the model was calibrated with another {' and '.join(changed if has_its_reader else ['reader'])}"
+    if not has_its_reader:
+        cause += f" ({calibration.reader_name if calibration.reader else 'its own'})"
+    floors.require_confidence(cause)
+    if not quiet:
+        warn(f"These answers have no {'calibrated ' * bool(start)}confidence, since {cause}.")
+    return start
 
-    def rate(question: str, answer: Answer) -> Answer:
-        if calibration is None or changed or len(answer.passages) > model.config.top_k:
-            return answer
-        if not calibration.weights.keys() <= (found := signals(question, answer, analysis)).keys():
-            return answer
-        return replace(answer, confidence=0.0 if answer.text is None else calibration.probability(found))
 
-    return rate
+def declines_only_at_its_top_k(config: EMDR2Config) -> bool:
+    """Whether a call with another `top_k` would have no confidence to hold against the model's threshold."""
+    return bool(config.min_confidence) and not config.choice

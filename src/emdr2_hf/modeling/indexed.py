@@ -11,7 +11,7 @@ from emdr2_hf.configuration import keywords_in_use, vector_width
 from emdr2_hf.data.folders import Unreadable
 from emdr2_hf.data.passages import load_passages, read_passages
 from emdr2_hf.data.records import Source, is_folder
-from emdr2_hf.errors import IndexMismatchError, InputError
+from emdr2_hf.errors import IndexMismatchError, InputError, warn
 from emdr2_hf.hub.folders import hub_options
 from emdr2_hf.index import editing, syncing
 from emdr2_hf.index.build import PassageEncoder, build_index
@@ -20,7 +20,7 @@ from emdr2_hf.index.manifest import corpus_digest
 from emdr2_hf.index.passage_index import PassageIndex
 from emdr2_hf.index.store import IndexStore
 from emdr2_hf.index.syncing import Changes
-from emdr2_hf.interfaces import parts_of
+from emdr2_hf.interfaces import length_limits
 from emdr2_hf.modeling.base import EMDR2PreTrainedModel
 from emdr2_hf.modeling.retriever import EMDR2Retriever
 from emdr2_hf.persistence.fingerprint import Fingerprint, passage_encoder
@@ -28,6 +28,7 @@ from emdr2_hf.persistence.indexes import before_building_in, require_index
 from emdr2_hf.persistence.loading import load_model
 from emdr2_hf.persistence.saving import push_model, save_model
 from emdr2_hf.processing.lengths import split_to_fit
+from emdr2_hf.readers.languages import language_advice
 
 
 class IndexedModel(EMDR2PreTrainedModel):
@@ -276,7 +277,10 @@ class IndexedModel(EMDR2PreTrainedModel):
         return push_model(self, repo_id, kwargs, with_index)
 
     def _corpus(self, passages: Dataset, splitting: str | bool) -> Corpus:
-        return split_to_fit(passages.data.table, [part.processor for part in parts_of(self)], splitting)
+        corpus = split_to_fit(passages.data.table, length_limits(self), splitting)
+        if advice := language_advice(corpus, self.config.reader_language):
+            warn(advice)
+        return corpus
 
     def _holds(self, corpus: Corpus, passages: Dataset) -> bool:
         """Whether it is made of these passages, split or not."""

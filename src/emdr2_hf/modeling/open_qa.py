@@ -2,6 +2,7 @@
 
 import copy
 import math
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any, Self, overload
@@ -11,28 +12,32 @@ from torch import Tensor
 from transformers import AutoModel, GenerationConfig
 
 from emdr2_hf._files import StrPath
+from emdr2_hf.backbones.loading import is_extractive
 from emdr2_hf.backbones.options import part_options, sort_keywords
 from emdr2_hf.components.objectives import ObjectiveInput, objectives
-from emdr2_hf.configuration import EMDR2Config, analysis_of, neighbor_rule
+from emdr2_hf.configuration import EMDR2Config, neighbor_rule
 from emdr2_hf.data.questions import load_questions
 from emdr2_hf.devices import inference, on_device
-from emdr2_hf.errors import InputError, require_count
+from emdr2_hf.errors import InputError
 from emdr2_hf.internals import build_part, scope_fp32_modules
-from emdr2_hf.modeling.confidence import Thresholds, rating
+from emdr2_hf.modeling.answering import read_in_batches, team_of
+from emdr2_hf.modeling.confidence import Thresholds, scores_for
+from emdr2_hf.modeling.generative.method import likelihoods
 from emdr2_hf.modeling.indexed import IndexedModel
+from emdr2_hf.modeling.other_readers import AnyReader, as_reader
 from emdr2_hf.modeling.outputs import OpenQAOutput
 from emdr2_hf.modeling.reader import EMDR2FiDReader
-from emdr2_hf.modeling.readers.answers import make_answers
-from emdr2_hf.modeling.readers.base import TextReader
-from emdr2_hf.modeling.readers.local import AnyReader, likelihoods, text_reader
 from emdr2_hf.modeling.retriever import EMDR2Retriever
+from emdr2_hf.modeling.span_reader import EMDR2SpanReader
 from emdr2_hf.outputs import NO_PASSAGE, Answer, Passage
 from emdr2_hf.persistence.indexes import require_index
-from emdr2_hf.presets import DEFAULT_PRESET, preset_keywords
-from emdr2_hf.processing.batches import Example, batches_by_length, given_scores, open_qa_batch, prefix_mask
+from emdr2_hf.presets import DEFAULT_PRESET, fitted_choice, preset_keywords
+from emdr2_hf.processing.batches import Example, open_qa_batch
 from emdr2_hf.processing.inputs import answer_list, depth_list, passage_groups, text_list
 from emdr2_hf.processing.lengths import report_full_passages, report_long_answers
 from emdr2_hf.processing.tokens import IGNORED_LABEL
+from emdr2_hf.readers.base import Reader
+from emdr2_hf.readers.choosing import choose
 from emdr2_hf.retrieval.pools import for_whole_pool, most_probable, pooled_example, trained_on
 from emdr2_hf.retrieval.search import Retrieval
 from emdr2_hf.retrieval.weights import temperature
@@ -40,7 +45,7 @@ from emdr2_hf.settings import require_mass
 
 TopK = int | Sequence[int] | None
 Where = Mapping[str, Any] | None
-_PASSAGES_AT_ONCE = 128
+_BACKBONES = ("retriever", "reranker", "reader", "span_reader")
 
 
 class EMDR2ForOpenQA(IndexedModel):
@@ -48,13 +53,15 @@ class EMDR2ForOpenQA(IndexedModel):
 
     config_class = EMDR2Config
     reader: EMDR2FiDReader
-    stand_in: TextReader | None = None  # internal: it answers for a copy that `answering_with` has made
+    span_reader: EMDR2SpanReader | None
+    stand_in: Reader | None = None  # internal: it answers for a copy that `answering_with` has made
 
-    def __init__(self, config: EMDR2Config, *, _parts: tuple[EMDR2Retriever, EMDR2FiDReader] | None = None) -> None:
+    def __init__(self, config: EMDR2Config, *, _parts: Sequence[Any] = ()) -> None:
         super().__init__(config)
-        self.retriever, self.reader = _parts or (
+        self.retriever, self.reader, self.span_reader = _parts or (
             build_part(EMDR2Retriever, config.retriever),
             build_part(EMDR2FiDReader, config.reader),
+            config.span_reader and build_part(EMDR2SpanReader, config.span_reader),
         )
         self.post_init()
         scope_fp32_modules(self)
@@ -66,6 +73,7 @@ class EMDR2ForOpenQA(IndexedModel):
         reader: StrPath,
         *,
         reranker: StrPath | None = None,
+        span_reader: StrPath | None = None,
         **keywords: Any,
     ) -> Self:
         """Start from pre-trained weights.
@@ -74,6 +82,8 @@ class EMDR2ForOpenQA(IndexedModel):
             retriever: an encoder, a (question, passage) pair of encoders, or a saved retriever.
             reader: any seq2seq or decoder-only model, a FiD checkpoint or a saved reader.
             reranker: a cross-encoder, whose logit becomes a further term for the best `rerank_top_k` passages.
+            span_reader: an extractive model, which reads beside the reader. Answers are then the sources' own words,
+                and have a confidence.
             **keywords: settings of the config; an unknown one is an error. transformers' loading options, such as
                 `revision` and `device_map`, apply to every backbone, unless they come as a dict such as
                 `{"retriever": "v2", "reader": "main"}`.
@@ -86,19 +96,26 @@ class EMDR2ForOpenQA(IndexedModel):
         """
         settings, options = sort_keywords(keywords, EMDR2Config.settings)
         objectives.get(settings.get("objective", "emdr2"))
-        ranking, reading = (
+        ranking, reading, extracting = (
             {key: value for key, value in settings.items() if key in part.config_class.settings}
-            for part in (EMDR2Retriever, EMDR2FiDReader)
+            for part in (EMDR2Retriever, EMDR2FiDReader, EMDR2SpanReader)
         )
         parts = (
             EMDR2Retriever.from_backbones(retriever, reranker=reranker, **options, **ranking),
             EMDR2FiDReader.from_backbones(reader, **part_options(options, "reader"), **reading),
+            EMDR2SpanReader.from_backbones(span_reader, **part_options(options, "span_reader"), **extracting)
+            if span_reader
+            else None,
         )
-        return cls(EMDR2Config(retriever=parts[0].config, reader=parts[1].config, **settings), _parts=parts).eval()
+        configs = {name: part and part.config for name, part in zip(EMDR2Config.sub_configs, parts, strict=True)}
+        choice = fitted_choice() if span_reader else None
+        return cls(EMDR2Config(**configs, choice=choice, **settings), _parts=parts).eval()
 
     @classmethod
     def from_preset(cls, name: str = DEFAULT_PRESET, **overrides: Any) -> Self:
-        """Start from backbones and settings that work together: hybrid search, a re-ranker and a Flan-T5 reader.
+        """Start from backbones and settings that work together: hybrid search, a re-ranker and two readers.
+
+        The model declines a question when it is not sure of the answer, unless you give `min_confidence=0`.
 
         Args:
             name: "small" for a laptop, or "base" for a GPU.
@@ -110,6 +127,9 @@ class EMDR2ForOpenQA(IndexedModel):
         Example:
             >>> model = EMDR2ForOpenQA.from_preset("small", top_k=4)
         """
+        _, options = sort_keywords({k: v for k, v in overrides.items() if k not in _BACKBONES}, EMDR2Config.settings)
+        if "reader" in overrides and is_extractive(os.fspath(overrides["reader"]), **part_options(options, "reader")):
+            overrides["span_reader"] = overrides.pop("reader")
         model = cls.from_backbones(**preset_keywords(name, overrides))
         model.config.preset = name
         return model
@@ -172,7 +192,10 @@ class EMDR2ForOpenQA(IndexedModel):
         # p(a | q, all the z) and p(a | q, z) for each, from the reader.
         needs = [need for need in objective.needs if judges or need == "fused_loss"]
         given = {name: tensor for name, tensor in batch.items() if tensor is not None}
-        read = likelihoods(self.reader, given, log_priors[0][:, : read_mask.shape[1]], needs, teacher_log_probs)
+        learns = any(parameter.requires_grad for parameter in self.reader.parameters())
+        read = likelihoods(
+            self.reader.method, learns, given, log_priors[0][:, : read_mask.shape[1]], needs, teacher_log_probs
+        )
         # Equation 6: the reader learns from the first, and the retriever from the second.
         reader_loss = retriever_loss = log_priors[0].new_zeros(())
         if read.together is not None:
@@ -243,10 +266,10 @@ class EMDR2ForOpenQA(IndexedModel):
             where: retrieve only the passages whose columns have these values.
             passage_mass: below 1, read only the best passages that hold this share of the retriever's probability.
             min_score: decline, with `text=None`, when the answer's log-probability is lower.
-            min_confidence: decline when its `confidence` is lower. This needs a calibrated model.
-            min_relevance: decline when its `relevance` is lower. This needs none.
+            min_confidence: decline when its `confidence` is lower. A preset has its own, and 0 never declines.
+            min_relevance: decline when its `relevance` is lower. It needs no confidence.
             batch_size: questions read at once.
-            reader: one to answer in place of the model's own, such as an `EndpointReader`.
+            reader: a `Reader`, or a model's name, to read in place of the model's own.
             **options: `decoding`, and those of transformers' `generate`, such as `num_beams` or `do_sample`.
 
         Returns:
@@ -260,25 +283,20 @@ class EMDR2ForOpenQA(IndexedModel):
         floors = Thresholds.of(self.config, min_score, min_confidence, min_relevance)
         if not texts:
             return []
-        other = self.stand_in if reader is None else text_reader(reader, self.reader)
+        other = self.stand_in if reader is None else as_reader(reader, self.reader)
         changed = [*options, *["passage_mass"] * (mass != self.config.passage_mass)]
         changed += ["top_k"] * any(depth != self.config.top_k for depth in self._depths(top_k, texts))
-        rate = rating(self, other, changed, floors, quiet=min_confidence == 0)
-        groups = [most_probable(e.passages, self.config, mass) for e in self._examples(texts, top_k, passages, where)]
-        size = max(1, _PASSAGES_AT_ONCE // max(map(len, groups))) if batch_size is None else batch_size
-        require_count("batch_size", size)
-        answers, cut = dict[int, Answer](), []
-        answering, analysis = other or text_reader(self.reader, self.reader), analysis_of(self.config.retriever)
-        for numbers in batches_by_length(groups, size):
-            part = [groups[n] for n in numbers]
-            log_prior = self._log_prior(given_scores(part), prefix_mask(list(map(len, part))).to(self.reader.device))
-            examples = [Example(texts[n], groups[n]) for n in numbers]
-            reading = answering.answer(examples, log_prior, **options)
-            answers |= zip(numbers, make_answers(reading, examples, log_prior, analysis), strict=True)
-            cut += reading.cut
+        scores = scores_for(self, other, changed, floors, quiet=min_confidence == 0)
+        cut: list[Passage] = []
+
+        examples = [self._to_read(example, mass) for example in self._examples(texts, top_k, passages, where)]
+        candidates = read_in_batches(team_of(self, other, scores, cut.extend), examples, batch_size, **options)
         report_full_passages(self.reader.processor, [] if passages is None or reader is not None else cut)
-        rated = [floors.applied(rate(text, answers[n])) for n, text in enumerate(texts)]
-        return rated[0] if isinstance(questions, str) else rated
+        # A calibration of one reader knows nothing of more passages than it was fitted with.
+        most = math.inf if self.span_reader else self.config.top_k
+        chosen = [choose(own, scores if len(own[0].answer.passages) <= most else {}) for own in candidates]
+        answers = list(map(floors.applied, chosen))
+        return answers[0] if isinstance(questions, str) else answers
 
     def prepare(
         self,
@@ -386,6 +404,10 @@ class EMDR2ForOpenQA(IndexedModel):
             for found, (text, answers, k) in zip(hits, asked, strict=True)
         ]
 
+    def _to_read(self, example: Example, mass: float) -> Example:
+        passages = most_probable(example.passages, self.config, mass)
+        return Example(example.question, passages, temperature=temperature(self.retriever.config))
+
     def _retrieval_log_probs(self, mask: Tensor, scores: Tensor | None, inputs: dict[str, Tensor]) -> list[Tensor]:
         if not inputs:
             return [self._log_prior(torch.zeros_like(mask) if scores is None else scores, mask)]
@@ -403,7 +425,8 @@ def answering_with(model: EMDR2ForOpenQA, reader: AnyReader | None) -> EMDR2ForO
     if reader is None:
         return model
     view = copy.copy(model)
-    view.stand_in = text_reader(reader, model.reader)
+    # Set as usual, a torch module would join the modules that the view shares with the model.
+    object.__setattr__(view, "stand_in", as_reader(reader, model.reader))
     return view
 
 

@@ -1,10 +1,13 @@
 """The reader: Fusion-in-Decoder around a seq2seq model, or a decoder-only model with a prompt."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from itertools import starmap, zip_longest
 from typing import Any, Self
 
+import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers import (
     AutoModel,
     AutoModelForCausalLM,
@@ -19,35 +22,36 @@ from emdr2_hf.backbones.assembly import assemble_reader
 from emdr2_hf.backbones.loading import untie_head
 from emdr2_hf.backbones.lora import add_lora
 from emdr2_hf.configuration import EMDR2FiDReaderConfig, require_consistent
-from emdr2_hf.devices import on_device
+from emdr2_hf.devices import inference, on_device
 from emdr2_hf.errors import InputError
-from emdr2_hf.modeling.base import EMDR2PreTrainedModel
+from emdr2_hf.modeling.base import LocalReader
+from emdr2_hf.modeling.generative.causal import DecoderOnly
+from emdr2_hf.modeling.generative.evidence import token_log_probs
+from emdr2_hf.modeling.generative.fusion import FusionInDecoder
+from emdr2_hf.modeling.generative.method import Method
 from emdr2_hf.modeling.outputs import ReaderOutput
-from emdr2_hf.modeling.readers.base import Reader
-from emdr2_hf.modeling.readers.causal import DecoderOnly
-from emdr2_hf.modeling.readers.evidence import token_log_probs
-from emdr2_hf.modeling.readers.fusion import FusionInDecoder
 from emdr2_hf.persistence.references import Absent
 from emdr2_hf.processing.batches import Example, reader_batch
 from emdr2_hf.processing.chat_inputs import ChatProcessor
 from emdr2_hf.processing.inputs import answer_list, passage_groups, text_list
 from emdr2_hf.processing.reader_inputs import ReaderProcessor
 from emdr2_hf.processing.tokens import IGNORED_LABEL
+from emdr2_hf.readers.base import Reading, by_example, one_passage_each
 
 # By whether the backbone is decoder-only.
-_KINDS: dict[bool, tuple[Any, Any, Callable[[Any], Reader]]] = {
+_KINDS: dict[bool, tuple[Any, Any, Callable[[Any], Method]]] = {
     False: (AutoModelForSeq2SeqLM, ReaderProcessor, FusionInDecoder),
     True: (AutoModelForCausalLM, ChatProcessor, DecoderOnly),
 }
 _PROMPT = ("prompt_input_ids", "prompt_attention_mask")
 
 
-class EMDR2FiDReader(EMDR2PreTrainedModel):
+class EMDR2FiDReader(LocalReader):
     """Writes an answer from several passages. `seq2seq` is a plain model of transformers, of either kind."""
 
     config_class = EMDR2FiDReaderConfig
     base_model_prefix = "reader"
-    _keys_to_ignore_on_load_unexpected = (r"^retriever\.",)
+    _keys_to_ignore_on_load_unexpected = (r"^retriever\.", r"^span_reader\.")
 
     def __init__(self, config: EMDR2FiDReaderConfig, *, _seq2seq: PreTrainedModel | None = None) -> None:
         require_consistent(config)
@@ -162,8 +166,35 @@ class EMDR2FiDReader(EMDR2PreTrainedModel):
         examples = list(starmap(Example, zip_longest(texts, groups, gold)))
         return on_device(reader_batch(self.processor, examples)[0], self.device)
 
+    def answer(self, examples: list[Example], **options: Any) -> list[Reading]:
+        """Write each example's answer from all its passages. The `options` are those of `generate`."""
+        log_priors = pad_sequence([torch.tensor(example.log_priors) for example in examples], True, -math.inf)
+        return self.method.answer(examples, log_priors.to(self.device), **options)
+
+    def log_likelihoods(self, examples: list[Example]) -> list[list[float]]:
+        """The sum over the answer's tokens, with each passage read alone."""
+        pairs = one_passage_each(examples)
+        batch = on_device(reader_batch(self.processor, pairs)[0], self.device)
+        with inference(self):
+            log_prior = torch.zeros(len(pairs), 1, device=self.device)
+            alone = self.method.likelihoods(batch, log_prior, ["passage_likelihoods"]).alone
+        assert alone is not None
+        return by_example(alone.sum((1, 2)).tolist(), examples)
+
+    def write(self, instructions: list[str], most_tokens: int) -> list[str]:
+        """Follow each instruction. This is internal."""
+        rows = [[ids] for ids in self.processor.instructions(instructions)]
+        batch = on_device(self.processor.pad(rows), self.device)
+        ids = self.generate(**batch, max_new_tokens=most_tokens, decoding="fused")
+        return [text.strip() for text in self.tokenizer.batch_decode(ids, skip_special_tokens=True)]
+
     @property
-    def method(self) -> Reader:
+    def free_text(self) -> bool:  # type: ignore[override]
+        """A decoder-only model writes sentences of its own. A seq2seq model mostly copies a phrase."""
+        return bool(self.config.decoder_only)
+
+    @property
+    def method(self) -> Method:
         """How the backbone reads. This is internal."""
         return _KINDS[self.config.decoder_only][2](self)
 

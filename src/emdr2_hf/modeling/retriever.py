@@ -49,7 +49,7 @@ class EMDR2Retriever(EMDR2PreTrainedModel):
     config_class = EMDR2RetrieverConfig
     base_model_prefix = "retriever"
     main_input_name = "question_input_ids"
-    _keys_to_ignore_on_load_unexpected = (r"^reader\.", r"mixture$", r"term_factors\.")
+    _keys_to_ignore_on_load_unexpected = (r"^reader\.", r"^span_reader\.", r"mixture$", r"term_factors\.")
 
     def __init__(self, config: EMDR2RetrieverConfig, *, _towers: Sequence[PreTrainedModel] = ()) -> None:
         require_consistent(config)

@@ -1,7 +1,6 @@
 """A calibration as a config holds it, and what it belongs to."""
 
 import json
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +11,7 @@ from transformers import PreTrainedModel
 
 from emdr2_hf.configuration import settings_of
 from emdr2_hf.errors import InputError, warn
+from emdr2_hf.interfaces import reader_of
 
 # Settings that change no answer: those of speed, of training, and the thresholds.
 _NO_EFFECT = ("low_memory", "fast_path", "precision", "reader_by_name", "shared_towers", "objective", "pool_size")
@@ -21,18 +21,14 @@ _SAMPLED = 256  # values of each tensor
 
 @dataclass(frozen=True, kw_only=True)
 class Calibration:
-    """A logistic regression from an answer's signals to whether its F1 is at least `min_f1`."""
+    """Logistic regressions from an answer's signals to whether it is right."""
 
-    weights: dict[str, float]  # by signal
-    bias: float
+    scores: dict[str, dict[str, Any]]  # each `Score`, by its role
     min_f1: float
     questions: str  # the `question_mark` of each one that it was fitted to
     state: dict[str, Any]  # `state_of` the model
     reader: str | None  # a digest of the reader, if it was not the model's own
-
-    def probability(self, signals: dict[str, float]) -> float:
-        logit = self.bias + sum(weight * signals[name] for name, weight in self.weights.items())
-        return 0.5 + 0.5 * math.tanh(logit / 2)
+    reader_name: str = "its name was not recorded"
 
 
 def question_mark(question: str) -> str:
@@ -42,7 +38,7 @@ def question_mark(question: str) -> str:
 def state_of(model: PreTrainedModel) -> dict[str, Any]:
     """All that the answers of a model or a reader depend on, but the passages."""
     settings = {k: v for k, v in settings_of(model.config).items() if k not in (*_NO_EFFECT, *_ALSO_NONE)}
-    writing = model.generation_config.to_diff_dict().items()
+    writing = model.generation_config.to_diff_dict().items() if reader_of(model) else ()
     generation = {key: value for key, value in writing if not key.startswith(("_", "transformers_"))}
     state = settings | {"generation_config": generation}
     if not any(parameter.is_meta for parameter in model.parameters()):  # offloaded weights cannot be looked at
@@ -57,7 +53,6 @@ def current_calibration(model: PreTrainedModel) -> Calibration | None:
     try:
         calibration, now = Calibration(**saved), state_of(model)
         changed = [name for name, value in calibration.state.items() if now.get(name, value) != value]
-        calibration.probability(dict.fromkeys(calibration.weights, 0.0))
     except (TypeError, AttributeError) as error:
         raise InputError(f"The calibration in this model's config is damaged: {error}") from None
     if not changed:

@@ -89,14 +89,16 @@ def card_of(model: PreTrainedModel, name: str, sections: str = "", results: list
     configs = [part.config for part in parts_of(model)]
     rerankers = [base["name"] for config in configs if (base := getattr(config, "reranker_base", None))]
     bases = [base for config in configs for base in config.base_models or ()] + rerankers
-    return model_card(type(model).__name__, name, bases, [c.converted_from for c in configs], sections, results)
+    return model_card(
+        type(model).__name__, name, bases, [getattr(c, "converted_from", None) for c in configs], sections, results
+    )
 
 
 def _write(model: PreTrainedModel, folder: Path, name: str, options: dict[str, Any], with_index: bool | None) -> None:
     config, whole, index = model.config, model.config.model_type == WHOLE, getattr(model, "index", None)
     with staged(folder, replaced_files(folder, options.get("variant"), whole)) as staging:
         fingerprint = _write_parts(model, staging)
-        if current_calibration(model) is None and getattr(config, "min_confidence", None):
+        if current_calibration(model) is None and getattr(config, "min_confidence", None) and not config.choice:
             warn(
                 "This model has a min_confidence but no calibration. It answers once you calibrate it or set that to 0."
             )

@@ -16,6 +16,7 @@ from emdr2_hf.errors import InputError
 from emdr2_hf.outputs import Passage, neighbors
 from emdr2_hf.processing.reader_inputs import ReaderProcessor
 from emdr2_hf.processing.retriever_inputs import RetrieverProcessor
+from emdr2_hf.processing.tokens import as_asked
 from emdr2_hf.settings import OpenQASettings
 
 Batch = dict[str, Tensor]
@@ -24,7 +25,13 @@ _ABSENT = {"input_ids": np.zeros(0, np.int32)}
 
 @dataclass(frozen=True)
 class Example:
-    """A question with its passages. Of a pool, the reader fuses the first `fused`, and judges the first `judged`."""
+    """A question with its passages, as a `Reader` gets it.
+
+    Attributes:
+        passages: the best first. A closed-book question has one, whose text is empty.
+        answer: in training, the right one.
+        log_priors: log p(passage | question) of each passage, by the retriever.
+    """
 
     question: str
     passages: list[Passage]
@@ -32,8 +39,13 @@ class Example:
     query: str | None = None  # the question as the retriever gets it, if that differs
     terms: Mapping[str, list[float]] = field(default_factory=dict)  # the passages' scores by each scorer
     vectors: np.ndarray | None = None  # the passages' own, where their tower is frozen
-    fused: int | None = None
-    judged: int | None = None
+    fused: int | None = None  # of a pool, how many of the first the reader fuses
+    judged: int | None = None  # and how many it judges
+    temperature: float = 1.0  # what the passages' scores are divided by
+
+    @property
+    def log_priors(self) -> list[float]:
+        return (given_scores([self.passages])[0].float() / self.temperature).log_softmax(0).tolist()
 
 
 def term_input(name: str) -> str:
@@ -69,6 +81,7 @@ def reader_batch(
     reader: ReaderProcessor, examples: list[Example], also_alone: bool = False
 ) -> tuple[Batch, list[Passage]]:
     """The reader's inputs, and the passages that fill them. `also_alone` adds the same without any neighbours."""
+    examples = [replace(e, question=as_asked(e.question, reader.config.uniform_questions)) for e in examples]
     alone, full = zip(*(reader.read(example.question, example.passages) for example in examples), strict=True)
     rows = zip(examples, alone, strict=True)
     batch = reader.pad(

@@ -1,9 +1,10 @@
 """The retriever's token ids."""
 
+from emdr2_hf._words import with_file_name
 from emdr2_hf.configuration import EMDR2RetrieverConfig
 from emdr2_hf.errors import InputError
 from emdr2_hf.outputs import Passage
-from emdr2_hf.processing.tokens import Processor, TextEncoder, Tokens
+from emdr2_hf.processing.tokens import Processor, TextEncoder, Tokens, as_asked
 from emdr2_hf.settings import PAIR
 
 
@@ -41,7 +42,7 @@ class RetrieverProcessor(Processor):
     def question_tokens(self, questions: list[str]) -> list[Tokens]:
         encoder, config = self.questions, self.config
         settings = (config.lowercase, config.retriever_max_length)
-        keys = [(config.question_prefix + encoder.literal(question), settings) for question in questions]
+        keys = [(config.question_prefix + encoder.literal(self._asked(text)), settings) for text in questions]
         rows = encoder.recent.get(keys, lambda new: self._tokens(encoder, [text for text, _ in new]))
         return [{"input_ids": row["input_ids"]} for row in rows]
 
@@ -64,6 +65,7 @@ class RetrieverProcessor(Processor):
     def pair_tokens(self, question: str, passages: list[Passage]) -> list[Tokens]:
         """The re-ranker's inputs. One that is too long is cut in the passage."""
         encoder, limit = self.pairs, self.config.reranker_max_length
+        question = self._asked(question)
 
         def tokenize(keys: list[tuple[str, str, int]]) -> list[Tokens]:
             if fault := self.no_room_in_pair(question):
@@ -71,8 +73,7 @@ class RetrieverProcessor(Processor):
             asked, texts = [encoder.literal(question)] * len(keys), [encoder.literal(text) for _, text, _ in keys]
             return encoder(asked, texts, truncation="only_second", max_length=limit)
 
-        texts = (f"{passage.title}. {passage.text}" if passage.title.strip() else passage.text for passage in passages)
-        return encoder.recent.get([(question, text, limit) for text in texts], tokenize)
+        return encoder.recent.get([(question, self._pair_text(passage), limit) for passage in passages], tokenize)
 
     def no_room_in_pair(self, question: str) -> str | None:
         """What keeps the re-ranker from reading a question, if anything."""
@@ -80,6 +81,15 @@ class RetrieverProcessor(Processor):
         if (length := len(tokens["input_ids"])) > limit:
             return f"takes {length:,} tokens, which leaves no room for a passage (reranker_max_length is {limit})"
         return None
+
+    def _asked(self, question: str) -> str:
+        return as_asked(question, self.config.uniform_questions)
+
+    def _pair_text(self, passage: Passage) -> str:
+        title = passage.title
+        if self.config.search_file_names:
+            title = with_file_name(title, passage.metadata.get("file"))
+        return f"{title}. {passage.text}" if title.strip() else passage.text
 
     def _tokens(self, encoder: TextEncoder, *columns: list[str], cut: bool = True) -> list[Tokens]:
         cased = [list(map(encoder.lower, column)) for column in columns] if self.config.lowercase else columns

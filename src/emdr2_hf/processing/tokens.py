@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from emdr2_hf._words import uniform_question
 from emdr2_hf.errors import InputError
 
 IGNORED_LABEL = -100
@@ -23,6 +24,11 @@ _LOCK = threading.RLock()
 
 class WithSpecialTokens(str):
     """Text of our own making, whose special tokens are meant as such."""
+
+
+def as_asked(question: str, uniform: bool) -> str:
+    """A question as a model gets it. A masked sentence of our own making stays as it is."""
+    return uniform_question(question) if uniform and not isinstance(question, WithSpecialTokens) else question
 
 
 class Cache:
@@ -76,6 +82,28 @@ class TextEncoder:
             {name: np.array(ids, np.int32) for name, ids in zip(batch, row, strict=True)}
             for row in zip(*batch.values(), strict=True)
         ]
+
+    def windows(self, question: str, text: str, length: int, overlap: int) -> list[Tokens]:
+        """The question paired with each stretch of the text that fits. The text's tokens have their `offsets` in it."""
+        text = self._special.sub(lambda found: f" {found[0][1:]}", text)  # as `literal`, but nothing moves
+        with _LOCK:
+            batch = self.tokenizer(
+                [question],
+                [text],
+                truncation="only_second",
+                max_length=length,
+                stride=overlap,
+                return_overflowing_tokens=True,
+                return_offsets_mapping=True,
+                return_attention_mask=False,
+            )
+        inputs = [name for name in ("input_ids", "token_type_ids") if name in batch]
+        windows = []
+        for row, offsets in enumerate(batch["offset_mapping"]):
+            in_text = np.array([sequence == 1 for sequence in batch.sequence_ids(row)])
+            tokens = {name: np.array(batch[name][row], np.int32) for name in inputs}
+            windows.append(tokens | {"offsets": np.array(offsets) * in_text[:, None]})
+        return windows
 
     def pad(self, groups: Sequence[Sequence[Tokens]], prefix: str = "") -> dict[str, Tensor]:
         """Tensors of [groups, largest group, longest text]. An absent text has an all-zero attention mask."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from emdr2_hf.errors import InputError, RefusedError
+from emdr2_hf.modeling.confidence import declines_only_at_its_top_k
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
 from emdr2_hf.persistence.indexes import require_index
 
@@ -98,7 +99,7 @@ def _settle(model: EMDR2ForOpenQA, jobs: list[Job]) -> None:
 
 def _results(model: EMDR2ForOpenQA, jobs: list[Job]) -> list[Any]:
     task, top_k, where, config = jobs[0].task, jobs[0].top_k, jobs[0].where or None, model.config
-    if task == "answer" and config.min_confidence and top_k not in (None, config.top_k):
+    if task == "answer" and declines_only_at_its_top_k(config) and top_k not in (None, config.top_k):
         raise FieldError("top_k", f"This model declines by a confidence that holds only for top_k {config.top_k}.")
     try:
         if where and not len(require_index(model).corpus.matching(where)) and task == "answer":

@@ -15,19 +15,23 @@ from emdr2_hf.interfaces import parts_of
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
 from emdr2_hf.modeling.reader import EMDR2FiDReader
 from emdr2_hf.modeling.retriever import EMDR2Retriever
+from emdr2_hf.modeling.span_reader import EMDR2SpanReader
 from emdr2_hf.persistence.loading import saved_model_type
 from emdr2_hf.settings import PAIR, RetrieverSettings
 
 
 def export_model(
-    model: EMDR2ForOpenQA | EMDR2Retriever | EMDR2FiDReader | StrPath, output_dir: StrPath, *, part: str | None = None
+    model: EMDR2ForOpenQA | EMDR2Retriever | EMDR2FiDReader | EMDR2SpanReader | StrPath,
+    output_dir: StrPath,
+    *,
+    part: str | None = None,
 ) -> list[str]:
-    """Write the reader as a plain seq2seq model, and the retriever and its re-ranker for sentence-transformers.
+    """Write the readers as plain models of transformers, and the retriever and its re-ranker for sentence-transformers.
 
     Args:
         model: a whole model or one part, or the folder or Hub repository of one.
         output_dir: a new or empty folder.
-        part: "retriever" or "reader", to export that one alone.
+        part: "retriever", "reader" or "span_reader", to export that one alone.
 
     Returns:
         A line on each folder that was written, and on how to give it text.
@@ -38,7 +42,7 @@ def export_model(
     folder = Path(output_dir)
     if folder.is_dir() and any(folder.iterdir()):
         raise InputError(f"{folder} is not empty. Choose another --output-dir, so that nothing is overwritten.")
-    retriever, reader = _parts(model, part)
+    retriever, reader, span_reader = _parts(model, part)
     notes = []
     with staged(folder) as staging:
         if reader is not None:
@@ -47,6 +51,10 @@ def export_model(
             seq2seq = f"a seq2seq model for one passage, given as {reader.config.reader_template!r}"
             causal = f"a decoder-only model, whose prompt is {reader.config.reader_prompt!r}"
             notes.append(f"{folder / 'reader'}: {causal if reader.config.decoder_only else seq2seq}")
+        if span_reader is not None:
+            span_reader.extractor.save_pretrained(staging / "span_reader")
+            span_reader.tokenizer.save_pretrained(staging / "span_reader")
+            notes.append(f"{folder / 'span_reader'}: an AutoModelForQuestionAnswering; give it '{{title}}. {{text}}'")
         if retriever is None:
             return notes
         if retriever.reranker is not None:
@@ -62,19 +70,18 @@ def export_model(
     return notes
 
 
-def _parts(model: PreTrainedModel | StrPath, alone: str | None) -> tuple[EMDR2Retriever | None, EMDR2FiDReader | None]:
-    kinds: dict[str, type[PreTrainedModel]] = {"retriever": EMDR2Retriever, "reader": EMDR2FiDReader}
+def _parts(model: PreTrainedModel | StrPath, alone: str | None) -> list[Any]:
+    """The retriever, the reader and the span reader, or None for each that is absent or not wanted."""
+    kinds: dict[str, Any] = {"retriever": EMDR2Retriever, "reader": EMDR2FiDReader, "span_reader": EMDR2SpanReader}
     require_known("part", alone or "reader", kinds)
-    parts: dict[str, PreTrainedModel]
-    if isinstance(model, PreTrainedModel):
-        parts = {part.processor.name: part for part in parts_of(model)}
-        require_known("part of this model", alone or next(iter(parts), None), parts)
-    else:
+    if not isinstance(model, PreTrainedModel):
         saved = saved_model_type(model)
-        alone = alone or next((name for name, kind in kinds.items() if kind.config_class.model_type == saved), None)
-        parts = {name: kind.from_pretrained(model) for name, kind in kinds.items() if alone in (name, None)}
-    retriever, reader = (parts.get(name) if alone in (name, None) else None for name in kinds)
-    return retriever, reader
+        own = next((name for name, kind in kinds.items() if kind.config_class.model_type == saved), None)
+        name = alone or own
+        model = kinds[name].from_pretrained(model) if name else EMDR2ForOpenQA.from_pretrained(model, index=False)
+    parts = {part.processor.name: part for part in parts_of(model)}
+    require_known("part of this model", alone or next(iter(parts), None), parts)
+    return [parts.get(name) if alone in (name, None) else None for name in kinds]
 
 
 def _towers(retriever: EMDR2Retriever) -> dict[str, tuple[PreTrainedModel, PreTrainedTokenizerBase]]:

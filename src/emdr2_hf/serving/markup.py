@@ -3,11 +3,12 @@
 from collections.abc import Iterable
 from html import escape
 
-from emdr2_hf.evaluation.display import remarks, terms_text
 from emdr2_hf.outputs import Answer, Passage, Quote
+from emdr2_hf.readers.wording import NOT_FOUND, cautions, sureness, terms_text
 
 STYLE = """
 .said { font-size: 1.5em; font-weight: 600; white-space: pre-wrap; overflow-wrap: anywhere; }
+.said.sentence, .said.section { font-size: 1.1em; font-weight: 400; }
 .note, .bar { opacity: .8; font-size: .9em; }
 .evidence { border-left: 4px solid var(--color-accent); margin: .8em 0; padding-left: .8em; }
 .heading { font-weight: 600; margin-top: 1.6em; }
@@ -20,15 +21,11 @@ STYLE = """
 
 def answer_html(answer: Answer) -> str:
     if answer.text is None:
-        said, heading = '<div class="said declined">I don\'t know.</div>', "The closest passages"
-        notes = ["The model found no answer that it is sure enough of", remarks(answer)]
+        said, heading = f'<div class="said declined">{NOT_FOUND}</div>', "The nearest sections"
+        note = ""
     else:
-        said, heading = f'<div class="said">{escape(answer.text)}</div>', "The passages that were read"
-        notes = [
-            remarks(answer),
-            "There is no calibrated confidence, so check the evidence" * (answer.confidence is None),
-        ]
-    note = " ".join(f"{sentence[0].upper()}{sentence[1:]}." for sentence in notes if sentence)
+        said, heading = _said(answer), "The passages that were read"
+        note = escape(" ".join([sureness(answer), *cautions(answer)]))
     scores = [passage.score or 0.0 for passage in answer.passages]
     low, high = min([0.0, *scores]), max([0.0, *scores])
     sources = [_source(p, (s - low) / (high - low or 1), answer) for p, s in zip(answer.passages, scores, strict=True)]
@@ -36,17 +33,29 @@ def answer_html(answer: Answer) -> str:
         [
             f'{said}<div class="note">{note}</div>',
             *(_evidence(quote, answer) for quote in answer.evidence),
+            *map(_alternative, answer.alternatives),
             f'<div class="heading">{heading}</div>' * bool(sources),
             *sources,
         ]
     )
 
 
+def _said(answer: Answer) -> str:
+    return f'<div class="said {answer.kind or ""}">{escape(answer.text or "")}</div>'
+
+
+def _alternative(other: Answer) -> str:
+    quotes = "".join(_evidence(quote, other) for quote in other.evidence)
+    return f'<div class="heading">Another source differs</div>{_said(other)}{quotes}'
+
+
 def _evidence(quote: Quote, answer: Answer) -> str:
     passage = next(passage for passage in answer.passages if passage.id == quote.passage_id)
     inside = [(a - quote.start, b - quote.start) for a, b in passage.answer_offsets if quote.start <= a < quote.end]
     place = quote.location or passage.title or passage.id
-    return f'<div class="evidence"><p>{_marked(quote.text, inside)}</p><span class="note">{escape(place)}</span></div>'
+    place += "" if quote.holds_answer else ". This is the closest sentence, without the answer's words."
+    text = "" if answer.kind in ("sentence", "section") else f"<p>{_marked(quote.text, inside)}</p>"
+    return f'<div class="evidence">{text}<span class="note">{escape(place)}</span></div>'
 
 
 def _source(passage: Passage, score_share: float, answer: Answer) -> str:

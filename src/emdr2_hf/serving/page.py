@@ -9,6 +9,7 @@ from fastapi import FastAPI
 from pydantic import ValidationError
 
 from emdr2_hf.errors import InputError
+from emdr2_hf.modeling.confidence import declines_only_at_its_top_k
 from emdr2_hf.outputs import Answer
 from emdr2_hf.serving.batching import WAITING, Batcher, BusyError, Job
 from emdr2_hf.serving.markup import STYLE, answer_html
@@ -35,11 +36,13 @@ def with_page(app: FastAPI, batcher: Batcher, most: int) -> FastAPI:
         return (await checked(question, top_k)).to_dict()
 
     async def show(question: str, top_k: int) -> str:
-        return answer_html(await checked(question, None if batcher.current().config.min_confidence else top_k))
+        return answer_html(
+            await checked(question, None if declines_only_at_its_top_k(batcher.current().config) else top_k)
+        )
 
     def slider() -> gradio.Slider:
         """For the model of the moment. A threshold on the confidence holds for one K."""
-        top_k, fixed = batcher.current().config.top_k, batcher.current().config.min_confidence
+        top_k, fixed = batcher.current().config.top_k, declines_only_at_its_top_k(batcher.current().config)
         return gradio.Slider(min(1, top_k), most, top_k, step=1, label="Passages to read", scale=2, visible=not fixed)
 
     with gradio.Blocks(title="EMDR2", analytics_enabled=False) as page:

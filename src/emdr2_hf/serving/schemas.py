@@ -6,6 +6,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, create_model
 
 from emdr2_hf.data.limits import QUESTION_CHARACTERS
 from emdr2_hf.errors import InputError
+from emdr2_hf.outputs import Kind
 from emdr2_hf.processing.inputs import text_list
 
 _Text = Annotated[str, Field(max_length=QUESTION_CHARACTERS)]
@@ -57,15 +58,25 @@ class Quote(BaseModel):
     start: int = Field(description="In the passage's text, counted in Unicode code points")
     end: int
     location: str
+    holds_answer: bool = Field(description="Whether it has the answer word for word")
+
+
+class Alternative(BaseModel):
+    answer: str
+    evidence: list[Quote]
 
 
 class Answer(BaseModel):
     answer: str | None = Field(description="Null if the model declined")
+    kind: Kind | None
+    phrase: str | None = Field(description="The best short answer, whatever the kind")
     score: float | None = Field(description="The reader's log-probability")
-    confidence: float | None = Field(description="The probability that it is right; null unless calibrated")
+    confidence: float | None = Field(description="The probability that it is right; null if the model has none")
     relevance: float | None
     truncated: bool
     evidence: list[Quote]
+    alternatives: list[Alternative] = Field(description="Other documents' different answers")
+    unsupported: list[str] = Field(description="A written answer's numbers, names and addresses that no passage holds")
     passages: list[Passage]
 
 

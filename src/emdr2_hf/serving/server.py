@@ -17,7 +17,7 @@ from typing import Any
 from emdr2_hf._files import StrPath
 from emdr2_hf.errors import InputError, import_extra, warn
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA, answering_with
-from emdr2_hf.modeling.readers.local import AnyReader
+from emdr2_hf.modeling.other_readers import AnyReader
 from emdr2_hf.serving.batching import Batcher
 from emdr2_hf.serving.following import Followed
 

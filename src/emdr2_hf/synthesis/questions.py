@@ -3,11 +3,11 @@
 import logging
 import re
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-import torch
 from datasets import Dataset
 from tqdm.auto import tqdm
 
@@ -21,11 +21,11 @@ from emdr2_hf.errors import InputError, require_count, warn
 from emdr2_hf.index.corpus import Corpus
 from emdr2_hf.metrics.text import f1, has_answer, normal_words
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
-from emdr2_hf.modeling.readers.base import TextReader
-from emdr2_hf.modeling.readers.local import AnyReader, text_reader
+from emdr2_hf.modeling.other_readers import AnyReader, as_reader
 from emdr2_hf.outputs import Passage
 from emdr2_hf.persistence.indexes import require_index
 from emdr2_hf.processing.batches import Example
+from emdr2_hf.readers.base import Reader, Writer, readings_of
 from emdr2_hf.synthesis.sampling import spread_sentences
 
 _INSTRUCTION = "{style}Topic: {title}\nText: {sentence}\n\nWrite one short question that this text answers."
@@ -80,8 +80,11 @@ def questions_for(
     require_count("count", count)
     require_count("seed", seed, 0)
     shown = [] if examples is None else load_questions(examples)["question"][:_EXAMPLES]
-    author = _Author(text_reader(generator or model, model.reader), text_reader(model, model.reader), shown)
-    journal = Journal(cache_dir, "questions", [author.writer.identity(), author.reader.identity()])
+    writer = as_reader(generator or model, model.reader)
+    if not isinstance(writer, Writer):
+        raise InputError(f"{writer.name} cannot write questions. A generator is a language model, here or on a server.")
+    author, identity = _Author(writer, writer.write, model.reader, shown), writer.identity()
+    journal = Journal(cache_dir, "questions", identity and [identity, model.reader.identity()])
     sentences = islice(spread_sentences(corpus, seed), _TRIES_FOR_EACH * count)
     rows, dropped, seen = list[dict[str, Any]](), Counter[str](), {tuple(normal_words(text)) for text in shown}
     with tqdm(total=count, desc="Writing questions", unit="question", leave=False) as bar:
@@ -107,8 +110,9 @@ def questions_for(
 class _Author:
     """The writer asks about a sentence and answers from it. The reader then answers from the whole passage."""
 
-    writer: TextReader
-    reader: TextReader
+    writer: Reader
+    write: Callable[[list[str], int], list[str]]
+    reader: Reader
     examples: list[str]
 
     def instruction(self, passage: Passage, sentence: str) -> str:
@@ -117,7 +121,7 @@ class _Author:
 
     def draft(self, sources: list[tuple[Passage, str]]) -> list[tuple[str, str, str | None]]:
         """For each, a question, its answer, and what is wrong with them, if anything."""
-        written = self.writer.write([self.instruction(*source) for source in sources], _QUESTION_TOKENS)
+        written = self.write([self.instruction(*source) for source in sources], _QUESTION_TOKENS)
         questions = list(map(_question_in, written))
         faults = [
             "no question" if not text else "it speaks of the passage" if _NEEDS_THE_PASSAGE.search(text) else None
@@ -139,14 +143,12 @@ def _question_in(reply: str) -> str:
     return question if len(question) <= _LONGEST_QUESTION else ""
 
 
-def _answers(
-    reader: TextReader, questions: list[str], passages: list[Passage], faults: list[str | None]
-) -> dict[int, str]:
+def _answers(reader: Reader, questions: list[str], passages: list[Passage], faults: list[str | None]) -> dict[int, str]:
     """For the questions that have no fault yet. An answer that was cut off counts as none."""
     if not (places := [n for n, fault in enumerate(faults) if fault is None]):
         return {}
-    reading = reader.answer([Example(questions[n], [passages[n]]) for n in places], torch.zeros(len(places), 1))
-    return {n: "" if cut else text or "" for n, text, cut in zip(places, reading.texts, reading.truncated, strict=True)}
+    readings = readings_of(reader, [Example(questions[n], [passages[n]]) for n in places])
+    return {n: "" if reading.truncated else reading.text or "" for n, reading in zip(places, readings, strict=True)}
 
 
 def _report(kept: int, wanted: int, dropped: Counter[str]) -> None:

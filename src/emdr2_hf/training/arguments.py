@@ -22,7 +22,13 @@ TASK_DEFAULTS: dict[str, dict[str, Any]] = {
 }
 _DEFAULT_RATES = {"retriever": 5e-5, "reranker": 2e-5, "reader": 2e-4, "lexical": 1e-2}
 _FITTED = 200
-_RIVALS = (("eval_questions", "holdout"), ("model", "retriever"), ("model", "reader"), ("model", "preset"))
+_RIVALS = (
+    ("eval_questions", "holdout"),
+    ("model", "retriever"),
+    ("model", "reader"),
+    ("model", "span_reader"),
+    ("model", "preset"),
+)
 _AT_LEAST_ONE = ("batch_size", "micro_batch_size", "max_steps", "keep_checkpoints", "timeout", "tag_passages")
 _TASKS_OF: dict[Field[Any], tuple[str, ...]] = {}
 _FIXED: list[Field[Any]] = []
@@ -66,6 +72,9 @@ class EMDR2TrainingArguments:
     )
     reader: str | None = _option(None, "seq2seq, decoder-only or saved reader to start from", READING, may_change=True)
     reranker: str | None = _option(None, "cross-encoder to add to the model", READING, may_change=True)
+    span_reader: str | None = _option(
+        None, "extractive model to read beside the reader, or none to leave out a preset's", READING, may_change=True
+    )
     model: str | None = _option(
         None, "saved model to start from, in place of --retriever and --reader", may_change=True
     )

@@ -1,28 +1,80 @@
-"""The end of a run: calibrating on its held-out questions."""
+"""What a run on questions does to its model's confidence, and to the choice between its two readers."""
 
 from datasets import Dataset
 
 from emdr2_hf.configuration import neighbor_rule
 from emdr2_hf.evaluation.calibration import NotCalibratedError, cautions, fit_calibration
+from emdr2_hf.evaluation.relevance import SEARCHED_PASSAGES, answers_in, plain_rows, yes_or_no
+from emdr2_hf.index.corpus import Corpus
 from emdr2_hf.index.store import IndexStore
+from emdr2_hf.metrics.text import spaced_tokens
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
-from emdr2_hf.persistence.calibrations import Calibration
+from emdr2_hf.persistence.calibrations import current_calibration
 from emdr2_hf.retrieval.search import Retrieval
 from emdr2_hf.settings import MIN_F1
+from emdr2_hf.training.arguments import RunArguments
 from emdr2_hf.training.ranks import Ranks
+from emdr2_hf.training.refresh import Refresher
 
 _MOST = 1000  # questions; a handful of weights gains little from more
+_PARAPHRASED = 0.1  # of the training answers; fewer may only be misspelt
 
 
-def calibrate_trained(
-    model: EMDR2ForOpenQA, index: IndexStore, questions: Dataset, earlier: Calibration | None, ranks: Ranks
-) -> list[str]:
-    """Called by all the processes. Returns what the run's results should say of it."""
-    questions = questions.select(range(0, len(questions), -(-len(questions) // _MOST)))
-    retrieval = Retrieval(model.retriever, index, neighbor_rule(model.config))
-    min_f1 = earlier.min_f1 if earlier else MIN_F1  # so that a saved threshold keeps its meaning
-    try:
-        report = fit_calibration(model, retrieval, questions, min_f1=min_f1, progress=ranks.is_main, share=ranks.map)
-    except NotCalibratedError as error:
-        return [f"The eval questions could not calibrate the model. {error}"]
-    return ["The model is calibrated on the eval questions.", str(report), *cautions(questions)]
+class Calibrating:
+    """Made by all the processes, before the first step. `notes` are what the run's results should say of it."""
+
+    def __init__(
+        self,
+        model: EMDR2ForOpenQA,
+        args: RunArguments,
+        eval_questions: Dataset | None,
+        refresher: Refresher | None,
+        ranks: Ranks,
+    ) -> None:
+        self._model, self._args, self._refresher, self._ranks = model, args, refresher, ranks
+        self._questions = eval_questions if args.calibrate else None
+        self._before = model.config.choice, model.config.reader.paraphrases
+        earlier = current_calibration(model)  # which the first step ends
+        self._min_f1 = earlier.min_f1 if earlier else MIN_F1  # so that a saved threshold keeps its meaning
+        self.notes: list[str] = []
+
+    def prepare(self, train_questions: Dataset, corpus: Corpus | None) -> None:
+        """A trained reader is asked about every question, and may use words of its own if it is taught to."""
+        config = self._model.config
+        if config.choice and self._args.trains("reader"):
+            config.choice = {name: value for name, value in config.choice.items() if name != "close_calls"}
+            config.reader.paraphrases |= _teaches_paraphrases(_at_most(train_questions), corpus)
+
+    def conclude(self, best_step: int) -> bool:
+        """With the weights that the run keeps. Returns whether the model may now choose other answers."""
+        config = self._model.config
+        if best_step == 0:
+            config.choice, config.reader.paraphrases = self._before
+        if self._questions is not None and self._refresher and self._refresher.index:
+            self.notes = self._calibrate(_at_most(self._questions), self._refresher.index)
+        elif config.choice:
+            self.notes = ["The confidence and the choice between the readers were not fitted to the trained model."]
+        return bool(config.choice)
+
+    def _calibrate(self, questions: Dataset, index: IndexStore) -> list[str]:
+        model, ranks = self._model, self._ranks
+        retrieval = Retrieval(model.retriever, index, neighbor_rule(model.config))
+        try:
+            report = fit_calibration(model, retrieval, questions, (), self._min_f1, ranks.is_main, ranks.map)
+        except NotCalibratedError as error:
+            return [f"The eval questions could not calibrate the model. {error}"]
+        return ["The model is calibrated on the eval questions.", str(report), *cautions(questions)]
+
+
+def _at_most(questions: Dataset) -> Dataset:
+    return questions.select(range(0, len(questions), -(-len(questions) // _MOST)))
+
+
+def _teaches_paraphrases(questions: Dataset, corpus: Corpus | None) -> bool:
+    """Whether many of the answers are in no passage. In a very large corpus they are not looked for."""
+    if corpus is None or len(corpus) > SEARCHED_PASSAGES:
+        return False
+    rows = [row for row in plain_rows(questions) if not yes_or_no(row)]
+    literal = answers_in(corpus, [answer for row in rows for answer in row["answers"]]) or set()
+    own_words = [row for row in rows if not any(spaced_tokens(answer) in literal for answer in row["answers"])]
+    return len(own_words) > _PARAPHRASED * len(rows)

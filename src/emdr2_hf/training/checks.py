@@ -10,12 +10,15 @@ from emdr2_hf.index.corpus import Corpus
 from emdr2_hf.metrics.text import normal_words, spaced_tokens
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
 from emdr2_hf.processing.reader_inputs import ReaderProcessor
+from emdr2_hf.readers.languages import language_advice
 
 
 def problems(questions: Mapping[str, Dataset], corpus: Corpus | None, model: EMDR2ForOpenQA) -> list[str]:
     """`questions` may hold "train", "eval" and "test"."""
     searched = corpus if corpus is None or len(corpus) <= SEARCHED_PASSAGES else None
     found = [] if searched is None else _passage_problems(searched)
+    if corpus is not None and (advice := language_advice(corpus, model.config.reader_language)):
+        found.append(advice)
     if questions:
         found += _question_problems(questions, searched, model)
     if searched is not corpus:

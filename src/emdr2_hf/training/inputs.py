@@ -19,13 +19,13 @@ from emdr2_hf.data.records import Source
 from emdr2_hf.errors import InputError
 from emdr2_hf.index.corpus import Corpus
 from emdr2_hf.index.store import IndexStore
-from emdr2_hf.interfaces import parts_of
+from emdr2_hf.interfaces import length_limits
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
 from emdr2_hf.modeling.retriever import EMDR2Retriever
 from emdr2_hf.persistence.indexes import require_index
 from emdr2_hf.persistence.loading import saved_model_type
 from emdr2_hf.persistence.records import WHOLE
-from emdr2_hf.presets import DEFAULT_PRESET
+from emdr2_hf.presets import DEFAULT_PRESET, span_reader_keyword
 from emdr2_hf.processing.lengths import require_readable, split_to_fit
 from emdr2_hf.training.arguments import PARTS, RunArguments
 from emdr2_hf.training.plan import hold_out
@@ -61,8 +61,7 @@ class Inputs:
         if self.index is not None:
             return self.index.corpus
         assert self.passages is not None
-        parts = [part.processor for part in parts_of(self.model)]
-        return split_to_fit(self.passages().data.table, parts, self.args.split)
+        return split_to_fit(self.passages().data.table, length_limits(self.model), self.args.split)
 
 
 def load_inputs(
@@ -164,6 +163,7 @@ def _load_model(args: RunArguments, own_index: bool) -> Trainable:
         return model
     if args.reads:
         named = {name: value for name in ("retriever", "reranker", "reader") if (value := getattr(args, name))}
+        named |= span_reader_keyword(args.span_reader)
         if args.preset or not args.retriever:
             return EMDR2ForOpenQA.from_preset(args.preset or DEFAULT_PRESET, **named, **args.model_settings)
         return EMDR2ForOpenQA.from_backbones(**named, **args.model_settings)

@@ -18,6 +18,7 @@ from emdr2_hf._files import link
 from emdr2_hf.configuration import neighbor_rule
 from emdr2_hf.devices import pick_device
 from emdr2_hf.errors import InputError
+from emdr2_hf.evaluation.calibration import as_if_calibrated
 from emdr2_hf.evaluation.scoring import predict, score, stage_scores
 from emdr2_hf.hub.layout import INDEX_FOLDER
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
@@ -43,6 +44,7 @@ class Loop:
 
     `scored` may hold "eval" questions, which choose the best model, and "test" questions, which choose nothing.
     Each of the `preludes` changes the model in a way of its own, and takes one of the first steps.
+    `conclude` is called on the best weights, and says whether it has changed the model's answers.
     """
 
     def __init__(
@@ -55,11 +57,13 @@ class Loop:
         workspace: Workspace,
         callbacks: Callbacks,
         preludes: Sequence[Callable[[Retrieval], dict[str, float]]] = (),
+        conclude: Callable[[int], bool] | None = None,
     ) -> None:
         self._task, self._model, self._args, self._ranks = task, task.model, task.args, task.ranks
         self._plan, self._scored, self._refresher, self._workspace = plan, scored, refresher, workspace
         self._retriever, self._callbacks = retriever_in(self._model), callbacks
         self._preludes, self._index_ages = preludes, task.args.reads and task.args.trains("passage_tower")
+        self._conclude = conclude
         self._keeps_index = refresher is not None and isinstance(self._model, EMDR2ForOpenQA)
         self._optimizer = Optimizer(self._model, trained, self._args, self._ranks)
         self._checkpoints, self._state = Checkpoints(workspace), State()
@@ -261,6 +265,8 @@ class Loop:
         model = self._model if isinstance(self._model, EMDR2ForOpenQA) and self._args.reads else None
         with self._forecast.timing(name):
             predictions = predict(model, self._retrieval(), questions, progress=ranks.is_main, share=ranks.map)
+        if model and name == "eval" and self._args.task == "qa" and self._args.calibrate:
+            predictions = as_if_calibrated(model, predictions, questions)
         scores = score(predictions, questions) | stage_scores(predictions, questions)
         if step is not None:
             self._log({f"{name}/{key}": value for key, value in scores.items()}, step)
@@ -327,11 +333,15 @@ class Loop:
         after = dict(state.before) if best == 0 else {"eval": state.best_scores} if "eval" in self._scored else {}
         if self._keeps_index and args.trains("passage_tower") and self._refresh_if_stale(best):
             after = {}  # they were scored on an index that lagged behind the weights
-        after = {name: after.get(name) or self._evaluate(name, None) for name in self._scored}
+        if "eval" in self._scored and "eval" not in after:
+            after["eval"] = self._evaluate("eval", None)
         worse = "eval" in after and after["eval"][args.metric] < state.before["eval"][args.metric]
         if worse and (start := self._ranks.on_main(lambda: self._checkpoints.find(0))):  # the gain was the old index's
             self._restore(start)
             best, after = 0, dict(state.before)
+        if self._conclude and self._conclude(best):
+            after.pop("test", None)
+        after = {name: after.get(name) or self._evaluate(name, None) for name in self._scored}
         final = {f"final/{name}/{key}": value for name, scores in after.items() for key, value in scores.items()}
         self._log(final, plan.steps)
         return TrainingResults(

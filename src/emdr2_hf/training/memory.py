@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from emdr2_hf.configuration import vector_width
 from emdr2_hf.index.corpus import Corpus
 from emdr2_hf.index.resources import available_ram, free_gpu_memory, size_text
-from emdr2_hf.interfaces import parts_of
+from emdr2_hf.interfaces import length_limits
 from emdr2_hf.modeling.fast.chunks import budget_of
 from emdr2_hf.processing.lengths import sampled_lengths
 from emdr2_hf.training.guards import micro_batch_size
@@ -126,7 +126,7 @@ def _passage_tokens(inputs: Inputs, corpus: Corpus | None) -> dict[str, float]:
         part.name: fmean(min(n, part.passage_limit) for n in sampled_lengths(corpus.table, part, 200))
         if corpus
         else part.passage_limit / 2
-        for part in (part.processor for part in parts_of(inputs.model))
+        for part in length_limits(inputs.model)
     }
     if inputs.args.reads:
         config, model_reader = inputs.model.config, inputs.model.reader.processor

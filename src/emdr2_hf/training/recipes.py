@@ -13,7 +13,7 @@ from emdr2_hf.training.arguments import READING, TASK_DEFAULTS, TASKS, EMDR2Trai
 
 # Ways to say one thing: a flag for the first of a pair overrides a recipe's value for the others.
 _REPLACES = {
-    "model": ("retriever", "reader", "preset"),
+    "model": ("retriever", "reader", "span_reader", "preset"),
     "preset": ("model",),
     "retriever": ("model",),
     "reader": ("model",),

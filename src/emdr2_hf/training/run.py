@@ -20,14 +20,13 @@ from emdr2_hf.hub.upload import Repository
 from emdr2_hf.index.corpus import Corpus
 from emdr2_hf.index.store import IndexStore
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
-from emdr2_hf.persistence.calibrations import current_calibration
 from emdr2_hf.persistence.fingerprint import weights_digest
 from emdr2_hf.persistence.loading import adopt_card
 from emdr2_hf.persistence.records import records
 from emdr2_hf.persistence.saving import upload_model
 from emdr2_hf.retrieval.weights import add_factors
 from emdr2_hf.training.announce import announce
-from emdr2_hf.training.calibrating import calibrate_trained
+from emdr2_hf.training.calibrating import Calibrating
 from emdr2_hf.training.callbacks import Callbacks
 from emdr2_hf.training.checkpoints import Checkpoints, load_weights, saved_model
 from emdr2_hf.training.frozen import remembering_frozen_parts
@@ -107,7 +106,6 @@ class Run:
                 refresher.adopt(inputs.index)
         plan = Plan.make(args, len(self._task.examples), len(corpus or ()), model.config.top_k if args.reads else 0)
         preludes = [WeightFit(self._task)] if args.fitted_questions else []
-        loop = Loop(self._task, trained, plan, scored, refresher, self._workspace, self._callbacks, preludes)
         ranks.on_main(lambda: announce(inputs, corpus, self._task, plan))
         if self._teacher:
             ranks.log(self._teacher.cost((plan.steps - plan.preludes) * args.batch_size, corpus))
@@ -118,16 +116,18 @@ class Run:
             for key, rows in (inputs.questions | scored).items()
             for note in (notes(rows, corpus is not None) if key in scored else generated_note(rows))
         ]
-        earlier = current_calibration(model)  # which the first step ends
+        calibrating = Calibrating(model, args, scored.get("eval"), refresher, ranks) if args.task == "qa" else None
+        if calibrating:
+            calibrating.prepare(inputs.questions["train"], corpus)
+        conclude = calibrating.conclude if calibrating else None
+        loop = Loop(self._task, trained, plan, scored, refresher, self._workspace, self._callbacks, preludes, conclude)
         repeats = plan.steps - plan.preludes > math.ceil(len(self._task.examples) / args.batch_size)
         with (
             within_memory(inputs, corpus, ranks, self._teacher.weight_bytes if self._teacher else 0),
             remembering_frozen_parts(model, args, repeats, ranks.count),
         ):
             results = loop.train()
-        if args.task == "qa" and args.calibrate and "eval" in scored and refresher and refresher.index:
-            remarks += calibrate_trained(model, refresher.index, scored["eval"], earlier, ranks)
-        results = replace(results, notes=remarks)
+        results = replace(results, notes=remarks + (calibrating.notes if calibrating else []))
 
         def publish() -> None:
             folder = checkpoints.write_model(model)
@@ -191,7 +191,8 @@ class Run:
         self._model.load_state_dict(saved.state_dict())
         self._model.history.records |= saved.history.records
         if isinstance(saved, EMDR2ForOpenQA):
-            self._model.config.calibration = saved.config.calibration
+            self._model.config.calibration, self._model.config.choice = saved.config.calibration, saved.config.choice
+            self._model.config.reader.paraphrases = saved.config.reader.paraphrases
         return TrainingResults(**{f.name: finished[f.name] for f in fields(TrainingResults) if f.name in finished})
 
     def _push(self, name: str, has_index: bool) -> None:

@@ -4,9 +4,11 @@ import math
 from dataclasses import replace
 from itertools import islice
 from statistics import fmean
+from typing import cast
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 from torch.nn.utils.rnn import pad_sequence
 
 from emdr2_hf._journal import Journal, digest
@@ -15,10 +17,10 @@ from emdr2_hf.components.objectives import objectives
 from emdr2_hf.errors import InputError
 from emdr2_hf.index.corpus import Corpus
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
-from emdr2_hf.modeling.readers.endpoint import EndpointReader
-from emdr2_hf.modeling.readers.local import AnyReader, LocalReader, text_reader
+from emdr2_hf.modeling.other_readers import AnyReader, as_reader
 from emdr2_hf.outputs import Passage
 from emdr2_hf.processing.batches import Example
+from emdr2_hf.readers.endpoint import EndpointReader
 from emdr2_hf.training.arguments import RunArguments
 
 _AT_ONCE = 32
@@ -36,16 +38,17 @@ class Teacher:
             raise InputError(f"The objective {model.config.objective!r} cannot learn from a teacher. Use emdr2.")
         if not args.trains_retriever:
             raise InputError("A teacher teaches the retriever and the re-ranker, and this run trains neither.")
-        self._reader = text_reader(given, model.reader, max_answer_length=model.config.max_answer_length)
-        if isinstance(self._reader, LocalReader) and self._reader.reader is model.reader and args.trains("reader"):
+        self._reader = reader = as_reader(given, model.reader, max_answer_length=model.config.max_answer_length)
+        if reader is model.reader and args.trains("reader"):
             raise InputError(
                 "A teacher stays frozen, and the model's own reader trains. Freeze it, or give no teacher."
             )
-        identity, self._config = self._reader.identity(), model.config
-        self._journal, self._by_f1 = Journal(args.cache_dir, "teachers", identity), identity.get("scores") == "F1"
+        known, self._config = reader.identity(), model.config
+        identity = known or {"model": reader.name}
+        self._journal, self._by_f1 = Journal(args.cache_dir, "teachers", known), identity.get("scores") == "F1"
         self.name = identity.get("model") or (given if isinstance(given, str) else None)
-        own = self._reader.reader if isinstance(self._reader, LocalReader) else model.reader
-        self.weight_bytes = 0 if own is model.reader else sum(parameter.nbytes for parameter in own.parameters())
+        is_extra = isinstance(reader, Module) and reader not in model.children()
+        self.weight_bytes = sum(p.nbytes for p in cast(Module, reader).parameters()) if is_extra else 0
         self.digest = digest(identity | {"address": None})  # a server may have moved when a run resumes
 
     def log_likelihoods(self, examples: list[Example]) -> Tensor:
@@ -73,6 +76,14 @@ class Teacher:
         )
 
     def _judge(self, pairs: list[Example]) -> list[float]:
-        if not all(map(math.isfinite, scores := self._reader.judge(pairs))):
-            raise InputError("A score of the teacher is not finite. It has overflowed; try --precision fp32.")
+        given = self._reader.log_likelihoods(pairs)
+        try:
+            scores = [float(score) for _, (score,) in zip(pairs, given, strict=True)]
+        except (TypeError, ValueError):
+            raise InputError(
+                f"{self._reader.name}.log_likelihoods must give a list for each example, with a number for each of its "
+                f"passages, not {given!r:.80}."
+            ) from None
+        if not all(map(math.isfinite, scores)):
+            raise InputError("A score of the teacher is not finite. If it has overflowed, try --precision fp32.")
         return scores

@@ -17,7 +17,7 @@ from emdr2_hf.evaluation.relevance import notes, with_judges
 from emdr2_hf.evaluation.scoring import predict, score, stage_scores
 from emdr2_hf.index.build import build_index
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
-from emdr2_hf.modeling.readers.local import AnyReader
+from emdr2_hf.modeling.other_readers import AnyReader
 from emdr2_hf.persistence.fingerprint import passage_encoder
 from emdr2_hf.retrieval.search import Retrieval
 from emdr2_hf.training.arguments import EMDR2TrainingArguments, RunArguments

@@ -9,12 +9,19 @@ from emdr2_hf.data.documents import front_matter, writing
 from emdr2_hf.data.text_files import TextFile
 
 _CODE = r"(?P<code>^[ \t]*(?P<fence>`{3,}|~{3,})[^`\n]*\n(?s:.*?)(?:^[ \t]*(?P=fence)|\Z)|`[^`\n]+`)"
+_SHOWS_NO_ARGUMENT = "include|render|image|if|when|case|elsif|unless|extends|layout|block"
 _WITHIN_A_PARAGRAPH = r"(?:[^<>{}\n]|\n(?![ \t]*\n)|\{(?:[^{}]|\{[^{}]*\})*\})*"
 
 
 def _labels(found: re.Match[str]) -> str:
     """What a component or a template shows of its attributes."""
     return "".join(f"{text}\n\n" for _, text in re.findall(r"\b(?:title|label|content)=([\"'])(.*?)\1", found[0]))
+
+
+def _arguments(found: re.Match[str]) -> str:
+    """What a tag such as {% channel "admins" %} shows: the last of its texts that is no path."""
+    texts = [text for _, text in re.findall(r"([\"'])(.*?)\1", found[0]) if not re.search(r"/|\.\w{2,4}$", text)]
+    return texts[-1] if texts else ""
 
 
 # What site generators add to Markdown, and the plain Markdown that it becomes.
@@ -31,6 +38,7 @@ _DIALECTS: _Rules = {
 _LIQUID: _Rules = {
     r"\{%-? *comment *-?%\}(?s:.*?)(?:\{%-? *endcomment *-?%\}|\Z)": "",
     r"\{%-? *(?:end)?highlight[^\n{}]*%\}": "\n```\n",
+    rf"\{{%-? *(?!{_SHOWS_NO_ARGUMENT})\w+(?:,? +(?:\"[^\"\n]*\"|'[^'\n]*'))+ *-?%\}}": _arguments,
     r"\{%[^\n{}]*%\}|\{:[^\n{}]*\}|\{\{[<%][^\n{}]*[>%]\}\}": _labels,
 }
 _JSX: _Rules = {

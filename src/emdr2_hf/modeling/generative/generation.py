@@ -11,7 +11,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from emdr2_hf.components.decoders import Decoded, DecodingInput
 from emdr2_hf.errors import InputError
 from emdr2_hf.modeling.fast.stock_engine import CACHE
-from emdr2_hf.modeling.readers.evidence import Evidence, token_log_probs
+from emdr2_hf.modeling.generative.evidence import Evidence, token_log_probs
 from emdr2_hf.processing.tokens import IGNORED_LABEL
 
 _SCORED_AT_ONCE = 8

@@ -1,4 +1,4 @@
-"""A decoder-only model as a `Reader`: it gets the passages numbered, in one prompt."""
+"""A decoder-only model gets the passages numbered, in one prompt."""
 
 import math
 from collections.abc import Collection
@@ -15,11 +15,12 @@ from emdr2_hf.devices import computing, inference, without_gradients
 from emdr2_hf.errors import InputError
 from emdr2_hf.interfaces import Seq2SeqReader
 from emdr2_hf.modeling.fast.chunks import mask_lengths, recomputed
-from emdr2_hf.modeling.readers.base import Likelihoods, Reading
-from emdr2_hf.modeling.readers.evidence import token_log_probs
+from emdr2_hf.modeling.generative.evidence import token_log_probs
+from emdr2_hf.modeling.generative.method import Likelihoods
 from emdr2_hf.processing.batches import Batch, Example
 from emdr2_hf.processing.chat_inputs import ChatProcessor
-from emdr2_hf.processing.tokens import IGNORED_LABEL
+from emdr2_hf.processing.tokens import IGNORED_LABEL, as_asked
+from emdr2_hf.readers.base import Reading
 
 _WRITTEN_AT_ONCE = 8  # every step's logits are kept until the answers are scored
 
@@ -36,8 +37,9 @@ class DecoderOnly:
             reader.processor,
         )
 
-    def answer(self, examples: list[Example], log_prior: Tensor, **options: Any) -> Reading:
-        prompts, counts = zip(*(self._processor.together(e.question, e.passages) for e in examples), strict=True)
+    def answer(self, examples: list[Example], log_prior: Tensor, **options: Any) -> list[Reading]:
+        asked = [(as_asked(e.question, self._config.uniform_questions), e.passages) for e in examples]
+        prompts, counts = zip(*(self._processor.together(*pair) for pair in asked), strict=True)
         texts, scores, truncated = [], [], []
         for start in range(0, len(prompts), _WRITTEN_AT_ONCE):
             part, scored = prompts[start : start + _WRITTEN_AT_ONCE], {"output_logits": True}
@@ -52,11 +54,13 @@ class DecoderOnly:
             truncated += (ends.sum(1) == 0).tolist()
             written = [row[end.cumsum(0) == 0] for row, end in zip(ids, ends, strict=True)]
             texts += [self._processor.text.tokenizer.decode(row, skip_special_tokens=True).strip() for row in written]
-        limit = self._processor.max_length
-        cut = [
-            e.passages[0] for e, ids, n in zip(examples, prompts, counts, strict=True) if n == 1 and len(ids) >= limit
+        is_full = [
+            count == 1 and len(ids) >= self._processor.max_length for ids, count in zip(prompts, counts, strict=True)
         ]
-        return Reading(texts, scores, truncated, cut=cut, read=list(counts))
+        return [
+            Reading(texts[n], scores[n], truncated[n], read=counts[n], cut=example.passages[:1] if is_full[n] else ())
+            for n, example in enumerate(examples)
+        ]
 
     def likelihoods(self, batch: Batch, log_prior: Tensor, needs: Collection[str]) -> Likelihoods:
         if "attention_logits" in needs:

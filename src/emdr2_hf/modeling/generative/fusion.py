@@ -1,4 +1,4 @@
-"""Fusion-in-Decoder as a `Reader`: passages are encoded one by one, and the decoder attends to all of them."""
+"""Fusion-in-Decoder: passages are encoded one by one, and the decoder attends to all of them."""
 
 import math
 from collections.abc import Collection, Iterator
@@ -14,26 +14,31 @@ from emdr2_hf.devices import computing, inference, on_device, without_gradients
 from emdr2_hf.interfaces import Seq2SeqReader
 from emdr2_hf.modeling.fast.stock_engine import StockEngine
 from emdr2_hf.modeling.fast.t5_engine import T5Engine
-from emdr2_hf.modeling.readers.base import Likelihoods, Reading
-from emdr2_hf.modeling.readers.evidence import Evidence, token_log_probs
-from emdr2_hf.modeling.readers.generation import Generation, start_token
+from emdr2_hf.modeling.generative.evidence import Evidence, token_log_probs
+from emdr2_hf.modeling.generative.generation import Generation, start_token
+from emdr2_hf.modeling.generative.method import Likelihoods
 from emdr2_hf.processing.batches import Batch, Example, reader_batch
+from emdr2_hf.readers.base import Reading
 
 
 class FusionInDecoder:
     def __init__(self, reader: Seq2SeqReader) -> None:
         self._reader, self._model, self._config = reader, reader.seq2seq, reader.config
 
-    def answer(self, examples: list[Example], log_prior: Tensor, **options: Any) -> Reading:
+    def answer(self, examples: list[Example], log_prior: Tensor, **options: Any) -> list[Reading]:
         batch, cut = reader_batch(self._reader.processor, examples)
         batch = on_device(batch, self._model.device)
         decoded = self.decode(batch["input_ids"], batch["attention_mask"], log_prior, **options)
         texts = self._reader.processor.text.tokenizer.batch_decode(decoded.ids, skip_special_tokens=True)
-        reliance = None if decoded.reliance is None else decoded.reliance.tolist()
+        reliance = [None] * len(texts) if decoded.reliance is None else decoded.reliance.tolist()
         settings = options.get("generation_config") or self._model.generation_config
         end = options.get("eos_token_id") or settings.eos_token_id or self._model.generation_config.eos_token_id
         truncated = ~torch.isin(decoded.ids[:, 1:], torch.tensor(end, device=decoded.ids.device)).any(1)
-        return Reading([text.strip() for text in texts], decoded.scores.tolist(), truncated.tolist(), reliance, cut)
+        rows = zip(examples, texts, decoded.scores.tolist(), truncated.tolist(), reliance, strict=True)
+        return [
+            Reading(text.strip(), score, is_cut, shares, cut=[passage for passage in e.passages if passage in cut])
+            for e, text, score, is_cut, shares in rows
+        ]
 
     def logits(self, batch: Batch, log_prior: Tensor | None) -> Tensor:
         ids = batch["decoder_input_ids"] if "decoder_input_ids" in batch else self.decoder_inputs(batch["labels"])

@@ -1,7 +1,6 @@
 """A reader behind an OpenAI-compatible server."""
 
 import functools
-import math
 import os
 import re
 import threading
@@ -10,24 +9,20 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from torch import Tensor
-
 from emdr2_hf._words import counted
 from emdr2_hf.errors import InputError, RefusedError, import_extra, require_count, require_known, warn
-from emdr2_hf.metrics.text import f1
-from emdr2_hf.modeling.readers.base import Reading
 from emdr2_hf.processing.batches import Example
 from emdr2_hf.processing.prompts import ANSWER_CUE, prompt_text
+from emdr2_hf.readers.base import Reader, Reading, by_example, one_passage_each
 from emdr2_hf.settings import READER_PROMPT, RULES
 
 T = TypeVar("T")
 KEY_VARIABLE = "EMDR2_ENDPOINT_KEY"
-_LOWEST_F1 = 0.01  # so that a wrong answer has a finite logarithm
 _NO_SUCH_FEATURE = (400, 404, 405, 422, 500, 501)
 _OPTIONS = {"max_new_tokens": "max_tokens", "temperature": "temperature", "top_p": "top_p"}
 
 
-class EndpointReader:
+class EndpointReader(Reader):
     """A language model on a server such as vLLM, llama.cpp or Ollama. This needs the `endpoint` extra.
 
     Give it as a `reader`, a `teacher` or a `generator`. It is never saved with a model.
@@ -87,30 +82,33 @@ class EndpointReader:
     def __repr__(self) -> str:
         return f"EndpointReader({self._url!r}, model={self._model!r})"
 
+    @property
+    def name(self) -> str:
+        return self._model
+
     def identity(self, brief: bool = False) -> dict[str, Any]:
         if brief:
             return {"model": self._model, "prompt": self._prompt} | self._fields
         scores = "log-probabilities" if self._gives_log_probs else "F1"
         return {"model": self._model, "prompt": self._prompt, "scores": scores, "address": self._url} | self._fields
 
-    def answer(self, examples: list[Example], log_prior: Tensor, **options: Any) -> Reading:
+    def answer(self, examples: list[Example], **options: Any) -> list[Reading]:
         for name in options:
             require_known("option for an endpoint", name, _OPTIONS)
         replies = self._chat(list(map(self._text, examples)), {_OPTIONS[name]: v for name, v in options.items()})
-        texts, truncated = map(list, zip(*replies, strict=True))
-        if silent := texts.count(None):
+        if silent := sum(text is None for text, _ in replies):
             warn(f"{self._model} refused {counted(silent, 'question')}, or gave an empty reply. Its text is None.")
-        return Reading(texts, [math.nan] * len(texts), truncated)
+        return [Reading(text, truncated=truncated) for text, truncated in replies]
 
-    def judge(self, examples: list[Example]) -> list[float]:
-        """Without log-probabilities for a prompt, a passage gets the logarithm of the F1 of its own answer."""
+    def log_likelihoods(self, examples: list[Example]) -> Sequence[Sequence[float]]:
+        """A server that gives no log-probabilities for a prompt is judged by its answers, as any reader is."""
         if not self._gives_log_probs:
-            replies = zip(self._chat(list(map(self._text, examples)), {}), examples, strict=True)
-            return [math.log(max(f1(text, e.answer or "") if text else 0, _LOWEST_F1)) for (text, _), e in replies]
-        scores = self._each(lambda e: self._log_prob(self._text(e) + ANSWER_CUE, f" {e.answer}"), examples)
+            return super().log_likelihoods(examples)
+        pairs = one_passage_each(examples)
+        scores = self._each(lambda e: self._log_prob(self._text(e) + ANSWER_CUE, f" {e.answer}"), pairs)
         if None in scores:
             raise ConnectionError(f"{self._url} has stopped giving the log-probabilities of a prompt.")
-        return [score or 0.0 for score in scores]
+        return by_example(scores, examples)
 
     def write(self, instructions: list[str], most_tokens: int) -> list[str]:
         return [text or "" for text, _ in self._chat(instructions, {"max_tokens": most_tokens})]

@@ -1,0 +1,220 @@
+"""Candidates that are the source's own words: phrases, sentences and sections. A higher signal is a better sign."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import zip_longest
+
+import numpy as np
+
+from emdr2_hf._words import with_file_name
+from emdr2_hf.data.sentences import Span
+from emdr2_hf.index.corpus import Corpus
+from emdr2_hf.index.keywords import Analysis
+from emdr2_hf.metrics.text import f1
+from emdr2_hf.outputs import Answer, Kind, Passage
+from emdr2_hf.processing.batches import Example
+from emdr2_hf.readers import scores
+from emdr2_hf.readers.base import Reading
+from emdr2_hf.readers.grounding import codes_in, source_spans
+from emdr2_hf.readers.questions import asks_for_a_number, has_a_number, letters_shared, without_question_words
+from emdr2_hf.readers.quotes import quote_of, sentences_of
+from emdr2_hf.readers.scores import Candidate, Signals
+from emdr2_hf.readers.sections import has_steps, joined_text, sections_around
+from emdr2_hf.readers.spans import SpanScores
+
+_SPANS_OF_A_PASSAGE, _PHRASES, _SENTENCES, _SECTIONS = 3, 4, 5, 3
+_LONGEST = {scores.SENTENCE: 40, scores.DECIDING_SENTENCE: 60}  # words
+_KEYWORDS_WORTH = 15.0  # in a margin's units, of a sentence's having all the question's keywords
+_FEWEST_WORDS = 3  # a sentence of fewer, such as "No.", is given with the next
+_LOWEST_LOG_PRIOR = -8.0
+
+
+@dataclass(frozen=True)
+class Place:
+    """A span of the question's passage of that number."""
+
+    passage: int
+    span: Span
+
+
+@dataclass(frozen=True)
+class Extracts:
+    """What can be taken from one question's passages. `spans` and `relevance` have an entry for each, if any."""
+
+    example: Example
+    spans: list[SpanScores]
+    relevance: list[float]
+    analysis: Analysis
+    corpus: Corpus | None
+
+    @cached_property
+    def margins(self) -> dict[Place, float]:
+        """The span reader's proposals, the best first by their margin plus log p(passage | question)."""
+        found = {
+            Place(number, span): margin
+            for number, passage in enumerate(self.spans)
+            for span, margin in passage.best(_SPANS_OF_A_PASSAGE).items()
+            if span == passage.looked_up or not self._only_repeats(passage.text[span[0] : span[1]])
+        }
+        ranked = sorted(found, key=lambda place: found[place] + self._log_priors[place.passage], reverse=True)
+        leaders = list({place.passage: place for place in reversed(ranked)}.values())
+        others = [place for place in ranked if place not in leaders]
+        kept = [*sorted(leaders, key=ranked.index)[: _PHRASES - 2], *others][:_PHRASES]
+        return {place: found[place] for place in sorted(kept, key=ranked.index)}
+
+    def phrases(self, written: Reading | None) -> list[Candidate]:
+        """Those of the span reader, and what the other reader has `written`, where a passage has its words."""
+        margins = dict(self.margins)
+        if written and (place := self.place_of(written.text or "")):
+            margins.setdefault(place, self.spans[place.passage].margin(place.span))
+        totals = {place: margin + self._log_priors[place.passage] for place, margin in margins.items()}
+        return [self._phrase(place, margin, totals, written) for place, margin in margins.items()]
+
+    def sentences(self, role: str, phrases: list[Candidate]) -> list[Candidate]:
+        """The most promising ones. Each also has the signals of the first of the `phrases` that it holds."""
+
+        def promise(place: Place) -> float:
+            shared = self._share(self._keywords(self._text(place)))
+            return self._margin_in(place) + self._log_priors[place.passage] + _KEYWORDS_WORTH * shared
+
+        brief = [place for place in self._sentences() if len(self._text(place).split()) <= _LONGEST[role]]
+        found = []
+        for place in sorted(brief, key=promise, reverse=True)[:_SENTENCES]:
+            signals = self._span_signals(self._margin_in(place), self._text(place))
+            candidate = self._candidate(role, "sentence", place, signals)
+            held = next((phrase for phrase in phrases if phrase.answer.evidence == candidate.answer.evidence), None)
+            inherited = {name: held.signals[name] for name in ("lead", "agreement") if held and name in held.signals}
+            signals = {"lead": -1.0, "brevity": -math.log1p(len(self._text(place).split()))} | inherited
+            found.append(replace(candidate, signals=candidate.signals | signals))
+        return found
+
+    def keyword_sentences(self) -> list[Candidate]:
+        """They are judged by the question's runs of letters that they have, which needs no knowledge of a language."""
+        shared = partial(letters_shared, self.example.question)
+        found = []
+        for place in self._sentences():
+            passage, text = self.example.passages[place.passage], self._text(place)
+            signals = {"letters": shared(text), "letters_with_title": shared(f"{passage.title} {text}")}
+            signals["log_prior"] = self._log_priors[place.passage]
+            found.append(self._candidate(scores.KEYWORD_SENTENCE, "sentence", place, {}, signals))
+        return sorted(found, key=lambda candidate: -candidate.signals["letters_with_title"])[:_SENTENCES]
+
+    def sections(self) -> list[Candidate]:
+        found = []
+        for number in np.argsort(np.negative(self._log_priors), kind="stable")[:_SECTIONS].tolist():
+            passage = self.example.passages[number]
+            place = Place(number, (0, len(passage.text)))
+            signals = {"margin": self._margin_in(place), "in_title": self._share(self._keywords(passage.title))}
+            candidate = self._candidate(scores.SECTION, "section", place, signals)
+            for parts, is_cut in sections_around(passage, self.corpus):
+                answer = _with_parts(candidate.answer, parts, is_cut)
+                shape = {"has_steps": float(has_steps(answer.text or "")), "retrieved": float(passage in parts)}
+                found.append(replace(candidate, answer=answer, signals=candidate.signals | shape))
+        return found
+
+    def place_of(self, written: str) -> Place | None:
+        """Of the places that have a written answer's words, the one that the span reader and the ranking like best."""
+        places = [Place(n, span) for n, p in enumerate(self.example.passages) for span in source_spans(written, p.text)]
+        return max(
+            places, key=lambda p: self.spans[p.passage].margin(p.span) + self._log_priors[p.passage], default=None
+        )
+
+    def _phrase(self, place: Place, margin: float, totals: dict[Place, float], written: Reading | None) -> Candidate:
+        text = self._text(place)
+        others = {other: total for other, total in totals.items() if other != place}
+        different = [total for other, total in others.items() if f1(self._text(other), text) < 0.5]
+        signals = self._span_signals(margin, text) | {
+            "lead": math.tanh((totals[place] - max(different, default=-math.inf)) / 5),
+            "marked": float(place in self.margins),
+        }
+        if written is not None:
+            agreement = f1(text, written.text) if written.text else 0.0
+            sureness = 0.5 if math.isnan(written.score) else math.exp(written.score)
+            signals |= {"agreement": agreement, "sure_agreement": agreement**2 * sureness}
+        return self._candidate(scores.PHRASE, "phrase", place, signals)
+
+    def _candidate(self, role: str, kind: Kind, place: Place, own: Signals, only: Signals | None = None) -> Candidate:
+        """Its signals are its `own` and those of its source, or else `only` the given ones."""
+        passage = self.example.passages[place.passage]
+        sentences = [place.span] if kind == "section" else sentences_of(passage.text, [place.span])
+        start, end = next((span for span in sentences if span[1] > place.span[0]), place.span)
+        quote = quote_of(passage, (min(start, place.span[0]), max(end, place.span[1])), holds_answer=True)
+        read = [
+            replace(other, reliance=float(number == place.passage), answer_offsets=(place.span,) * (other is passage))
+            for number, other in enumerate(self.example.passages)
+        ]
+        score = self._log_priors[place.passage]
+        score += self.spans[place.passage].log_probability((place.span,)) if kind == "phrase" else 0.0
+        answer = Answer(text=self._text(place), kind=kind, score=score, passages=read, evidence=[quote])
+        in_text = self._asked & self._keywords(f"{passage.title} {quote.text}")
+        in_file_name = self._asked & self._keywords(with_file_name("", passage.metadata.get("file"))) - in_text
+        signals = only or own | self._source_signals(place.passage)
+        return Candidate(role, answer, signals, in_text, in_file_name)
+
+    def _source_signals(self, number: int) -> Signals:
+        passage = self.example.passages[number]
+        whole = f"{with_file_name(passage.title, passage.metadata.get('file'))} {passage.text}"
+        signals = {
+            "log_prior": self._log_priors[number],
+            "prior": math.exp(self._log_priors[number]),
+            "in_passage": self._share(self._keywords(whole)),
+            "has_codes": float(codes_in(self.example.question) <= codes_in(whole) | set(re.findall(r"\d+", whole))),
+        }
+        return signals | ({"relevance": self.relevance[number]} if self.relevance else {})
+
+    def _sentences(self) -> Iterator[Place]:
+        """Without the questions that a text asks itself, which answer nothing."""
+        for number, passage in enumerate(self.example.passages):
+            spans = sentences_of(passage.text)
+            for (start, end), following in zip_longest(spans, spans[1:]):
+                text = passage.text[start:end]
+                needs_next = text.endswith(":") or (text.endswith(".") and len(text.split()) < _FEWEST_WORDS)
+                if not text.endswith("?"):
+                    yield Place(number, (start, following[1] if following and needs_next else end))
+
+    def _span_signals(self, margin: float, text: str) -> Signals:
+        lacks_number = asks_for_a_number(self.example.question) and not has_a_number(text)
+        return {"margin": margin, "has_number": float(not lacks_number)}
+
+    def _only_repeats(self, text: str) -> bool:
+        """Whether it says nothing that the question has not, which then offers no choice of "A or B"."""
+        words = self._keywords(text)
+        return bool(words) and words <= self._asked and " or " not in self.example.question.lower()
+
+    def _margin_in(self, place: Place) -> float:
+        return self.spans[place.passage].best_margin_in(place.span)
+
+    def _text(self, place: Place) -> str:
+        return self.example.passages[place.passage].text[place.span[0] : place.span[1]]
+
+    def _keywords(self, text: str) -> frozenset[int]:
+        return frozenset(self.analysis.terms([text])[0])
+
+    def _share(self, keywords: frozenset[int]) -> float:
+        """Of the question's keywords."""
+        return len(self._asked & keywords) / max(1, len(self._asked))
+
+    @cached_property
+    def _asked(self) -> frozenset[int]:
+        return self._keywords(without_question_words(self.example.question))
+
+    @cached_property
+    def _log_priors(self) -> list[float]:
+        return [max(value, _LOWEST_LOG_PRIOR) for value in self.example.log_priors]
+
+
+def _with_parts(answer: Answer, parts: list[Passage], is_cut: bool) -> Answer:
+    """The answer that is these passages, which join those that were read."""
+    shown = {part.id for part in parts}
+    unread = [part for part in parts if part.id not in {passage.id for passage in answer.passages}]
+    passages = [
+        replace(
+            passage, reliance=passage.reliance or 0.0, answer_offsets=((0, len(passage.text)),) * (passage.id in shown)
+        )
+        for passage in answer.passages + unread
+    ]
+    quotes = [quote_of(part, (0, len(part.text)), holds_answer=True) for part in parts]
+    return replace(answer, text=joined_text(parts), passages=passages, evidence=quotes, truncated=is_cut)
