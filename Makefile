@@ -11,8 +11,12 @@ install: .venv/.installed
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[cpu,dev]"
 	touch $@
 
+# The untrained preset answers from this project's own manual. `emdr2 demo` shows a training run.
 demo: install
-	$(BIN)/emdr2 demo
+	folder=$$(mktemp -d) && trap 'rm -r $$folder' EXIT && \
+	$(BIN)/emdr2 index --passages docs --output-dir $$folder && \
+	$(BIN)/emdr2 ask $$folder "Which environment variable holds the key of an endpoint?" \
+	    "Can several threads share a model?" "How do I write questions from documents?" "How much does a licence cost?"
 
 test: install
 	$(BIN)/python -m pytest -n 2 --dist loadfile

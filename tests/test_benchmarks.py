@@ -8,16 +8,14 @@ import numpy as np
 import pytest
 import torch
 
-import against_stack
 import answer_kinds
 import answers_per_second
 import approximate
 import best_sentences
 import calls
-import confidence
 import document_quality
 import document_scale
-import evidence
+import first_day
 import first_question
 import gradients
 import operators
@@ -30,7 +28,7 @@ from contenders import MAX_ANSWER_LENGTH, Ours, Plain
 from emdr2_hf import EMDR2ForOpenQA, evaluate_model, load_questions
 from emdr2_hf.doctor.samples import TINY, Shape, write_backbones, write_data
 from processes import ROOT
-from tiny import ASKED, GOLD
+from tiny import ASKED, GOLD, write_rows
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -148,28 +146,28 @@ def test_ranking_gives_the_models_recall_and_resumes(make_model, files, capsys, 
     assert len(lines) == len(set(lines))
 
 
-def test_the_comparison_with_the_stack_gives_the_models_scores(make_model, files, capsys, tmp_path):
-    model = make_model(lexical="bm25", reranker="cross", rerank_top_k=4, max_answer_length=4)
+@linux
+def test_the_comparison_with_haystack_gives_the_models_outcomes(make_model, backbone, capsys, tmp_path):
+    passages = ["The fox is 7.", "The owl is 8.", "The hen is red."]
+    model = make_model(span_reader="numbers", passages=passages, top_k=1, lexical="bm25", min_confidence=0.3)
     model.save_pretrained(tmp_path / "qa")
-    model.config.rerank_top_k = 2
-    model.save_pretrained(tmp_path / "run", with_index=False)
-    against_stack.main(
-        [f"{tmp_path}/qa", f"{tmp_path}/run", f"--questions={files['questions']}", f"--output-dir={tmp_path}"]
-    )
-    scores = evaluate_model(model, files["questions"], recall_at=[1, 5]).scores
-    assert f"run | {' | '.join(f'{100 * value:.1f}' for value in scores.values())} |" in capsys.readouterr().out
+    rows = [{"question": "How old is the fox?", "answer": "7"}, {"question": "How old is the hen?", "kind": "nearmiss"}]
+    path = write_rows(tmp_path / "questions.jsonl", rows)
+    parts = {"retriever": "minilm", "reranker": "cross", "span-reader": "numbers"}
+    flags = [f"--{part}={backbone(name)}" for part, name in parts.items()]
+    first_day.main([f"{tmp_path}/qa", f"--questions={path}", f"--output-dir={tmp_path}/day", *flags])
+    assert evaluate_model(model, path).kinds["all"] == {"right": 1, "wrong": 0, "declined": 1}
+    assert "| qa | 100.0 (1 of 1) | 0.0 (0 of 2) | 100.0 (1 of 1) | 100.0 |" in capsys.readouterr().out
+    theirs = [json.loads(line) for line in (tmp_path / "day/Haystack.jsonl").read_text().splitlines()]
+    assert [any(record["phrase"] in f". {text}" for text in passages) for record in theirs] == [True, True]
 
 
 @linux
 def test_the_benchmarks_of_answers(files, capsys):
     given = [str(ROOT / "tests/formats/5/model"), f"--questions={files['questions']}", "--count=4"]
-    confidence.main([*given, f"--foreign-questions={files['questions']}"])
-    evidence.main(given)
     requests_at_once.main(given)
     printed = capsys.readouterr().out
-    assert all(row in printed for row in ("| Another field's | 4 |", "| Evidence | 100.0 |", "| 16 |", "| 4 of 4 |"))
-    right = np.array([False, *[True] * 9, False, False])
-    assert confidence.answered_at_accuracy(-np.arange(12.0), right).tolist() == [True] * 10 + [False] * 2
+    assert all(row in printed for row in ("| 16 |", "| 4 of 4 |"))
 
 
 @linux

@@ -16,7 +16,7 @@ import tiny
 from loopback_hub import Hub
 from processes import ROOT, Child
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 READING = ("answer", "log_likelihoods", "identity", "write", "span_scores")  # of a reader, which `Reader` describes
 RUNNER = """
 import os, re, shlex, shutil, sys
@@ -65,6 +65,7 @@ def run_pages(backbone, tmp_path_factory):
     (start / "handbook").mkdir(parents=True)
     for row in tiny.PASSAGES[:4]:
         (start / f"handbook/{row['id']}.md").write_text(row["text"])
+    shutil.copytree(start / "handbook", start / "docs")
     with (start / "questions.csv").open("w", newline="") as file:
         csv.writer(file).writerows([("question", "answer"), *((f"Where is {n}?", "wood") for n in range(104))])
 

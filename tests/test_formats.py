@@ -50,7 +50,7 @@ def test_a_model_gives_the_answer_that_it_gave(frozen, index):
 
 
 @pytest.mark.parametrize(
-    "name", ["1/bm25", "1/lora", "1/towers", "2/model", "3/model", "4/model", "4/chat", "5/model", "6/model"]
+    "name", ["1/bm25", "1/lora", "1/towers", "2/model", "3/model", "4/model", "4/chat", "5/model", "6/model", "7/model"]
 )
 def test_each_kind_of_model_gives_its_answer_and_losses_also_after_a_save_in_place(name, tmp_path):
     folder = shutil.copytree(FORMATS / name, tmp_path / name)
@@ -63,9 +63,10 @@ def test_each_kind_of_model_gives_its_answer_and_losses_also_after_a_save_in_pla
         model.save_pretrained(folder)
 
 
-def test_a_calibration_gives_the_confidence_that_it_gave():
-    expected = json.loads((FORMATS / "5/variants.json").read_text())["model"]["answer"]["confidence"]
-    model = EMDR2ForOpenQA.from_pretrained(FORMATS / "5/model")
+@pytest.mark.parametrize("version", ["5", "7"])
+def test_a_calibration_gives_the_confidence_that_it_gave(version):
+    expected = json.loads((FORMATS / version / "variants.json").read_text())["model"]["answer"]["confidence"]
+    model = EMDR2ForOpenQA.from_pretrained(FORMATS / version / "model")
     assert model.answer(ASKED[0]).confidence == pytest.approx(expected, abs=1e-3)
     assert model.config.min_confidence == 0.001
 

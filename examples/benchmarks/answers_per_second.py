@@ -62,7 +62,7 @@ class Stack:
 
 def ours(folder: str, settings: dict[str, float]) -> Answerer:
     model = EMDR2ForOpenQA.from_pretrained(folder, **settings).run_on("cpu", "fp32")
-    return lambda questions: [answer.text or "" for answer in model.answer(questions)]
+    return lambda questions: [answer.phrase or "" for answer in model.answer(questions, min_confidence=0)]
 
 
 def report_indexing(model: EMDR2ForOpenQA, stack: Stack, count: int) -> None:

@@ -32,7 +32,15 @@ def main(argv: list[str] | None = None) -> None:
     cut = [[shortened(model, q, p, flags.sentences) for p in hits] for q, hits in zip(questions, whole, strict=True)]
     f1, lines = [], []
     for name, groups in {"Whole": whole, f"{flags.sentences} sentences": cut}.items():
-        f1.append(list(map(metrics.f1, (a.text for a in model.answer(questions, passages=groups)), rows["answers"])))
+        f1.append(
+            list(
+                map(
+                    metrics.f1,
+                    (a.phrase for a in model.answer(questions, passages=groups, min_confidence=0)),
+                    rows["answers"],
+                )
+            )
+        )
         words = fmean(len(passage.text.split()) for group in groups for passage in group)
         lines.append([name, f"{words:.0f}", f"{100 * fmean(f1[-1]):.1f}"])
     print(table(["Passages", "Words", "F1"], lines), paired(f1[1], f1[0], binary=False))

@@ -54,13 +54,13 @@ def haystack(model: EMDR2ForOpenQA, flags: argparse.Namespace) -> Answerer:
         ]
     )
     components = {
-        "embedder": SentenceTransformersTextEmbedder(flags.retriever, progress_bar=False),
+        "embedder": SentenceTransformersTextEmbedder(model=flags.retriever, progress_bar=False),
         "dense": InMemoryEmbeddingRetriever(store, top_k=10),
         "bm25": InMemoryBM25Retriever(store, top_k=10),
         "joiner": DocumentJoiner(),
         "ranker": SentenceTransformersSimilarityRanker(model=flags.reranker, top_k=model.config.top_k),
         # Its "no answer" has to beat all the top_k answers together, so it declines most readily with one.
-        "reader": TransformersExtractiveReader(flags.span_reader, top_k=1),
+        "reader": TransformersExtractiveReader(model=flags.span_reader, top_k=1),
     }
     pipeline = Pipeline()
     for name, component in components.items():

@@ -1,4 +1,4 @@
-# The `small` preset on SleepQA, sized for two CPU cores.
+# The `small` preset on SleepQA, with or without its span reader, sized for two CPU cores.
 # Add --model, --train-questions and --output-dir: see docs/results.md.
 # The re-ranker is most of a step's cost, so these are shallower than the preset's, for more questions in the time.
 rerank_top_k: 8

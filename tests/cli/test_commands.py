@@ -19,10 +19,9 @@ def test_index_then_ask_gives_the_apis_answer(emdr2, backbones, model, tmp_path)
     rows = [{"key": row["id"], "Title": row["title"], "prose": row["text"]} for row in tiny.PASSAGES]
     source = ["--passages", tiny.write_rows(tmp_path / "rows.jsonl", rows), "--passage-columns", "text=prose", "id=key"]
     emdr2("index", *backbones, *source, "--output-dir", tmp_path / "qa", "--top-k", 3, "--max-answer-length", 12)
-    assert (
-        json.loads(emdr2("ask", tmp_path / "qa", tiny.ASKED[0], "--json").out) == model.answer(tiny.ASKED[0]).to_dict()
-    )
-    assert "A: (declined)" in emdr2("ask", tmp_path / "qa", tiny.ASKED[0], "--min-score", 0).out
+    record = json.loads(emdr2("ask", tmp_path / "qa", tiny.ASKED[0], "--json").out)
+    assert record == {"question": tiny.ASKED[0]} | model.answer(tiny.ASKED[0]).to_dict()
+    assert "A: Not found in the documents" in emdr2("ask", tmp_path / "qa", tiny.ASKED[0], "--min-score", 0).out
     assert "already holds a model" in emdr2("index", *backbones, *source, "--output-dir", tmp_path / "qa", status=2).err
     emdr2("index", "--model", tmp_path / "qa", *source, "--output-dir", tmp_path / "alone", "--index-only")
     assert len(PassageIndex.from_pretrained(tmp_path / "alone")) == 12

@@ -100,7 +100,7 @@ def test_the_command_saves_a_calibration_and_a_threshold(made, plain, calibrated
     found = json.loads(emdr2("ask", folder, ASKED[0], "--json").out)
     assert found["answer"] is None
     assert found["confidence"] == pytest.approx(calibrated.answer(ASKED[0]).confidence, abs=1e-4)
-    assert "confidence" in (out := emdr2("ask", folder, ASKED[0], "--min-confidence", 0).out) and "declined" not in out
+    assert "%)." in (out := emdr2("ask", folder, ASKED[0], "--min-confidence", 0).out) and "Not found" not in out
     assert (
         "another model" in emdr2("calibrate", folder, "--questions=x", "--output-dir", made[0] / "plain", status=2).err
     )

@@ -105,7 +105,7 @@ def test_the_report_needs_no_plotting_library(model, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     evaluate_model(model, tiny.QUESTIONS, sweep_k=[1]).save(tmp_path / "page.html")
     page = LexborHTMLParser((tmp_path / "page.html").read_text())
-    assert (len(page.css("table")), len(page.css("img"))) == (3, 0)
+    assert (len(page.css("table")), len(page.css("img"))) == (4, 0)
     assert '"plots" extra' in page.text()
 
 

@@ -143,7 +143,7 @@ def test_the_command_updates_a_model_or_an_index_and_answers_say_where(make_mode
     assert "needs the folder of a saved model" in emdr2(*update, status=2).err
     passages = json.loads(emdr2("ask", qa, "Leave?", "--json").out)["passages"]
     assert "hr/leave.md: Leave" in [passage["location"] for passage in passages]
-    assert f"in {passages[0]['location']}\n" in emdr2("ask", qa, "Leave?").out
+    assert f"  {passages[0]['location']}\n" in emdr2("ask", qa, "Leave?", "--verbose").out
 
 
 def test_a_damaged_table_keeps_its_rows_and_a_rows_number_displaces_nothing(make_model, folder):

@@ -151,5 +151,5 @@ def test_another_reader_can_answer(model, make_model, backbone):
     expected = other.answer(ASKED[0], max_new_tokens=5)
     for given in (other, other.reader, backbone("chat")):
         assert model.answer(ASKED[0], reader=given, max_new_tokens=5) == expected
-    with pytest.raises(InputError, match="A reader is an EndpointReader"):
+    with pytest.raises(InputError, match="A reader is an instance of a subclass of Reader"):
         model.answer(ASKED[0], reader=PASSAGES)

@@ -133,6 +133,7 @@ def test_a_passage_is_judged_by_the_prompts_log_probabilities_or_else_by_f1():
 
     examples = [Example("Where?", [Passage(id="", title="", text=text)], "big wood") for text in ("wood", "barn")]
     with Scripted(None, complete) as server:
-        assert EndpointReader(server.url, "m").judge(examples) == [-9, -9]
+        assert EndpointReader(server.url, "m").log_likelihoods(examples) == [[-9], [-9]]
     with Scripted(lambda prompt: chat(prompt.split()[1])) as server:
-        assert EndpointReader(server.url, "m").judge(examples) == pytest.approx([math.log(2 / 3), math.log(0.01)])
+        (near,), (wrong,) = EndpointReader(server.url, "m").log_likelihoods(examples)
+    assert [near, wrong] == pytest.approx([math.log(2 / 3), math.log(0.01)])

@@ -41,9 +41,10 @@ def test_evidence(model, question, reply, expected):
 
 
 def test_of_equal_sentences_the_one_that_the_reader_relied_on_is_quoted_with_its_location(model):
+    only_fox = {"sequence_bias": {(model.reader.tokenizer.convert_tokens_to_ids("▁fox"),): 99.0}}
     for scores in ((9, 0), (0, 9)):
         given = [{"text": "The fox.", "file": name, "score": s} for name, s in zip("ab", scores, strict=True)]
-        answer = model.answer(ASKED[0], passages=given)
+        answer = model.answer(ASKED[0], passages=given, max_new_tokens=1, **only_fox)
         assert [quote.location for quote in answer.evidence] == ["ab"[scores.index(9)]]
 
 

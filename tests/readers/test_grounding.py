@@ -26,6 +26,7 @@ from emdr2_hf.readers.questions import form_of
         ("Ask the boss (Kim Lee).", "Kim Lee", "Kim Lee"),
         ("Ask Kim (the boss).", "Kim (the", "Kim (the"),
         ("Ask Kim—she knows.", "Kim", "Kim"),
+        ("It is 1 200 euros.", "200 euros", "1 200 euros"),
         ("- 30 days", "- 30 days", "30 days"),
         ("押金是两千元。", "两千元", "两千元"),
     ],
@@ -46,10 +47,19 @@ def test_a_grown_span_keeps_every_letter_and_digit(text, data):
 
 @pytest.mark.parametrize(
     ("written", "expected"),
-    [("70 C", ["−70 °C"]), ("£120", ["120"]), ("£20", []), ("12 M2", ["12 m²"]), ("ód", [])],
+    [
+        ("70 C", ["−70 °C"]),
+        ("£120", []),
+        ("£20", []),
+        ("-120", []),
+        ("5 mg", []),
+        ("3.5", []),
+        ("12 M2", ["12 m²"]),
+        ("ód", []),
+    ],
 )
 def test_a_written_answer_is_found_in_the_sources_characters(written, expected):
-    text = "At −70 °C in Łódź, 12 m² cost 120 euros."
+    text = "At −70 °C in Łódź, 12 m² cost 120 euros for 2.5 mg in rows 3, 5."
     assert [text[start:end] for start, end in source_spans(written, text)] == expected
 
 
@@ -62,13 +72,17 @@ def test_a_written_answer_is_found_in_the_sources_characters(written, expected):
         ("It is 200 euros, says Sam.", ["200", "Sam"]),
         ("Write to sam@example.org or see https://example.org/pay.", ["sam@example.org", "https://example.org/pay"]),
         ("Sam Hill approves all of it.", ["Sam", "Hill"]),
+        ("According to passage 2, it is €1200 for 3 days, 5mg or 10%.", []),
         ("Paris", ["Paris"]),
         ("Usually nobody pays anything.", []),
     ],
 )
 def test_the_facts_that_no_passage_holds(written, expected):
     assert (
-        unsupported_facts(written, ["Pay 1,200 euros to Kim Lee (kim@example.org).", "Keep it at −70 °C."]) == expected
+        unsupported_facts(
+            written, ["Pay 1,200 euros to Kim Lee (kim@example.org).", "Keep 5 mg at −70 °C and 10 % for three days."]
+        )
+        == expected
     )
 
 
@@ -76,6 +90,8 @@ def test_the_facts_that_no_passage_holds(written, expected):
     ("form", "questions"),
     [
         ("fact", ["How long is leave?", "Can you tell me who approves?", "If I move, who do I tell?", "Какой залог?"]),
+        ("fact", ["Who wrote the instructions for it?", "What is the process ID?", "Can you give me the number?"]),
+        ("yes_no", ["Do I need to know how to swim?"]),
         ("yes_no", ["Can I park here?", "I'm new. Do I need a badge", "IS IT FREE", "When I travel, isn’t it paid?"]),
         (
             "steps",

@@ -59,7 +59,9 @@ def test_the_scores_of_one_instance_are_not_taken_for_anothers(make_model, tmp_p
 
 
 def test_a_span_reader_teaches_by_name(model, backbone, tmp_path):
-    args = EMDR2TrainingArguments(tmp_path, max_steps=25, dropout=False, batch_size=12, learning_rate=1e-2, freeze="reader")
+    args = EMDR2TrainingArguments(
+        tmp_path, max_steps=25, dropout=False, batch_size=12, learning_rate=1e-2, freeze="reader"
+    )
     model.config.top_k = 12
     scores = EMDR2Trainer(model, args, QUESTIONS, test_dataset=QUESTIONS, teacher=backbone("span")).train().scores
     assert scores["test"]["after"]["recall@1"] > scores["test"]["before"]["recall@1"] + 0.3

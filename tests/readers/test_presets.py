@@ -129,6 +129,16 @@ def test_a_file_name_picks_a_version_and_otherwise_both_are_shown(preset, tmp_pa
     assert matched == {"1999": ["archive/terms-1999.md"], "2023": []}
 
 
+def test_values_that_differ_in_a_sign_or_a_decimal_are_alternatives(preset):
+    answer = preset({"a.md": TERMS.format("5"), "b.md": TERMS.format("0.5")}).answer(DEPOSIT)
+    assert {one.text for one in (answer, *answer.alternatives)} == {"5", "0.5"}
+
+
+def test_a_yes_or_no_that_is_not_shown_is_still_scored(preset):
+    report = evaluate_model(preset(), [{"question": "Is the deposit 80 euros?", "answer": "no"}], reader=Saying("No"))
+    assert report.scores["exact_match"] == 1
+
+
 def test_sources_that_agree_or_speak_of_other_things_are_no_alternatives(preset):
     pages = {
         "a.md": TERMS.format(120),

@@ -43,7 +43,7 @@ def test_the_answer_and_its_evidence_come_first_within_escaped_text():
     page = LexborHTMLParser(answer_html(answer))
     assert [node.text() for node in page.css("p")] == [quote.text, MARKUP]
     assert [node.text() for node in page.css("mark")] == ["fox", quote.text]
-    assert page.css_first(".note").text().startswith("Confidence 87%")
+    assert page.css_first(".note").text().startswith("Very likely right (87%)")
     assert not page.css("img, i")
 
 
@@ -76,5 +76,5 @@ def test_the_page_in_a_browser(served):
             browser.get(guarded.replace("//", "//anyone:secret@") + "/openapi.json")  # as if typed into the dialog
             browser.get(guarded)
             find("#question input, #question textarea")[0].send_keys(ASKED[0] + "\n")
-            assert find(".declined")[0].text == "I don't know."
+            assert find(".declined")[0].text == "Not found in the documents."
             assert len(find(".source")) == 3 and not browser.find_elements("css selector", ".evidence")

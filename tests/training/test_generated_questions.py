@@ -9,7 +9,6 @@ import pytest
 from emdr2_hf import EndpointReader, InputError, evaluate_model, generate_questions, load_questions
 from emdr2_hf.index.corpus import Corpus
 from emdr2_hf.modeling.generative.fusion import FusionInDecoder
-from emdr2_hf.modeling.generative.method import Reading
 from emdr2_hf.synthesis.sampling import spread_sentences
 from emdr2_hf.training.plan import hold_out
 from endpoints import Scripted, chat
@@ -33,8 +32,7 @@ def author(prompt):
 @pytest.fixture
 def server(monkeypatch):
     def read(self, examples, log_prior, **options):
-        texts = [example.passages[0].text.split()[-1] for example in examples]
-        return Reading(texts, [0.0] * len(texts), [False] * len(texts))
+        return [example.passages[0].text.split()[-1] for example in examples]
 
     monkeypatch.setattr(FusionInDecoder, "answer", read)
     with Scripted(author) as scripted:

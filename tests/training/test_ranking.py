@@ -156,7 +156,7 @@ def test_masked_sentences_are_shortened_to_fit_the_reranker(make_model, tmp_path
 
 
 def test_the_stack_is_rank_fusion_and_then_the_cross_encoder(make_model, backbone, tmp_path):
-    model = make_model(lexical="bm25", reranker="cross", rerank_top_k=4)
+    model = make_model(lexical="bm25", reranker="cross", rerank_top_k=4, span_reader="span")
     retriever, texts = model.retriever, [f"{row['title']}. {row['text']}" for row in PASSAGES]
     keywords, cross, right = (
         model.index.store.corpus.bm25(keywords_of(retriever.config)),
@@ -173,6 +173,7 @@ def test_the_stack_is_rank_fusion_and_then_the_cross_encoder(make_model, backbon
         right.append(metrics.has_answer(PASSAGES[first]["text"], row["answers"]))
     retriever.config.base_models, model.reader.config.base_models = [backbone("minilm")], [backbone("flan")]
     retriever.config.reranker_base = {"name": backbone("cross")}
+    model.span_reader.config.base_models = [backbone("span")]
     next(retriever.reranker.parameters()).data.neg_()  # the baseline is untrained, whatever the model has become
     report = evaluate_model(model, QUESTIONS, baselines=["stack"], save_report=tmp_path / "page.html")
     assert 0 < report.compared["stack"]["scores"]["recall@1"] == np.mean(right) < 1

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from emdr2_hf import EMDR2Trainer, EMDR2TrainingArguments, EndpointReader, InputError, evaluate_model
-from emdr2_hf.modeling.other_readers import LocalReader
 from endpoints import Scripted, chat
 from tiny import ASKED, GOLD, QUESTIONS
 
@@ -36,8 +35,9 @@ def test_the_models_own_reader_goes_on_learning_beside_a_teacher(model, backbone
 
 
 def test_nothing_is_judged_twice_but_for_another_teacher_or_prompt(make_model, tmp_path, monkeypatch):
-    judged, judge, teacher = [], LocalReader.judge, make_model(reader="chat", passages=None)
-    monkeypatch.setattr(LocalReader, "judge", lambda self, examples: judged.extend(examples) or judge(self, examples))
+    judged, teacher = [], make_model(reader="chat", passages=None)
+    judge = teacher.reader.log_likelihoods
+    monkeypatch.setattr(teacher.reader, "log_likelihoods", lambda examples: judged.extend(examples) or judge(examples))
     options = {"batch_size": 12, "cache_dir": tmp_path / "cache"}
     train(make_model(top_k=12), tmp_path / "a", teacher, **options)
     assert len(judged) == 144

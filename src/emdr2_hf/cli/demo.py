@@ -8,6 +8,7 @@ import emdr2_hf
 from emdr2_hf.readers.wording import answer_text
 
 DATA = Path(__file__).parent.parent / "demo"
+UNANSWERABLE = "How many people live on Lorrick?"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,13 +22,14 @@ def run(flags: argparse.Namespace) -> None:
     print("It shows the steps of a run; with so few test questions, its scores say little about other data.\n")
     named = {name: value for name in ("retriever", "reader") if (value := getattr(flags, name))}
     # Whoever names backbones may have no others.
-    model = emdr2_hf.EMDR2ForOpenQA.from_preset("small", **named, **{"reranker": None} if named else {})
+    left_out = dict.fromkeys(("reranker", "span_reader")) if named else {}
+    model = emdr2_hf.EMDR2ForOpenQA.from_preset("small", **named, **left_out)
     try:
         with tempfile.TemporaryDirectory() as scratch:
             model.index_passages(write_documents(Path(scratch, "islands")))
             ask(model, "The untrained model answers from a folder of Markdown files:")
             folder = flags.output_dir or Path(scratch, "model")
-            args = emdr2_hf.EMDR2TrainingArguments(str(folder), epochs=2, dropout=False)
+            args = emdr2_hf.EMDR2TrainingArguments(str(folder), epochs=2, holdout=24, eval_steps=0, dropout=False)
             emdr2_hf.EMDR2Trainer(model, args, DATA / "train.jsonl", test_dataset=DATA / "test.jsonl").train()
             ask(emdr2_hf.EMDR2ForOpenQA.from_pretrained(folder), "\nThe saved model, which did not train on these:")
     finally:
@@ -49,6 +51,6 @@ def write_documents(folder: Path) -> Path:
 
 def ask(model: "emdr2_hf.EMDR2ForOpenQA", heading: str) -> None:
     print(f"{heading}\n")
-    questions = list(emdr2_hf.load_questions(DATA / "test.jsonl")["question"])[::13]
+    questions = [*list(emdr2_hf.load_questions(DATA / "test.jsonl")["question"])[::13], UNANSWERABLE]
     for question, answer in zip(questions, model.answer(questions), strict=True):
         print(answer_text(question, answer))

@@ -9,6 +9,7 @@ from emdr2_hf import metrics
 from emdr2_hf.evaluation.relevance import Row, counts_for_recall, is_relevant, notes, plain_rows
 from emdr2_hf.evaluation.scoring import RIGHT, Prediction, first_stages, marked_rankings, score, scored_answers
 from emdr2_hf.evaluation.uncertainty import interval, paired
+from emdr2_hf.readers.choosing import short_answer
 
 _EXAMPLES = 5
 
@@ -68,7 +69,11 @@ def _errors(predictions: list[Prediction], questions: Dataset, right: list[float
             for passages in (read, prediction.ranked or ())
         )
         shown = next(({"id": p.id, "title": p.title, "text": p.text} for p in holding or lower or read), None)
-        example = {"question": row["question"], "answers": row["answers"], "prediction": prediction.answer.phrase}
+        example = {
+            "question": row["question"],
+            "answers": row["answers"],
+            "prediction": short_answer(prediction.answer),
+        }
         kind = "retrieved but misread" if holding else "ranked out" if lower else "not retrieved"
         kind = kind if counts_for_recall(row) else "right passage unknown"
         kinds.setdefault(kind, []).append(example | {"f1": overlap, "passage": shown})

@@ -21,6 +21,7 @@ from emdr2_hf.evaluation.relevance import JUDGED_BY
 from emdr2_hf.evaluation.scoring import Prediction
 from emdr2_hf.hub.layout import CARD_FILE, CONFIG_FILE, GENERATION_FILE
 from emdr2_hf.outputs import Answer
+from emdr2_hf.readers.choosing import short_answer
 
 _RECORDS = (CONFIG_FILE, GENERATION_FILE, CARD_FILE, "results.json", "run.json", "log.jsonl")
 
@@ -41,7 +42,7 @@ def write_predictions(path: Path, questions: Dataset, predictions: list[Predicti
     def lines() -> Iterator[str]:
         for row, answer in zip(_rows(questions), (p.answer for p in predictions if p.answer), strict=True):
             found = {
-                "prediction": answer.phrase,
+                "prediction": short_answer(answer),
                 "score": answer.to_dict()["score"],
                 "sources": [p.id for p in answer.passages],
             }

@@ -15,6 +15,7 @@ from emdr2_hf.metrics.text import RECALL_DEPTHS
 from emdr2_hf.modeling.confidence import UNCHECKED
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
 from emdr2_hf.outputs import NO_PASSAGE, Answer, Passage
+from emdr2_hf.readers.choosing import short_answer
 from emdr2_hf.retrieval.search import Hits, Retrieval
 from emdr2_hf.retrieval.weights import temperature
 
@@ -104,7 +105,8 @@ def read_ranked(
 
 def answer_texts(predictions: list[Prediction]) -> list[str]:
     """A declined answer is wrong, even against a gold answer that normalises to nothing."""
-    return ["\0" if p.answer.phrase is None else p.answer.phrase for p in predictions if p.answer]
+    texts = [short_answer(p.answer) for p in predictions if p.answer]
+    return ["\0" if text is None else text for text in texts]
 
 
 def scored_answers(predictions: list[Prediction], rows: list[Row]) -> tuple[list[str], list[list[str]]]:

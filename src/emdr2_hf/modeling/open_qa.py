@@ -261,7 +261,8 @@ class EMDR2ForOpenQA(IndexedModel):
 
         Args:
             questions: one question or several.
-            top_k: how many passages to retrieve, for all questions or for each. 0 answers closed-book.
+            top_k: how many passages to retrieve, for all questions or for each. 0 answers closed-book, which has
+                no evidence, so that a preset also needs `min_confidence=0`.
             passages: read these and not the index: strings, dicts or `Passage`s, or a list of them per question.
             where: retrieve only the passages whose columns have these values.
             passage_mass: below 1, read only the best passages that hold this share of the retriever's probability.

@@ -35,6 +35,11 @@ class Reading:
     read: int | None = None
     cut: Sequence[Passage] = ()
 
+    @property
+    def sureness(self) -> float:
+        """The reader's own probability of the text, or one half if it gives none."""
+        return 0.5 if math.isnan(self.score) else math.exp(min(self.score, 0.0))
+
 
 class Reader(ABC):
     """A source of p(answer | question, passage). Give one as `reader=` to answer, or as `teacher=` to train.
@@ -93,7 +98,7 @@ def readings_of(reader: Reader, examples: list[Example], **options: Any) -> list
     listed = [] if given is None or isinstance(given, str | Reading) else list(given)
     if len(listed) != len(examples) or not all(isinstance(item, Reading | str | None) for item in listed):
         raise InputError(
-            f"{reader.name}.answer must give a list with a text, a Reading or None for each of "
+            f"{type(reader).__name__}.answer must give a list with a text, a Reading or None for each of "
             f"{counted(len(examples), 'example')}, not {given!r:.80}."
         )
     return [item if isinstance(item, Reading) else Reading(item) for item in listed]

@@ -1,14 +1,15 @@
 """Choosing one of a question's candidates, and noticing where another source says otherwise."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from emdr2_hf.metrics.text import has_answer
 from emdr2_hf.outputs import Answer, Passage
+from emdr2_hf.outputs import candidates as candidates_of
 from emdr2_hf.readers.scores import PHRASE, SENTENCE, VERDICT, WRITTEN, Candidate, Scores
 
 _SENTENCE_LEAD = 0.05  # by how much its sentence must be the likelier to be right, to be given in place of a phrase
-_SURE_PHRASE = 0.75  # the confidence from which a phrase needs no sentence
+_SURE_PHRASE = 0.75  # the confidence from which a phrase, a yes or a no needs no sentence
 _SAME_STANDING = {"relevance": 3.0, "margin": 5.0}  # how far a rival's signals may be below the leader's
 
 
@@ -27,6 +28,12 @@ def choose(candidates: Sequence[Candidate], scores: Scores) -> Answer:
     return replace(leader.answer, phrase=phrase.answer.text, alternatives=alternatives, _candidates=tuple(candidates))
 
 
+def short_answer(answer: Answer) -> str | None:
+    """What EM and F1 score: the phrase, or else a reader's yes or no, even one that is not shown."""
+    verdicts = [candidate.answer.text for candidate in candidates_of(answer) if candidate.role == VERDICT]
+    return verdicts[0] if verdicts and answer.text is not None else answer.phrase
+
+
 def _with_confidence(candidate: Candidate, scores: Scores) -> Candidate:
     score = scores.get(candidate.role)
     if score is None or not score.applies_to(candidate.signals):
@@ -37,8 +44,12 @@ def _with_confidence(candidate: Candidate, scores: Scores) -> Candidate:
 
 def _standing(candidate: Candidate) -> tuple[int, float]:
     """The form that the question needs comes first, and within it the likeliest answer."""
-    precedence = 2 if candidate.role == VERDICT else 0 if candidate.role in (PHRASE, SENTENCE, WRITTEN) else 1
-    return precedence, (candidate.answer.confidence or 0.0) - _SENTENCE_LEAD * (candidate.role == SENTENCE)
+    role, confidence = candidate.role, candidate.answer.confidence or 0.0
+    if role == VERDICT and confidence >= _SURE_PHRASE:
+        return 2, confidence
+    if role in (PHRASE, SENTENCE, WRITTEN):
+        return 0, confidence - _SENTENCE_LEAD * (role == SENTENCE)
+    return 1, confidence
 
 
 def _with_rivals(ranked: list[Candidate]) -> list[Candidate]:
@@ -60,16 +71,23 @@ def _contradicts(rival: Candidate, leader: Candidate) -> bool:
         return False
     if any(rival.signals.get(name, 0) < leader.signals.get(name, 0) - gap for name, gap in _SAME_STANDING.items()):
         return False
-    said, other = leader.answer.text or "", rival.answer.text or ""
-    if has_answer(said, other) or has_answer(other, said):
+    said, other = _words(leader), _words(rival)
+    if said in other or other in said:
         return False
     # Any two sentences differ, so longer answers are rivals only in versions of one text.
     return (rival.role == PHRASE and rival.signals.get("margin", 0) > 0) or _are_versions(ours, theirs)
 
 
+def _words(candidate: Candidate) -> str:
+    """Each between spaces, and with its signs, so that "5 mg" is no part of "0.5 mg"."""
+    words = (word.strip(".,;:()") for word in (candidate.answer.text or "").casefold().split())
+    return f" {' '.join(word for word in words if word not in ('a', 'an', 'the'))} "
+
+
 def _are_versions(first: Passage, second: Passage) -> bool:
-    headings = first.metadata.get("headings")
-    return bool(first.title) and first.title == second.title and headings == second.metadata.get("headings")
+    """Whether their titles differ at most in a year or another number."""
+    ours, theirs = (re.findall(r"[^\W\d]+", passage.title) for passage in (first, second))
+    return bool(ours) and ours == theirs
 
 
 def _source(candidate: Candidate) -> Passage | None:

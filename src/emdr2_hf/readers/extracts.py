@@ -81,8 +81,9 @@ class Extracts:
             return self._margin_in(place) + self._log_priors[place.passage] + _KEYWORDS_WORTH * shared
 
         brief = [place for place in self._sentences() if len(self._text(place).split()) <= _LONGEST[role]]
+        needs_one = role == scores.DECIDING_SENTENCE and not brief
         found = []
-        for place in sorted(brief, key=promise, reverse=True)[:_SENTENCES]:
+        for place in sorted(self._sentences() if needs_one else brief, key=promise, reverse=True)[:_SENTENCES]:
             signals = self._span_signals(self._margin_in(place), self._text(place))
             candidate = self._candidate(role, "sentence", place, signals)
             held = next((phrase for phrase in phrases if phrase.answer.evidence == candidate.answer.evidence), None)
@@ -132,8 +133,7 @@ class Extracts:
         }
         if written is not None:
             agreement = f1(text, written.text) if written.text else 0.0
-            sureness = 0.5 if math.isnan(written.score) else math.exp(written.score)
-            signals |= {"agreement": agreement, "sure_agreement": agreement**2 * sureness}
+            signals |= {"agreement": agreement, "sure_agreement": agreement**2 * written.sureness}
         return self._candidate(scores.PHRASE, "phrase", place, signals)
 
     def _candidate(self, role: str, kind: Kind, place: Place, own: Signals, only: Signals | None = None) -> Candidate:
@@ -203,7 +203,11 @@ class Extracts:
 
     @cached_property
     def _log_priors(self) -> list[float]:
-        return [max(value, _LOWEST_LOG_PRIOR) for value in self.example.log_priors]
+        """Passages that came without scores are ranked by the re-ranker alone."""
+        log_priors = np.array(self.example.log_priors)
+        if self.relevance and self.example.passages[0].score is None:
+            log_priors = self.relevance - np.logaddexp.reduce(self.relevance)
+        return list(log_priors.clip(min=_LOWEST_LOG_PRIOR).tolist())
 
 
 def _with_parts(answer: Answer, parts: list[Passage], is_cut: bool) -> Answer:

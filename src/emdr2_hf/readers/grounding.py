@@ -17,13 +17,20 @@ _CODE = regex.compile(r"\w+(?:[-./]\w+)*")
 _JOINED = rf"[^\s\u2014|{UNSPACED}\u3001\u3002\uff0c]"
 _BEFORE = regex.compile(rf"(?r)(?:(?<!\S)[\p{{Sc}}<>~\u00b1\u2212\u2248\u2264\u2265]=? (?=\d))?{_JOINED}*\Z")
 _AFTER = regex.compile(rf"{_JOINED}*(?:(?<=\d)[ \u00a0\u202f](?:[\p{{Sc}}%\u2030]|\u00b0[CF]?)(?!\w))?")
+_GROUPED = regex.compile(r"(?<![\w.,])\d{1,3}(?:[ \u00a0\u202f]\d{3})+\b")  # as in 1 200
 _PAIRS = {"(": ")", "[": "]", "{": "}", "\u201c": "\u201d", "\u2018": "\u2019", "\u00ab": "\u00bb", '"': '"', "'": "'"}
 _WRAPPING = "([\u201c\u2018\u00ab\"'"
 _ADDRESS = r"\b\w+://[^\s<>\"]*[\w/]|[\w.+-]+@[\w-]+(?:\.[\w-]+)+|\bwww(?:\.[\w-]+)+"
 _NUMBER = r"(?:(?<!\w)[-\u2212\u00b1<>\p{Sc}]+)?\w*\d+(?:[.,:]\d+)*\w*%?"
 _NAME = r"\b\p{Lu}[\p{L}\p{M}]+"
 _FACT = regex.compile(rf"(?P<address>{_ADDRESS})|(?P<number>{_NUMBER})|(?P<name>{_NAME})")
-_MARKERS = regex.compile(r"(?m)\[\d+(?:, ?\d+)*\]|^\s*\d+[.)](?= )")  # a citation of a passage, or a list's number
+# A citation of a passage, or a list's number.
+_MARKERS = regex.compile(r"(?im)\[\d+(?:, ?\d+)*\]|\bpassages? \d+(?:(?:,| and) \d+)*|^\s*\d+[.)](?= )")
+_DIGITS = regex.compile(r"\d+(?:[.,:]\d+)*")
+_SIGNED = regex.compile(rf"(?:(?<!\w)-)?{_DIGITS.pattern}")
+_SIGN = regex.compile(r"[\p{Sc}%]|(?<!\w)-(?=\d)")
+_SIGN_WORDS = {"$": "dollar|usd", "\u20ac": "eur", "\u00a3": "pound|gbp", "\u00a5": "yen|yuan", "%": "per ?cent"}
+_SMALL_NUMBERS = "zero one two three four five six seven eight nine ten eleven twelve"
 _OPENERS = ("yes", "no", "the", "an", "it", "in", "on", "at", "by", "to", "for", "from", "see", "ask", "use", "not")
 _SENTENCE_START = regex.compile(r"(?r)(?:\A|[.!?:\n])[^\w\n]*\Z")
 
@@ -55,7 +62,14 @@ def _folded(word: str) -> str:
 
 def source_spans(written: str, text: str) -> list[Span]:
     """Where the text has the words of a written answer, with the signs that the source gives them."""
-    return [whole_value(text, span) for span in _matches(_WORD, written, text)]
+    spans = [whole_value(text, span) for span in _matches(_WORD, written, text)]
+    return [(start, end) for start, end in spans if _has_same_values(written, text[start:end])]
+
+
+def _has_same_values(written: str, source: str) -> bool:
+    """The source may have a sign more, which a reader's tokenizer has lost, but no other number and no sign less."""
+    written, source = _plain(written), _plain(source)
+    return _DIGITS.findall(written) == _DIGITS.findall(source) and set(_SIGN.findall(written)) <= set(source)
 
 
 def whole_value(text: str, span: Span) -> Span:
@@ -63,6 +77,9 @@ def whole_value(text: str, span: Span) -> Span:
     start, end = span
     while start < end and text[start].isspace():
         start += 1
+    for number in _GROUPED.finditer(text, max(0, start - 20), end + 20):
+        if number.start() < end and start < number.end():
+            start, end = min(start, number.start()), max(end, number.end())
     before = _BEFORE.search(text, max(0, start - 200), start + 1)
     after = _AFTER.match(text, max(start, end - 1), end + 200)
     start = min(start, before.start()) if before else start
@@ -106,12 +123,13 @@ def codes_in(text: str) -> set[str]:
 def unsupported_facts(written: str, sources: Iterable[str]) -> list[str]:
     """The numbers, names and addresses of a free text that none of the sources holds."""
     written, source = _MARKERS.sub(" ", written), "\n".join(sources)
-    numbers = {_plain_number(found["number"]) for found in _FACT.finditer(source) if found["number"]}
-    numbers |= {number.lstrip("<>\u00b1") for number in numbers} | {_without_currency(n) for n in numbers}
+    plain = _plain(source)
+    numbers = set(_SIGNED.findall(plain))
+    numbers |= {str(n) for n, word in enumerate(_SMALL_NUMBERS.split()) if regex.search(rf"\b{word}\b", plain)}
     missing = []
     for fact in _FACT.finditer(written):
-        if fact["number"]:
-            held = _plain_number(fact[0]) in numbers
+        if fact["number"] and not fact[0][0].isalpha():
+            held = _holds_number(plain, numbers, _plain(fact[0]))
         else:
             held = bool(find_offsets(fact[0], source)) or (fact["name"] is not None and _is_no_name(written, fact))
         if not held:
@@ -119,12 +137,16 @@ def unsupported_facts(written: str, sources: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(missing))
 
 
-def _plain_number(number: str) -> str:
-    return regex.sub(r"(?<=\d),(?=\d{3})", "", _folded(number)).replace("\u2212", "-")
+def _holds_number(source: str, numbers: set[str], value: str) -> bool:
+    """A currency or a per cent sign may stand anywhere in the source, also as a word."""
+    signs = [sign for sign in _SIGN.findall(value) if sign != "-"]
+    has_signs = all(sign in source or regex.search(_SIGN_WORDS.get(sign, "(?!)"), source) for sign in signs)
+    return has_signs and set(_SIGNED.findall(value)) <= numbers
 
 
-def _without_currency(number: str) -> str:
-    return regex.sub(r"[\p{Sc}%]", "", number)
+def _plain(text: str) -> str:
+    """With one kind of minus, and without the separators of thousands."""
+    return regex.sub(r"(?<=\d),(?=\d{3})", "", _folded(text)).replace("\u2212", "-")
 
 
 def _is_no_name(written: str, word: regex.Match[str]) -> bool:

@@ -12,14 +12,17 @@ Form = Literal["fact", "yes_no", "steps"]
 
 _CLAUSE_START = r"(?:^|[.!?;:,\u2014] *)(?:(?:so|and|but|also|please) )?"
 _POLITE = re.compile(
-    r"\b(?:(?:can|could|would) (?:you|someone|anyone) (?:please )?(?:tell|show|remind) me|do you know) "
+    r"\b(?:(?:can|could|would) (?:you|someone|anyone) (?:please )?"
+    r"(?:(?:tell|show|remind|give) me|explain)|do you know) "
 )
 _WE = r"(?:i|we|you|one|someone|people|an? \w+)"
 _STEPS = re.compile(
-    rf"\bhow (?:to\b|(?:do|can|should|would|could|does|may|must) {_WE}\b)"
-    rf"|\bwhat (?:else )?(?:do|can|should|must) {_WE} (?:need to |have to )?(?:do|try|check)\b|\bwhat to do\b"
-    r"|\b(?:what|which) steps\b|\bwhat(?:'s| is| are) the (?:\w+ )?(?:steps|process|procedure|way)\b"
-    r"|\b(?:steps|instructions) (?:to|for)\b|\bwalk me through\b"
+    rf"{_CLAUSE_START}(?:how (?:to\b|(?:do|can|should|would|could|does|may|must) {_WE}\b)"
+    rf"|what (?:else )?(?:do|can|should|must) {_WE} (?:need to |have to )?(?:do|try|check)\b|what to do\b"
+    r"|(?:what|which) steps\b|what(?:'s| is| are) the (?:\w+ )?(?:steps|process|procedure|way)"
+    r"(?: (?:to|for|of|if|when)\b|\W*$)"
+    r"|(?:steps|instructions) (?:to|for)\b|(?:tell|show) me how\b(?! (?:many|much|long))|walk me through\b)"
+    rf"|\bhow (?:do|can|should) (?:i|we)\b|\bwhat (?:do|can|should) (?:i|we) do\b"
 )
 _AUXILIARY = r"(?:is|are|am|was|were|do|does|did|can|could|may|must|should|shall|will|would|has|have|had|wo)(?:n?'?t)?"
 _YES_NO = re.compile(rf"{_CLAUSE_START}{_AUXILIARY} ")

@@ -45,7 +45,7 @@ class Score:
 
     def logit(self, signals: Signals) -> float:
         values = self.typical | signals
-        return self.bias + sum(weight * values[name] for name, weight in self.weights.items())
+        return self.bias + math.fsum(weight * values[name] for name, weight in self.weights.items())
 
     def probability(self, signals: Signals) -> float:
         return 0.5 + 0.5 * math.tanh(self.logit(signals) / 2)

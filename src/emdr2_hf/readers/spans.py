@@ -69,9 +69,7 @@ class SpanScores:
 
     def best(self, count: int) -> dict[Span, float]:
         """The best spans that do not overlap, as whole words with their signs, and their margins."""
-        if self.looked_up:
-            return {self.looked_up: _MARGIN_OF_A_LOOK_UP}
-        found = []
+        found = [(_MARGIN_OF_A_LOOK_UP, self.looked_up)] if self.looked_up else []
         for window in self.windows:
             flat = window.margins.ravel()
             places = np.argsort(-flat, kind="stable")[:_LOOKED_AT]

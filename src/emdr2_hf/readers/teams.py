@@ -133,12 +133,12 @@ class TwoReaders:
         if example.passages[0] is NO_PASSAGE:
             return [_nothing(example, cited(written, example, analysis))]
         if is_yes_or_no(written.text):
-            answer = cited(written, example, analysis)
-            verdict = Candidate(scores.VERDICT, answer, written_signals(example.question, answer, analysis))
-            return [*self.first.candidates(extracts), verdict]
+            signals = {"sureness": written.sureness, "relevance": max(extracts.relevance, default=0.0)}
+            verdict = Candidate(scores.VERDICT, cited(written, example, analysis), signals)
+            return self.first.candidates(extracts) + ([verdict] if form_of(example.question) == "yes_no" else [])
         found = self.first.candidates(extracts, written)
         if self.paraphrases and extracts.spans and extracts.place_of(written.text) is None:
-            found += _paraphrase(cited(written, example, analysis), found)
+            found += _paraphrase(cited(written, example, analysis), written.sureness, found)
         return found
 
 
@@ -173,12 +173,11 @@ class Witnessed:
         return [Candidate(scores.WRITTEN, answer, signals)]
 
 
-def _paraphrase(answer: Answer, others: list[Candidate]) -> list[Candidate]:
+def _paraphrase(answer: Answer, sureness: float, others: list[Candidate]) -> list[Candidate]:
     """A reader's own words as a phrase, with the signals that need no span, unless they hold a fact of their own."""
     if answer.unsupported or not answer.evidence:
         return []
     shared = {name: others[0].signals[name] for name in ("relevance", "in_passage") if name in others[0].signals}
-    sureness = 0.5 if math.isnan(answer.score) else math.exp(answer.score)
     return [Candidate(scores.PHRASE, answer, shared | {"agreement": 1.0, "sure_agreement": sureness, "marked": 0.0})]
 
 

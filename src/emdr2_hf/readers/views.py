@@ -12,10 +12,11 @@ from itertools import pairwise
 from emdr2_hf.data.sentences import Span, trimmed
 from emdr2_hf.readers.grounding import codes_in, find_offsets
 
-_TABLE = re.compile(r"(?m)(?:^[ \t]*\| .*\|$\n?){2,}")
+_TABLE = re.compile(r"(?m)(?:^[ \t]*\|[ :-].*\|$\n?){2,}")
 _RULE = re.compile(r"[\s|:-]+")
 _NO_NAMES = {"the", "and", "for", "per", "what", "who", "how", "when", "where", "you", "can", "ye", "not", "all"}
 _YEAR = re.compile(r"(?<![\w-])(?:19|20)\d\d\b(?![-\u2013]\d)")
+_AS_A_DATE = re.compile(r"(?i)\b(?:in|during|fy|year) ?(?:19|20)\d\d\b|\b(?:for|of) (?:19|20)\d\d(?=[?,]|$)")
 _SHORT_CELL = 6  # words
 Row = list[Span]
 
@@ -59,7 +60,7 @@ def view_of(question: str, title: str, text: str) -> View:
         found = _looked_up(question, text, header, rows)
         for row, answering in found or [(row, set(range(len(row)))) for row in rows]:
             _add_row(view, text, header, row, answering)
-        view.looked_up = view.looked_up or _only_cell(text, found)
+        view.looked_up = view.looked_up or _only_cell(question, text, header, found)
         position = table.end()
     view.add_piece(text, (position, len(text)))
     return view
@@ -67,14 +68,18 @@ def view_of(question: str, title: str, text: str) -> View:
 
 def _is_of_another_year(question: str, title: str, text: str) -> bool:
     """Whether the title names a year, and the question another one that the passage does not speak of."""
-    asked = set(_YEAR.findall(question))
+    asked = {found[0][-4:] for found in _AS_A_DATE.finditer(question)}
     return bool(asked and _YEAR.search(title) and not asked & set(_YEAR.findall(f"{title} {text}")))
 
 
-def _only_cell(text: str, found: list[tuple[Row, set[int]]]) -> Span | None:
-    cells = [row[column] for row, columns in found for column in columns if column < len(row)]
-    is_short = len(cells) == 1 and 0 < len(text[cells[0][0] : cells[0][1]].split()) <= _SHORT_CELL
-    return cells[0] if is_short else None
+def _only_cell(question: str, text: str, header: Row, found: list[tuple[Row, set[int]]]) -> Span | None:
+    """The question must have its whole header: "the weekend price" does not ask for "Weekday price"."""
+    cells = [(header[column], row[column]) for row, columns in found for column in columns if column < len(row)]
+    if len(cells) != 1:
+        return None
+    name, value = (text[start:end] for start, end in cells[0])
+    is_named = _singulars(name.partition("(")[0]) <= _singulars(question)
+    return cells[0][1] if is_named and 0 < len(value.split()) <= _SHORT_CELL else None
 
 
 def _rows(text: str, table: Span) -> Iterator[Row]:
@@ -91,7 +96,7 @@ def _rows_of_the_code(question: str, text: str, rows: list[Row]) -> list[Row]:
     """A reader confuses KV-4107 with KV-4170, so a code of a kind that the table lists selects its rows exactly."""
     row_codes = [{code for start, end in row for code in codes_in(text[start:end])} for row in rows]
     listed_shapes = {_shape(code) for codes in row_codes for code in codes}
-    asked = {code for code in codes_in(question) if not code.isdecimal() and _shape(code) in listed_shapes}
+    asked = {code for code in codes_in(question) if code[0].isalpha() and _shape(code) in listed_shapes}
     if asked:
         return [row for row, codes in zip(rows, row_codes, strict=True) if codes & asked]
     return rows

@@ -81,8 +81,8 @@ class Teacher:
             scores = [float(score) for _, (score,) in zip(pairs, given, strict=True)]
         except (TypeError, ValueError):
             raise InputError(
-                f"{self._reader.name}.log_likelihoods must give a list for each example, with a number for each of its "
-                f"passages, not {given!r:.80}."
+                f"{type(self._reader).__name__}.log_likelihoods must give a list for each example, with a number "
+                f"for each of its passages, not {given!r:.80}."
             ) from None
         if not all(map(math.isfinite, scores)):
             raise InputError("A score of the teacher is not finite. If it has overflowed, try --precision fp32.")
