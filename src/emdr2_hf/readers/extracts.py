@@ -100,7 +100,7 @@ class Extracts:
             passage, text = self.example.passages[place.passage], self._text(place)
             signals = {"letters": shared(text), "letters_with_title": shared(f"{passage.title} {text}")}
             signals["log_prior"] = self._log_priors[place.passage]
-            found.append(self._candidate(scores.KEYWORD_SENTENCE, "sentence", place, {}, signals))
+            found.append(replace(self._candidate(scores.KEYWORD_SENTENCE, "sentence", place, {}), signals=signals))
         return sorted(found, key=lambda candidate: -candidate.signals["letters_with_title"])[:_SENTENCES]
 
     def sections(self) -> list[Candidate]:
@@ -136,8 +136,8 @@ class Extracts:
             signals |= {"agreement": agreement, "sure_agreement": agreement**2 * written.sureness}
         return self._candidate(scores.PHRASE, "phrase", place, signals)
 
-    def _candidate(self, role: str, kind: Kind, place: Place, own: Signals, only: Signals | None = None) -> Candidate:
-        """Its signals are its `own` and those of its source, or else `only` the given ones."""
+    def _candidate(self, role: str, kind: Kind, place: Place, own: Signals) -> Candidate:
+        """Its signals are its `own` and those of its source."""
         passage = self.example.passages[place.passage]
         sentences = [place.span] if kind == "section" else sentences_of(passage.text, [place.span])
         start, end = next((span for span in sentences if span[1] > place.span[0]), place.span)
@@ -151,7 +151,7 @@ class Extracts:
         answer = Answer(text=self._text(place), kind=kind, score=score, passages=read, evidence=[quote])
         in_text = self._asked & self._keywords(f"{passage.title} {quote.text}")
         in_file_name = self._asked & self._keywords(with_file_name("", passage.metadata.get("file"))) - in_text
-        signals = only or own | self._source_signals(place.passage)
+        signals = own | self._source_signals(place.passage)
         return Candidate(role, answer, signals, in_text, in_file_name)
 
     def _source_signals(self, number: int) -> Signals:
