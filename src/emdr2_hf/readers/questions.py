@@ -74,11 +74,11 @@ def without_question_words(question: str) -> str:
 def letters_shared(question: str, text: str) -> float:
     """The share of the question's runs of three letters that the text has, as the forms of a word share them.
 
-    The word that the text has least of does not count: in any language, that is likely to be the one that asks.
+    The quarter of its words that the text has least of do not count: in any language, those likely do the asking.
     """
     held = set().union(*_letter_groups(text))
     words = sorted(_letter_groups(question), key=lambda word: (len(word & held) / len(word), -len(word)))
-    asking = 2 if regex.search(f"[{UNSPACED}]", question) else 1
+    asking = max(len(words) // 4, 2 if regex.search(f"[{UNSPACED}]", question) else 1)
     asked = set().union(*(words[asking:] if len(words) > 2 * asking else words))
     return len(asked & held) / max(1, len(asked))
 
