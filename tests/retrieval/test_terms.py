@@ -116,7 +116,7 @@ def test_a_users_scorer_sees_metadata_and_is_shown_everywhere(make_model, regist
     answer = model.answer(ASKED[0])
     assert [passage.scores["re.<cent>"] for passage in answer.passages] == [11, 10, 9]
     assert "re.<cent> 11.00" in emdr2("ask", tmp_path, ASKED[0], "--verbose").out
-    assert json.loads(emdr2("ask", tmp_path, ASKED[0], "--json").out) == answer.to_dict()
+    assert json.loads(emdr2("ask", tmp_path, ASKED[0], "--json").out) == {"question": ASKED[0]} | answer.to_dict()
     assert "re.&lt;cent&gt; 11.00" in answer_html(answer)
     assert model.answer(ASKED[0], passages=answer.to_dict()["passages"]) == answer
     del scorers._entries["re.<cent>"]

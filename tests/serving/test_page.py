@@ -65,8 +65,9 @@ def test_the_page_in_a_browser(served):
             return WebDriverWait(browser, 60).until(lambda _: browser.find_elements("css selector", selector))
 
         browser.get(url)
-        find("#question input, #question textarea")[0].send_keys(ASKED[0] + "\n")
-        expected = model.answer(ASKED[0])
+        question = next(question for question in ASKED if model.answer(question).evidence)
+        find("#question input, #question textarea")[0].send_keys(question + "\n")
+        expected = model.answer(question)
         assert [element.text for element in find(".source p")] == [passage.text for passage in expected.passages]
         assert find(".said")[0].text == expected.text
         assert len(find(".source progress")) == 6
