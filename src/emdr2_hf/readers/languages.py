@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from typing import Any
 
+from emdr2_hf._words import uniform_question
 from emdr2_hf.errors import require_known
 from emdr2_hf.index.corpus import Corpus
 
@@ -18,7 +19,7 @@ def is_foreign(question: str, text: str, known: str | None) -> bool:
     """Whether a question and the passage for it are in another language than the `known` one. None knows all."""
     if known is None or (known == "en" and _ENGLISH.search(question)):  # which saves loading the identifier
         return False
-    return _language_of(f"{question}\n{text}", known) not in (known, None)
+    return _language_of(f"{uniform_question(question)}\n{text}", known) not in (known, None)
 
 
 def language_advice(corpus: Corpus, known: str | None) -> str | None:
