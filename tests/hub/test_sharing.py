@@ -248,3 +248,14 @@ assert len(loaded.index.store.corpus.postings) == 2
 assert "reranker" in hit.scores and [hit] == model.retrieve("The fox?", 1)
 """
     hub.run(code, tmp_path, token="dummy")
+
+
+def test_a_span_reader_travels_with_the_model_and_its_makers_are_credited(hub, make_model, tmp_path):
+    model = make_model(span_reader="span")
+    model.span_reader.config.base_models = ["deepset/roberta-base-squad2"]
+    model.save_pretrained(tmp_path)
+    hub.run("EMDR2ForOpenQA.from_pretrained(sys.argv[1]).push_to_hub('me/spans')", tmp_path, token="dummy")
+    code = "print(EMDR2ForOpenQA.from_pretrained('me/spans').answer(sys.argv[1], passages=sys.argv[2:]).confidence)"
+    expected = model.answer(ASKED[0], passages=["The fox lives here."]).confidence
+    assert float(hub.run(code, ASKED[0], "The fox lives here.")) == pytest.approx(expected, abs=1e-4)
+    assert b"made by deepset, and is used under CC BY 4.0" in hub.files("me/spans")["README.md"]

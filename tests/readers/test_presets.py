@@ -15,6 +15,7 @@ from emdr2_hf import (
     evaluate_model,
     load_questions,
 )
+from processes import COMMAND, ranks
 from tiny import write_rows
 
 DEPOSIT = "What is the deposit for a boat?"
@@ -286,3 +287,16 @@ def test_ask_is_for_people(preset, emdr2, tmp_path):
     assert "Not found in the documents" in declined and "- old.md: Deposit" in declined
     record = json.loads(emdr2("ask", tmp_path / "qa", DEPOSIT, "--json").out)
     assert (record["question"], record["kind"], len(record["alternatives"])) == (DEPOSIT, "phrase", 1)
+
+
+def test_two_processes_train_and_calibrate_it_alike(preset, tmp_path):
+    preset().save_pretrained(tmp_path / "qa")
+    file = write_rows(
+        tmp_path / "rows.jsonl", [{"question": f"{DEPOSIT} {'So? ' * n}", "answer": "120"} for n in range(20)]
+    )
+    flags = f"train --model {tmp_path}/qa --train-questions {file} --eval-questions {file} --max-steps 1".split()
+    for count in (1, 2):
+        for child in ranks(count, COMMAND, *flags, f"--output-dir={tmp_path}/{count}"):
+            child.wait()
+    one, two = (EMDR2ForOpenQA.from_pretrained(tmp_path / name) for name in "12")
+    assert one.config.calibration and one.answer(DEPOSIT).confidence == pytest.approx(two.answer(DEPOSIT).confidence)
