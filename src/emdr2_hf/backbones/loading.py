@@ -65,9 +65,9 @@ def load_reader(name: str, **options: Any) -> Loaded:
 
 
 def load_reader_weights(name: str, **options: Any) -> PreTrainedModel:
-    if is_extractive(name, **options):
-        raise InputError(f"{name} is an extractive model. Give it as span_reader, beside a reader that writes.")
     config = load_config(name, options)
+    if _marks_spans(config):
+        raise InputError(f"{name} is an extractive model. Give it as span_reader, beside a reader that writes.")
     auto = AutoModelForSeq2SeqLM
     if type(config) not in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING or not config.is_encoder_decoder:
         auto = transformers.AutoModelForCausalLM
@@ -95,17 +95,21 @@ def load_cross_encoder(name: str, **options: Any) -> Loaded:
 
 def is_extractive(name: str, **options: Any) -> bool:
     """Whether the model marks an answer's span, where other readers write one."""
-    config = load_config(name, options)
+    return _marks_spans(load_config(name, options))
+
+
+def _marks_spans(config: PreTrainedConfig) -> bool:
     heads = config.architectures or ()
     return config.model_type == "emdr2_span_reader" or any(head.endswith("ForQuestionAnswering") for head in heads)
 
 
 def load_extractor(name: str, **options: Any) -> Loaded:
-    if not is_extractive(name, **options):
+    config = load_config(name, options)
+    if not _marks_spans(config):
         raise InputError(
             f"{name} is no extractive model. A span reader marks an answer's words, as {SPAN_READER} does."
         )
-    config, tokenizer = load_config(name, options), load_tokenizer(name, options)
+    tokenizer = load_tokenizer(name, options)
     if not tokenizer.is_fast:
         raise InputError(f"The tokenizer of {name} does not tell where its tokens are, which a span reader needs.")
     return load_weights(transformers.AutoModelForQuestionAnswering, name, config=config, **options), tokenizer

@@ -9,7 +9,7 @@ from emdr2_hf.errors import InputError, require_known
 
 _PLACES = ("revision", "subfolder")
 _LOADING = ("token", "cache_dir", "local_files_only", "force_download", "dtype", "device_map", *_PLACES)
-_PARTS = ("retriever", "reranker", "reader", "span_reader")
+BACKBONES = ("retriever", "reranker", "reader", "span_reader")
 
 
 def sort_keywords(keywords: dict[str, Any], settings: tuple[str, ...]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -35,7 +35,7 @@ def part_options(options: dict[str, Any], part: str) -> dict[str, Any]:
     for key, value in options.items():
         if isinstance(value, Mapping) and set(value) != {""}:  # {"": device} is transformers' own form
             for name in value:
-                require_known(f"part in {key}", name, _PARTS)
+                require_known(f"part in {key}", name, BACKBONES)
             chosen[key] = value.get(part)
     return chosen
 

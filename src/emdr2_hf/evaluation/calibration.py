@@ -187,17 +187,18 @@ def judged_confidence(model: EMDR2ForOpenQA, answers: list[Answer], rows: list[R
     if any(answer.confidence is None for answer in answers):
         return {}
     calibration = current_calibration(model)
-    seen, min_f1 = (calibration.questions.split(), calibration.min_f1) if calibration else ((), MIN_F1)
-    marks = set(seen)
+    seen = set(calibration.questions.split()) if calibration else set()
+    min_f1 = calibration.min_f1 if calibration else MIN_F1
     # One that min_score has declined may have been right.
     pairs = [(a, row) for a, row in zip(answers, rows, strict=True) if a.text is not None or not a.confidence]
-    new = [(answer, row) for answer, row in pairs if question_mark(row["question"]) not in marks]
+    new = [(answer, row) for answer, row in pairs if question_mark(row["question"]) not in seen]
     lost = [answer.confidence or 0.0 for answer, row in new if not row.get("answers")]
     answers = [answer for answer, row in new if row.get("answers")]
     if not answers:
         warn("The model was calibrated on these very questions, so they cannot judge its confidence.")
         return {}
-    right = [_grader(model, min_f1)(answer, row) for answer, row in new if row.get("answers")]
+    is_right = _grader(model, min_f1)
+    right = [is_right(answer, row) for answer, row in new if row.get("answers")]
     findings = confidence_findings([answer.confidence or 0.0 for answer in answers], right, min_f1, lost)
     if all(map(math.isfinite, scores := [answer.score for answer in answers])):
         findings["curves"]["the reader's own probability"] = accuracy_by_coverage(scores, right)

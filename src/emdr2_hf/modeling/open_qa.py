@@ -13,7 +13,7 @@ from transformers import AutoModel, GenerationConfig
 
 from emdr2_hf._files import StrPath
 from emdr2_hf.backbones.loading import is_extractive
-from emdr2_hf.backbones.options import part_options, sort_keywords
+from emdr2_hf.backbones.options import BACKBONES, part_options, sort_keywords
 from emdr2_hf.components.objectives import ObjectiveInput, objectives
 from emdr2_hf.configuration import EMDR2Config, neighbor_rule
 from emdr2_hf.data.questions import load_questions
@@ -45,7 +45,6 @@ from emdr2_hf.settings import require_mass
 
 TopK = int | Sequence[int] | None
 Where = Mapping[str, Any] | None
-_BACKBONES = ("retriever", "reranker", "reader", "span_reader")
 
 
 class EMDR2ForOpenQA(IndexedModel):
@@ -127,7 +126,7 @@ class EMDR2ForOpenQA(IndexedModel):
         Example:
             >>> model = EMDR2ForOpenQA.from_preset("small", top_k=4)
         """
-        _, options = sort_keywords({k: v for k, v in overrides.items() if k not in _BACKBONES}, EMDR2Config.settings)
+        _, options = sort_keywords({k: v for k, v in overrides.items() if k not in BACKBONES}, EMDR2Config.settings)
         if "reader" in overrides and is_extractive(os.fspath(overrides["reader"]), **part_options(options, "reader")):
             overrides["span_reader"] = overrides.pop("reader")
         model = cls.from_backbones(**preset_keywords(name, overrides))
@@ -192,10 +191,8 @@ class EMDR2ForOpenQA(IndexedModel):
         # p(a | q, all the z) and p(a | q, z) for each, from the reader.
         needs = [need for need in objective.needs if judges or need == "fused_loss"]
         given = {name: tensor for name, tensor in batch.items() if tensor is not None}
-        learns = any(parameter.requires_grad for parameter in self.reader.parameters())
-        read = likelihoods(
-            self.reader.method, learns, given, log_priors[0][:, : read_mask.shape[1]], needs, teacher_log_probs
-        )
+        read_prior = log_priors[0][:, : read_mask.shape[1]]
+        read = likelihoods(self.reader.method, self.reader.parameters(), given, read_prior, needs, teacher_log_probs)
         # Equation 6: the reader learns from the first, and the retriever from the second.
         reader_loss = retriever_loss = log_priors[0].new_zeros(())
         if read.together is not None:

@@ -1,6 +1,6 @@
 """What `EMDR2FiDReader` asks of the way in which its backbone reads."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -41,11 +41,12 @@ class Method(Protocol):
 
 
 def likelihoods(
-    method: Method, learns: bool, batch: Batch, log_prior: Tensor, needs: list[str], taught: Tensor | None
+    method: Method, weights: Iterable[Tensor], batch: Batch, log_prior: Tensor, needs: list[str], taught: Tensor | None
 ) -> Likelihoods:
-    """A teacher's scores are spread evenly over the answer's tokens. Beside them, a reader runs only if it `learns`."""
+    """A teacher's scores are spread evenly over the answer's tokens. Beside them, a frozen reader does not run."""
     if taught is None:
         return method.likelihoods(batch, log_prior, needs)
+    learns = any(weight.requires_grad for weight in weights)
     mask = batch["labels"] != IGNORED_LABEL
     needs = [need for need in needs if need != "passage_likelihoods" and (learns or need != "fused_loss")]
     own = method.likelihoods(batch, log_prior, needs) if needs else Likelihoods()
