@@ -6,12 +6,12 @@ import warnings
 
 import pytest
 
-from emdr2_hf import EMDR2ForOpenQA, configuration
+from emdr2_hf import EMDR2ForOpenQA, InputError, configuration
 from emdr2_hf.index import manifest
 from emdr2_hf.training import checkpoints
 from processes import ROOT
 from runs import logged
-from tiny import ASKED, GOLD, write_rows
+from tiny import ASKED, GOLD, PASSAGES, write_files, write_rows
 
 FORMATS = ROOT / "tests/formats"
 
@@ -99,8 +99,20 @@ def test_an_earlier_index_warns_of_documents_that_are_split_anew(frozen):
         model.add_passages(folder / "new.md")
 
 
-def test_an_earlier_index_follows_the_tables_of_its_folder(frozen):
+def test_an_earlier_index_follows_the_tables_of_its_folder_and_no_other(frozen):
     folder, _ = frozen
     model = EMDR2ForOpenQA.from_pretrained(folder / "model")
-    (folder / "rows").mkdir(), write_rows(folder / "rows/a.jsonl", [{"id": "new", "text": "300 hours."}])
-    assert model.sync_passages(folder / "rows").added == model.index.dataset["id"][:] == ["new"]
+    (folder / "rows").mkdir(), write_rows(folder / "rows/a.jsonl", PASSAGES[1:])
+    assert model.sync_passages(folder / "rows").removed == [PASSAGES[0]["id"]]
+    changes = model.sync_passages(write_rows(folder / "other.jsonl", [{"id": "new", "text": "300 hours."}]))
+    assert (changes.added, changes.removed) == (["new"], [])
+
+
+def test_an_index_of_format_3_knows_its_sources(tmp_path):
+    model = EMDR2ForOpenQA.from_pretrained(FORMATS / "7-index-3/model")
+    with pytest.raises(InputError, match="/srv/handbook: no such file or folder"):
+        model.sync_passages()
+    files = {"fox.md": "The fox lives in the wood.", "rows.csv": "id,prose\nowl,The owl flies.\n", "draft.md": "No."}
+    changes = model.sync_passages(write_files(tmp_path, files))
+    assert (changes.added, changes.changed, changes.removed) == ([], ["owl"], [])
+    assert model.index.dataset["id"][:] == ["owl", "fox.md", "typed"]

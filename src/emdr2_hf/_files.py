@@ -15,7 +15,7 @@ from emdr2_hf.errors import InputError
 
 StrPath = str | os.PathLike[str]
 T = TypeVar("T")
-PENDING = ".pending"
+PENDING, CLAIM = ".pending", ".in-use"
 _PATIENCE = 3600  # seconds to wait for another process's save
 _READINGS = 10
 
@@ -39,6 +39,20 @@ def locked(path: Path, busy: str, seconds: float = 0) -> Iterator[None]:
         finally:
             with suppress(OSError):
                 path.unlink()
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Keep other builds and runs out of the folder that a long job will write to."""
+    is_new = not folder.exists()
+    make_folder(folder)
+    try:
+        with locked(folder / CLAIM, f"Another run is using {folder}."):
+            yield
+    finally:
+        if is_new:
+            with suppress(OSError):
+                folder.rmdir()  # only if bad input left it empty
 
 
 @contextmanager

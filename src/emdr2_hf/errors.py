@@ -23,12 +23,16 @@ class RefusedError(InputError):
     """A reader's server has refused a request, or does not speak the protocol."""
 
 
-def warn(message: str) -> None:
+class LeftOutWarning(UserWarning):
+    """Some entries of a folder were not read, on purpose."""
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the line of the user's code that led here, however deep the cause lies."""
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES:
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)
 
 
 def require_count(name: str, value: object, minimum: int = 1) -> None:

@@ -4,12 +4,14 @@ import json
 import shutil
 import signal
 
+import httpx
 import pytest
 
-from emdr2_hf import EMDR2ForOpenQA, InputError
+from emdr2_hf import EMDR2ForOpenQA, InputError, PassageIndex
 from emdr2_hf.hub.card import as_code
-from processes import Child
-from tiny import ASKED
+from processes import COMMAND, Child
+from servers import eventually, serving
+from tiny import ASKED, write_rows
 
 CHANGE = """
 import os, resource, signal, sys
@@ -51,6 +53,52 @@ def test_a_kill_at_any_rename_leaves_the_old_or_the_new_model_whole(saved, tmp_p
     child.wait()
     assert set(found) == {(3, 12), (2, 11)}
     assert found == sorted(found, reverse=True)
+
+
+@pytest.mark.parametrize("flags", [[], ["--index-only"]])
+def test_a_second_build_into_a_folder_is_refused_while_the_first_runs(saved, files, tmp_path, emdr2, flags):
+    """The first one is held up after loading its model, before it has written anything."""
+    waiting = f"""
+import pathlib, time
+from emdr2_hf import EMDR2ForOpenQA
+run_on = EMDR2ForOpenQA.run_on
+def wait(*arguments):
+    (gate := pathlib.Path("{tmp_path}/gate")).touch()
+    while gate.exists():
+        time.sleep(0.01)
+    return run_on(*arguments)
+EMDR2ForOpenQA.run_on = wait
+"""
+    build = ["index", "--model", saved, "--output-dir", tmp_path / "qa", *flags, "--passages"]
+    first = Child(waiting + COMMAND, *build, files["passages"])
+    eventually((tmp_path / "gate").exists)
+    other = write_rows(tmp_path / "other.jsonl", [{"text": "Another."}])
+    try:
+        assert "Another run is using" in emdr2(*build, other, status=2).err
+    finally:
+        (tmp_path / "gate").unlink()
+    first.wait()
+    assert len(PassageIndex.from_pretrained(tmp_path / "qa")) == 12
+    assert not list((tmp_path / "qa").glob(".*"))
+
+
+def test_a_server_takes_up_a_save_that_was_killed_just_after_its_commit(saved):
+    die = """
+def hook(event, arguments):
+    if event == "os.link" and os.path.exists(sys.argv[1] + "/.pending"):
+        os.kill(os.getpid(), signal.SIGKILL)
+sys.addaudithook(hook)
+model.save_pretrained(sys.argv[1])
+"""
+
+    def served():
+        return len(httpx.post(f"{url}/retrieve", json={"question": "Why?", "top_k": 99}, timeout=60).json()["passages"])
+
+    with serving(saved) as (url, _):
+        assert served() == 12
+        Child(CHANGE + die, saved).wait(-signal.SIGKILL)
+        assert json.loads((saved / "index/index.json").read_text())["count"] == 12
+        eventually(lambda: served() == 11)
 
 
 @pytest.mark.parametrize("limit", [0, 2000, 50_000])

@@ -20,12 +20,12 @@ assert huggingface_hub.constants.ENDPOINT.startswith("http://127.0.0.1:")
 PUSH = """
 folder = sys.argv[1]
 model = EMDR2ForOpenQA.from_pretrained(folder)
-model.push_to_hub("me/whole", with_index=True)
+model.push_to_hub("me/whole", with_index=True, private=False)
 model.push_to_hub("me/bare")
 model.save_pretrained(folder + "-again", push_to_hub=True, repo_id="me/saved")
 model.retriever.push_to_hub("me/retriever")
 model.reader.save_pretrained(folder + "-reader", push_to_hub=True, repo_id="me/reader")
-model.index.push_to_hub("me/index")
+model.index.push_to_hub("me/index", private=False)
 model.config.top_k = 5
 model.push_to_hub("me/secret", with_index=True, private=True, revision="other")
 assert main(sys.argv[2:]) == 0
@@ -167,6 +167,54 @@ for token, flags, message in (
 """
     assert "Training on" not in hub.run(code, saved, *train_command(tmp_path / "run"), token="dummy")
     assert {key: sha for key, sha in hub.heads.items() if key[0] == "me/open"} == {("me/open", "main"): before}
+
+
+def test_a_new_repository_that_gets_passages_is_private_and_has_no_path(hub, saved, files, train_command, tmp_path):
+    code = """
+folder, passages, *train = sys.argv[1:]
+model = EMDR2ForOpenQA.from_pretrained(folder)
+model.index_passages(passages, exclude=["layoffs.md"])
+model.push_to_hub("me/own-1", with_index=True)
+model.save_pretrained(folder, push_to_hub=True, repo_id="me/own-2", with_index=True)
+model.index.push_to_hub("me/own-3")
+assert main([*train, "--hub-model-id", "me/own-4"]) == 0
+assert main([*train, "--hub-model-id", "me/given", "--no-hub-private"]) == 0
+with pytest.warns(UserWarning, match="me/given exists and is public"):
+    model.push_to_hub("me/given", with_index=True)
+"""
+    train = train_command(tmp_path / "run", "--max-steps 1 --push-to-hub --with-index")
+    hub.run(code, saved, files["passages"], *train, token="dummy")
+    own = {f"me/own-{number}" for number in range(1, 5)}
+    assert own <= hub.private and not {"me/given", "me/bare", "me/whole", "me/index"} & hub.private
+    uploaded = b"".join(data for name in own for data in hub.files(name).values())
+    assert b"passages.jsonl" not in uploaded and b"layoffs" not in uploaded and b"fox lives" in uploaded
+
+
+def test_a_push_without_the_index_leaves_no_passage_that_the_model_has_dropped(hub, saved):
+    code = """
+def has_index():
+    return "index/passages.arrow" in huggingface_hub.list_repo_files("me/pruned")
+def load(source=sys.argv[1], **options):
+    return EMDR2ForOpenQA.from_pretrained(source, **options)
+whole = load()
+whole.push_to_hub("me/pruned", with_index=True)
+for same in (whole, load(index=False), load("me/pruned", index=False)):
+    same.push_to_hub("me/pruned")
+    assert has_index()
+pruned, detached = load(), load()
+pruned.remove_passages("fox-home")
+pruned.save_pretrained(sys.argv[1])
+detached.index = None
+for other in (pruned, load(index=False), detached):
+    whole.push_to_hub("me/pruned", with_index=True)
+    with pytest.warns(UserWarning, match="held other passages"):
+        other.push_to_hub("me/pruned")
+    assert not has_index()
+whole.push_to_hub("me/pruned", with_index=True)
+whole.reader.push_to_hub("me/pruned", overwrite=True)
+assert not has_index()
+"""
+    hub.run(code, saved, token="dummy")
 
 
 def test_every_commit_of_a_push_loads_and_holds_only_our_files(hub, saved):

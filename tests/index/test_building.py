@@ -69,6 +69,14 @@ def test_a_long_build_states_its_needs_and_one_that_cannot_fit_is_refused(tmp_pa
         resources.check_resources(10, 0, 2**60, tmp_path)
 
 
+def test_two_builds_cannot_embed_into_one_folder(tmp_path):
+    def meanwhile(rows):
+        with pytest.raises(InputError, match="Another process is building an index"):
+            index_of(clustered(10), path=tmp_path)
+
+    assert len(index_of(clustered(20), meanwhile, path=tmp_path)) == 20
+
+
 def test_a_vector_that_overflows_names_its_passage():
     with pytest.raises(InputError, match="passage '1' is not finite in float16"):
         index_of(np.array([[1.0], [1e6]], "float32"), dtype="float16")

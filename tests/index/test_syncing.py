@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from emdr2_hf import EMDR2ForOpenQA, EMDR2Retriever, InputError, PassageIndex
-from tiny import ASKED, PASSAGES, write_rows
+from tiny import ASKED, PASSAGES, write_files, write_rows
 
 SETTINGS = {"lexical": "bm25", "scorers": ["sentence_bm25"]}
 FILES = {
@@ -18,16 +18,9 @@ FILES = {
 }
 
 
-def write(folder, files):
-    for name, text in files.items():
-        (folder / name).parent.mkdir(exist_ok=True, parents=True)
-        (folder / name).write_text(text)
-    return folder
-
-
 @pytest.fixture
 def folder(tmp_path):
-    return write(tmp_path / "handbook", FILES)
+    return write_files(tmp_path / "handbook", FILES)
 
 
 def assert_same_index(model, fresh):
@@ -43,7 +36,9 @@ def assert_same_index(model, fresh):
 def test_only_what_changed_is_embedded_and_the_result_is_a_fresh_build(make_model, folder, monkeypatch, factory):
     model, embedded, embed = make_model(passages=None, **SETTINGS), [], EMDR2Retriever.embed_passages
     model.index_passages(folder, factory=factory)
-    write(folder, {"fox.md": FILES["fox.md"].replace("mice", "corn"), "bee.md": "---\ntags: [a, b]\n---\nThe bee."})
+    write_files(
+        folder, {"fox.md": FILES["fox.md"].replace("mice", "corn"), "bee.md": "---\ntags: [a, b]\n---\nThe bee."}
+    )
     (folder / "owl.txt").unlink()
     (folder / "hr/leave.md").rename(folder / "leave.md")
     with monkeypatch.context() as patch:
@@ -69,7 +64,7 @@ def test_the_index_equals_a_fresh_one_after_each_kind_of_change(make_model, fold
         {"a.md": "# Long\nThe hen.\n\n" + "The eel eats worms. " * 90},
     ]
     for files, changed in zip(edits, (["fox.md"], [], ["a.md"]), strict=True):
-        assert model.sync_passages(write(folder, files)).changed == changed
+        assert model.sync_passages(write_files(folder, files)).changed == changed
         assert_same_index(model, make_model(passages=folder, **SETTINGS))
     next(model.retriever.passage_tower.parameters()).data *= 2
     assert model.sync_passages(folder).embedded == len(model.index)
@@ -87,7 +82,7 @@ def test_an_unreadable_file_and_rows_from_no_file_keep_their_passages(make_model
         changes = model.sync_passages(folder)
     assert (changes.changed, changes.removed, list(changes.unreadable)) == ([], ["owl.txt"], ["hr/leave.md"])
     assert {"Leave is 240 hours.", "The hen eats corn."} <= set(model.index.dataset["text"])
-    assert model.sync_passages(write(folder, {"hr/leave.md": "Leave is 300 hours."})).changed == ["hr/leave.md"]
+    assert model.sync_passages(write_files(folder, {"hr/leave.md": "Leave is 300 hours."})).changed == ["hr/leave.md"]
     assert [text for text in model.index.dataset["text"] if "hours" in text] == ["Leave is 300 hours."]
 
 
@@ -95,7 +90,7 @@ def test_an_empty_or_missing_folder_wipes_nothing(make_model, folder, tmp_path):
     model = make_model(passages=folder)
     before = model.index
     (tmp_path / "empty").mkdir()
-    for source in (tmp_path / "empty", tmp_path / "absent", write(tmp_path / "broken", {"a.pdf": "no"})):
+    for source in (tmp_path / "empty", tmp_path / "absent", write_files(tmp_path / "broken", {"a.pdf": "no"})):
         with pytest.raises(InputError, match=source.name):
             model.sync_passages(source)
     assert model.index is before
@@ -113,7 +108,7 @@ def test_a_file_that_comes_again_is_refused_or_reported(make_model, folder):
     with pytest.raises(InputError, match=r"already holds 'fox\.md'"):
         model.add_passages(folder / "fox.md")
     with pytest.warns(UserWarning, match=r"'leave\.md' is added beside 'hr/leave\.md'.*sync_passages"):
-        model.add_passages(write(folder, {"hr/leave.md": "Leave is 300 hours."}) / "hr/leave.md")
+        model.add_passages(write_files(folder, {"hr/leave.md": "Leave is 300 hours."}) / "hr/leave.md")
 
 
 def test_an_index_records_its_splitting_and_edits_follow_it_or_warn(make_model, folder, tmp_path):
@@ -133,7 +128,7 @@ def test_an_index_records_its_splitting_and_edits_follow_it_or_warn(make_model, 
 def test_the_command_updates_a_model_or_an_index_and_answers_say_where(make_model, folder, tmp_path, emdr2):
     model, qa, alone = make_model(passages=folder, top_k=9), tmp_path / "qa", tmp_path / "alone"
     model.save_pretrained(qa), model.index.save_pretrained(alone)
-    write(folder, {"hr/leave.md": "# Rules\n## Leave\nIt is 300 hours."})
+    write_files(folder, {"hr/leave.md": "# Rules\n## Leave\nIt is 300 hours."})
     update = ["index", "--update", "--passages", folder]
     assert "1 changed" in emdr2(*update, "--model", qa, "--index-only", "--output-dir", alone).out
     assert "It is 300 hours." in PassageIndex.from_pretrained(alone).dataset["text"]
@@ -154,11 +149,11 @@ def test_a_damaged_table_keeps_its_rows_and_a_rows_number_displaces_nothing(make
         assert model.sync_passages(folder).removed == []
     assert model.add_passages(["Typed."]) == ["1"]
     write_rows(table, [{"text": "One."}, {"text": "Two."}])
-    with pytest.raises(InputError, match="would get the number 1"):
-        model.sync_passages(folder)
+    assert model.sync_passages(folder).added == ["2"]
+    assert [hit.text for hit in model.retrieve("Which?", where={"id": "1"})] == ["Typed."]
 
 
 def test_the_same_words_under_other_headings_are_no_copy(make_model, tmp_path):
     page = "# Terms\n## Toasters\nSix months.\n## Kettles\nSix months."
-    model = make_model(passages=write(tmp_path, {"a.md": page, "b.md": page}))
+    model = make_model(passages=write_files(tmp_path, {"a.md": page, "b.md": page}))
     assert sorted(hit.title for hit in model.retrieve("How long?", 4)) == ["Terms > Kettles", "Terms > Toasters"]

@@ -18,6 +18,12 @@ def is_saved_dataset(path: Path) -> bool:
     )
 
 
+def is_on_the_hub(source: str) -> bool:
+    """Whether it looks like the name of a data set there, and not like a mistyped path."""
+    name = source.partition(":")[0]
+    return bool(_HUB_NAME.fullmatch(source)) and not (_FILE_NAME.search(name) or Path(name.partition("/")[0]).exists())
+
+
 def open_dataset(source: str) -> datasets.Dataset:
     """For a source that is no file, and no folder of files."""
     folder, _, split = (source, "", "") if Path(source).exists() else source.rpartition(":")
@@ -28,9 +34,9 @@ def open_dataset(source: str) -> datasets.Dataset:
             raise
         except (OSError, ValueError, KeyError) as error:
             raise InputError(f"{folder} is a damaged data set: {error}") from None
-    name, *rest = source.split(":")
-    if not _HUB_NAME.fullmatch(source) or _FILE_NAME.search(name) or Path(name.partition("/")[0]).exists():
+    if not is_on_the_hub(source):
         raise InputError(f"{source}: no such file or folder.")
+    name, *rest = source.split(":")
     try:
         loaded = datasets.load_dataset(name, *rest[:-1], split=rest[-1] if rest else None)
     except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from emdr2_hf.data.account import printable
 from emdr2_hf.data.binary_files import read_parquet, read_workbook
 from emdr2_hf.data.columns import Columns
 from emdr2_hf.data.delimited import read_delimited
@@ -39,7 +40,9 @@ def readable(path: Path) -> Iterator[None]:
 
 def document_row(path: Path, name: str, reader: str) -> Document:
     with readable(path):
-        return Document(read_document(path, name, reader))
+        document = Document(read_document(path, printable(name), reader))
+    document["title"] = printable(document["title"])  # which may be the file's name
+    return document
 
 
 def file_rows(path: Path, columns: Columns, reader: str | None = None) -> Rows:

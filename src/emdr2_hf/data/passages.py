@@ -2,41 +2,71 @@
 
 import warnings
 from array import array
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-import xxhash
+import pyarrow as pa
+import pyarrow.compute as pc
 from datasets import Dataset
 
-from emdr2_hf.data.cells import optional_text, required_text
-from emdr2_hf.data.columns import Columns
-from emdr2_hf.data.files import Document
-from emdr2_hf.data.folders import Unreadable
-from emdr2_hf.data.records import Record, Source, describe, read_records, with_split
-from emdr2_hf.data.tables import build_dataset
+from emdr2_hf.data.account import Account
+from emdr2_hf.data.folder_passages import files_of, folder_passages
+from emdr2_hf.data.folders import WHOLE_FOLDER, files_in
+from emdr2_hf.data.ignoring import Rules
+from emdr2_hf.data.origins import Origin
+from emdr2_hf.data.passage_rows import PassageRows
+from emdr2_hf.data.records import Record, Source, describe, is_folder, read_records, with_split
+from emdr2_hf.data.tables import as_dataset, build_dataset, without_empty_columns
 from emdr2_hf.errors import InputError
 
-_USUAL = {
-    "text": (
-        "contents",
-        "content",
-        "passage",
-        "passage_text",
-        "context",
-        "body",
-        "document",
-        "paragraph",
-        "page_content",
-    ),
-    "title": ("heading", "headline", "doc_title", "document_title"),
-    "id": ("_id", "passage_id", "pid", "docid"),
-}
+
+@dataclass(frozen=True)
+class Loaded:
+    """A source's passages, and how they were read. `numbered` marks those that came without an id."""
+
+    passages: Dataset
+    numbered: np.ndarray
+    origin: Origin
+    account: Account | None = None  # of a folder
+
+    @property
+    def table(self) -> pa.Table:
+        return self.passages.data.table
+
+    def reported(self, strict: bool = False) -> "Loaded":
+        """Warn of what was left out. If `strict`, an unreadable file is an error."""
+        if self.account and strict:
+            self.account.require_all_readable()
+        if self.account:
+            self.account.report()
+        return self
+
+    def without_unreadable(self) -> "Loaded":
+        """Without the rows of the files that the account has found fault with since they were read."""
+        if not (self.account and self.account.unreadable):
+            return self
+        faulty = pc.is_in(files_of(self.table), pa.array(list(self.account.unreadable))).to_numpy()
+        if faulty.all():
+            raise self.account.nothing_read()
+        if not faulty.any():
+            return self
+        # Slices copy nothing, so a table that is mapped from a file stays out of memory.
+        edges = [0, *(np.flatnonzero(np.diff(faulty)) + 1), len(faulty)]
+        sound = pa.concat_tables(self.table[start:end] for start, end in pairwise(edges) if not faulty[start])
+        return replace(self, passages=as_dataset(without_empty_columns(sound)), numbered=self.numbered[~faulty])
 
 
 def load_passages(
-    source: Source, *, columns: Mapping[str, str] | None = None, split: str | None = None, strict: bool = False
+    source: Source,
+    *,
+    columns: Mapping[str, str] | None = None,
+    split: str | None = None,
+    strict: bool = False,
+    exclude: Iterable[str] = (),
 ) -> Dataset:
     """Read and check passages or documents.
 
@@ -45,7 +75,8 @@ def load_passages(
             A passage without an id gets its row number, counted from 0.
         columns: your names for `text`, `title` and `id`, where they are not usual ones.
         split: which part of a Hub data set or of a saved `DatasetDict` to read.
-        strict: refuse a folder that has an unreadable document. By default it is left out, with a warning.
+        strict: refuse a folder that has an unreadable file. By default it is left out, with a warning.
+        exclude: patterns, as in .gitignore, for what to leave out of a folder.
 
     Returns:
         A `Dataset` with the string columns `id`, `title` and `text`, then the source's other columns. A document
@@ -54,67 +85,78 @@ def load_passages(
     Example:
         >>> passages = load_passages([{"key": "a", "prose": "Ask Kim."}], columns={"id": "key", "text": "prose"})
     """
-    return read_passages(with_split(source, split), 0, columns, Unreadable(strict))
+    source = with_split(source, split)
+    return read_passages(source, Origin.of(source, columns, exclude)).reported(strict).passages
 
 
-def read_passages(
-    source: Source, first_id: int, columns: Mapping[str, str] | None = None, unreadable: Unreadable | None = None
-) -> Dataset:
+def read_passages(source: Source, origin: Origin, part: Path = WHOLE_FOLDER) -> Loaded:
+    """Read a source as `origin` says. Of a folder, only `part` is read. The caller reports its account."""
+    if is_folder(source):
+        return _read_folder(Path(describe(source)).expanduser(), origin, part)
     if isinstance(source, Iterator):
         source = list(source)  # reporting a repeated id reads the source again
-    hashes = array("q")
+
+    def records() -> Iterator[Record]:
+        rows = PassageRows(origin.columns)
+        return rows.of(read_records(source, rows.columns))
+
+    ids = _Ids(origin.first_id)
+    passages = build_dataset(describe(source), (row for _, row in ids.given_to(records())))
+    if suspects := ids.suspects():
+        with warnings.catch_warnings(action="ignore"):
+            places = ((place, row["id"]) for place, row in _Ids(origin.first_id).given_to(records()))
+            for _, error in _repeated_ids(places, suspects):
+                raise error
+    return Loaded(passages, np.array(ids.numbered, bool), origin)
+
+
+def _read_folder(folder: Path, origin: Origin, part: Path) -> Loaded:
+    account, ids = Account(str(folder)), _Ids(origin.first_id)
+    files = files_in(folder, Rules(folder, origin.exclude or ()).against, account, part)
 
     def rows() -> Iterator[dict[str, Any]]:
-        for _, row in _passages(source, first_id, columns, unreadable):
-            hashes.append(hash(row["id"]))
+        for _, row in ids.given_to(folder_passages(files, PassageRows(origin.columns), account)):
             yield row
+        if not ids.numbered:
+            raise account.nothing_read()
 
-    dataset = build_dataset(describe(source), rows())
-    ordered = np.sort(np.frombuffer(hashes, dtype=np.int64))
-    if suspects := set(ordered[1:][ordered[1:] == ordered[:-1]].tolist()):
-        with warnings.catch_warnings(action="ignore"):
-            _refuse_repeated_ids(_passages(source, first_id, columns, None), suspects)
-    return dataset
-
-
-def clean_passage(place: str, row: dict[str, Any], default_id: str) -> dict[str, Any]:
-    text = required_text(place, row, "text")
-    identifier = default_id if row.get("id") is None else required_text(place, row, "id")
-    core = {"id": identifier, "title": optional_text(place, row, "title"), "text": text}
-    if "doc_id" in row:
-        core["doc_id"] = optional_text(place, row, "doc_id") or identifier
-    return core | {name: value for name, value in row.items() if name not in core}
+    passages = build_dataset(str(folder), rows())
+    loaded = Loaded(passages, np.array(ids.numbered, bool), origin, account).without_unreadable()
+    if suspects := ids.suspects():
+        places = zip(files_of(loaded.table).to_pylist(), loaded.table["id"].to_pylist(), strict=True)
+        for name, error in _repeated_ids(places, suspects):
+            if name not in account.unreadable:
+                account.fail(name, InputError(f"In {folder}, {error}"))
+    return loaded.without_unreadable()
 
 
-def _passages(
-    source: Source, first_id: int, chosen: Mapping[str, str] | None, unreadable: Unreadable | None
-) -> Iterator[Record]:
-    columns, paragraphs, seen = Columns(_USUAL, chosen), Counter[str](), set()
-    for number, (place, row) in enumerate(read_records(source, columns, unreadable)):
-        origin = None if isinstance(row, Document) else columns.origin("text")
-        if origin == "context" and ("qas" in row or {"question", "answers"} <= set(row)):
-            # SQuAD: the Hub's layout repeats a paragraph for each of its questions.
-            title, text = optional_text(place, row, "title"), required_text(place, row, "text")
-            if (key := xxhash.xxh3_128_digest(f"{title}\0{text}".encode())) in seen and "qas" not in row:
-                continue
-            seen.add(key)
-            row = {
-                "id": f"{title}-{paragraphs[title]}".removeprefix("-"),
-                "title": title.replace("_", " "),
-                "text": text,
-            }
-            paragraphs[title] += 1
-        elif origin == "contents" and "title" not in row:  # FlashRAG: a quoted title, a line break, the text
-            title, _, text = required_text(place, row, "text").partition("\n")
-            if text.strip() and len(title) > 1 and title[0] == title[-1] == '"':
-                row |= {"title": title[1:-1], "text": text}
-        yield place, clean_passage(place, row, str(first_id + number))
+class _Ids:
+    """Numbers the rows that have no id. It keeps only hashes, since the ids of a large corpus would fill the memory."""
+
+    def __init__(self, first: int) -> None:
+        self.numbered = bytearray()
+        self._first, self._hashes = first, array("q")
+
+    def given_to(self, records: Iterable[Record]) -> Iterator[Record]:
+        for number, (place, row) in enumerate(records, self._first):
+            self.numbered.append(row["id"] is None)
+            if row["id"] is None:
+                row["id"] = str(number)
+            if "doc_id" in row and row["doc_id"] is None:
+                row["doc_id"] = row["id"]
+            self._hashes.append(hash(row["id"]))
+            yield place, row
+
+    def suspects(self) -> set[int]:
+        """The hashes that came twice."""
+        ordered = np.sort(np.frombuffer(self._hashes, dtype=np.int64))
+        return set(ordered[1:][ordered[1:] == ordered[:-1]].tolist())
 
 
-def _refuse_repeated_ids(passages: Iterator[Record], suspects: set[int]) -> None:
+def _repeated_ids(places_and_ids: Iterable[tuple[str, str]], suspects: set[int]) -> Iterator[tuple[str, InputError]]:
     first_seen: dict[str, str] = {}
-    for place, row in passages:
-        if hash(row["id"]) in suspects:
-            if row["id"] in first_seen:
-                raise InputError(f"{place}: the id {row['id']!r} was already used at {first_seen[row['id']]}.")
-            first_seen[row["id"]] = place
+    for place, key in places_and_ids:
+        if key in first_seen:
+            yield place, InputError(f"{place}: the id {key!r} was already used at {first_seen[key]}.")
+        elif hash(key) in suspects:
+            first_seen[key] = place

@@ -14,7 +14,7 @@ from emdr2_hf.data.columns import Columns, require_distinct
 from emdr2_hf.data.dataset_sources import is_saved_dataset, open_dataset
 from emdr2_hf.data.documents.readers import readable_suffixes, suffix
 from emdr2_hf.data.files import Document, Rows, file_rows
-from emdr2_hf.data.folders import Unreadable, folder_rows
+from emdr2_hf.data.folders import table_rows
 from emdr2_hf.errors import InputError
 from emdr2_hf.internals import row_order
 
@@ -28,8 +28,10 @@ def describe(source: Source) -> str:
 
 def is_folder(source: Source) -> bool:
     """Whether it is a folder of files."""
-    path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
-    return path is not None and path.is_dir() and not is_saved_dataset(path)
+    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
+        return False
+    path = Path(source).expanduser()
+    return os.path.isdir(path) and not is_saved_dataset(path)  # noqa: PTH112, which would raise for a long text
 
 
 def with_split(source: Source, split: str | None) -> Source:
@@ -40,23 +42,26 @@ def with_split(source: Source, split: str | None) -> Source:
     return f"{os.fspath(source)}:{split}"
 
 
-def read_records(
-    source: Source, columns: Columns | None = None, unreadable: Unreadable | None = None
-) -> Iterator[Record]:
+def read_records(source: Source, columns: Columns | None = None) -> Iterator[Record]:
     columns = columns or Columns({})
-    for place, row in _rows(source, columns, unreadable or Unreadable()):
+    return named_records(_rows(source, columns), columns, in_memory=not isinstance(source, str | os.PathLike))
+
+
+def named_records(rows: Rows, columns: Columns, in_memory: bool = False) -> Iterator[Record]:
+    """The rows with our names for their columns."""
+    for place, row in rows:
         row = {columns.main: row} if isinstance(row, str) else row
         if not isinstance(row, Mapping):
             raise InputError(f"{place}: expected named fields or a string, not {row!r:.60}.")
         named = row if isinstance(row, Document) else columns.named(place, row)
-        if not isinstance(source, str | os.PathLike):  # pandas and numpy give arrays for lists
+        if in_memory:  # pandas and numpy give arrays for lists
             limits.size_of(place, named)  # which refuses what is nested too deeply to convert
             named = _without_arrays(named)
         limits.require_row_size(place, limits.size_of(place, named))
         yield place, named
 
 
-def _rows(source: Source, columns: Columns, unreadable: Unreadable) -> Rows:
+def _rows(source: Source, columns: Columns) -> Rows:
     prefix = ""
     if isinstance(source, str | os.PathLike):
         if not os.fspath(source) or len(os.fspath(source)) > 1000 or "\n" in os.fspath(source):
@@ -65,7 +70,7 @@ def _rows(source: Source, columns: Columns, unreadable: Unreadable) -> Rows:
         if (path := Path(source).expanduser()).is_file():
             return file_rows(path, columns, readers.get(suffix(path)))
         if is_folder(path):
-            return folder_rows(path, columns, readers, unreadable)
+            return table_rows(path, columns)
         if path.exists() and not path.is_dir():
             raise InputError(f"{path} is a pipe or a device. Save its content to a file first.")
         prefix, source = f"{os.fspath(source)}, ", open_dataset(os.path.expanduser(source))  # noqa: PTH111

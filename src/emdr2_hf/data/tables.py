@@ -86,6 +86,16 @@ def rows_table(name: str, rows: list[dict[str, Any]]) -> pa.Table:
     return pa.table(columns)
 
 
+def rows_of(table: pa.Table, names: list[str]) -> Iterator[dict[str, Any]]:
+    """With those of the columns that the table has."""
+    present = table.select([name for name in names if name in table.column_names])
+    return (row for batch in present.to_batches(BATCH_ROWS) for row in batch.to_pylist())
+
+
+def without_empty_columns(table: pa.Table) -> pa.Table:
+    return table.select([name for name in table.column_names if table[name].null_count < len(table)])
+
+
 def concatenated(tables: list[pa.Table]) -> pa.Table:
     """With every column that any of them has. A text becomes a list where the others have lists of texts."""
     listed = {field.name for table in tables for field in table.schema if field.type == _TEXTS}

@@ -17,6 +17,7 @@ VECTORS_FILE = "embeddings.npy"
 FAISS_FILE = "embeddings.faiss"
 KEYWORDS_FILE = "keywords.arrow"
 INDEX_FILES = (MANIFEST_FILE, PASSAGES_FILE, VECTORS_FILE, FAISS_FILE, KEYWORDS_FILE)
+SOURCES_FILE = "sources.json"  # it holds paths of this machine, so it is neither uploaded nor downloaded
 
 INDEX_FOLDER = "index"
 MODEL_MANIFEST = f"{INDEX_FOLDER}/{MANIFEST_FILE}"

@@ -16,11 +16,15 @@ from emdr2_hf.hub.layout import CARD_FILE
 
 
 class Repository:
-    """A repository of the Hub, created unless it exists. The keywords are those of `push_to_hub`."""
+    """A repository of the Hub, created unless it exists. The keywords are those of `push_to_hub`.
+
+    A new one that `gets_passages` is private, unless `private` is False.
+    """
 
     def __init__(
         self,
         repo_id: str,
+        gets_passages: bool,
         *,
         private: bool | None = None,
         token: str | bool | None = None,
@@ -31,22 +35,28 @@ class Repository:
     ) -> None:
         self._api, self._revision, self._replace_card = HfApi(token=token), revision, replace_card
         self._options: dict = commit_options | {"commit_message": commit_message or "Upload with emdr2_hf"}
-        self.name = str(self._api.create_repo(repo_id, private=private, exist_ok=True).repo_id)
+        private_if_new = True if gets_passages and private is None else private
+        self.name = str(self._api.create_repo(repo_id, private=private_if_new, exist_ok=True).repo_id)
         # The Hub applies `private` to a new repository only, and does not say so.
-        if private and not self._api.repo_info(self.name).private:
+        if private_if_new and not self._api.repo_info(self.name).private:
+            self._object_to_public(private)
+        if revision and not revision.startswith("refs/"):
+            self._api.create_branch(self.name, branch=revision, exist_ok=True)
+
+    def _object_to_public(self, private: bool | None) -> None:
+        if private:
             raise InputError(
                 f"{self.name} exists and is public, but a private repository was asked for, so nothing was uploaded. "
                 "Make it private in its settings on the Hub, or choose another name."
             )
-        if revision and not revision.startswith("refs/"):
-            self._api.create_branch(self.name, branch=revision, exist_ok=True)
+        warn(f"{self.name} exists and is public, so anyone can read the passages that it gets.")
 
     @classmethod
-    def writable(cls, repo_id: str, private: bool | None) -> "Repository":
+    def writable(cls, repo_id: str, gets_passages: bool, private: bool | None) -> "Repository":
         """For an upload that is hours away: a token that will not do is refused now."""
         repository = None
         try:
-            repository = cls(repo_id, private=private)
+            repository = cls(repo_id, gets_passages, private=private)
             repository._api.auth_check(repository.name, write=True)
         except HfHubHTTPError as error:
             if error.response.status_code in (401, 403):

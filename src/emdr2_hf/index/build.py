@@ -73,6 +73,7 @@ def build_index(
         encoder=encoder.fingerprint,
         backend=backend,
         next_id=next_id,
+        columns=corpus.table.column_names,
         splitting=corpus.splitting,
     )
     vector_bytes = manifest.count * manifest.width * np.dtype(dtype).itemsize
@@ -104,7 +105,7 @@ def build_index(
         append_vectors(file, manifest.shape, dtype, blocks, BLOCK_ROWS)
         files = {VECTORS_FILE: file} | ({PASSAGES_FILE: passages_file} if passages_file else {})
         finish(Vectors.open(file, manifest.shape, dtype)).save(path, files)
-    return IndexStore.open(path, corpus if passages_file else None)
+        return IndexStore.open(path, corpus if passages_file else None)
 
 
 def embed_rows(
@@ -134,8 +135,8 @@ def _unfinished_vectors(path: Path, manifest: Manifest) -> Iterator[Path]:
     require_index_folder(path)
     folder = path / ".unfinished"
     make_folder(path)
-    make_folder(folder)
-    with locked(folder / "lock", f"Another process is building an index in {path}."):
+    with locked(path / ".embedding", f"Another process is building an index in {path}."):
+        make_folder(folder)
         try:
             # A file with another link is part of a finished index, and must not be written again.
             resumable = Manifest.load(folder) == manifest and (folder / VECTORS_FILE).stat().st_nlink == 1
@@ -146,7 +147,7 @@ def _unfinished_vectors(path: Path, manifest: Manifest) -> Iterator[Path]:
             (folder / VECTORS_FILE).unlink(missing_ok=True)
             manifest.save(folder)
         yield folder / VECTORS_FILE
-    shutil.rmtree(folder, ignore_errors=True)
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _measure_recall(index: Any, vectors: Vectors, factory: str) -> float:

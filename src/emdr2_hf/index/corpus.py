@@ -5,30 +5,41 @@ import json
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby, takewhile
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from emdr2_hf.data.tables import as_dataset
+from emdr2_hf.data.origins import Origin
+from emdr2_hf.data.tables import as_dataset, read_table
 from emdr2_hf.errors import InputError, require_known
+from emdr2_hf.hub.layout import PASSAGES_FILE, SOURCES_FILE
 from emdr2_hf.index.lexical import BM25, Keywords, Postings
 from emdr2_hf.index.manifest import corpus_digest
+from emdr2_hf.index.sources import Sources
 from emdr2_hf.outputs import Passage
 
 _REACH = 2  # a hit is padded with at most this many neighbours
 
 
 class Corpus:
-    """`splitting` says how documents were cut, and is None if that is not known. It is kept in the table's schema."""
+    """`splitting` says how documents were cut, and is None if that is not known. `sources` says where they came from.
 
-    def __init__(self, table: pa.Table, splitting: dict[str, Any] | None = None) -> None:
+    Both are kept in the table's schema, the second without its paths.
+    """
+
+    def __init__(
+        self, table: pa.Table, splitting: dict[str, Any] | None = None, sources: Sources | None = None
+    ) -> None:
         if "embeddings" in table.column_names:
             raise InputError("The passages have a column named 'embeddings', which the index needs. Rename it.")
-        self.table = table if "doc_id" in table.column_names else table.append_column("doc_id", table["id"])
-        self.splitting = splitting or json.loads((table.schema.metadata or {}).get(b"splitting", "null"))
-        self.table = self.table.replace_schema_metadata(self.splitting and {"splitting": json.dumps(self.splitting)})
+        self.splitting = splitting or _noted(table, "splitting")
+        self.sources = sources or _noted_sources(table)
+        notes = {"splitting": json.dumps(self.splitting), "sources": json.dumps(self.sources.published())}
+        table = table if "doc_id" in table.column_names else table.append_column("doc_id", table["id"])
+        self.table = table.replace_schema_metadata(notes)
         self.postings: dict[str, Postings] = {}  # by the name of their `Keywords`
         texts = self.table.select([name for name in ("text", "headings") if name in self.table.column_names])
         self._rows, self._only_texts = as_dataset(self.table).data, as_dataset(texts).data
@@ -39,11 +50,23 @@ class Corpus:
         return len(self.table)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.table,)
+        return type(self), (self.table, self.splitting, self.sources)
 
     @functools.cached_property
     def digest(self) -> str:
         return corpus_digest(self.table)
+
+    @classmethod
+    def open(cls, folder: Path) -> "Corpus":
+        corpus = cls(read_table(folder / PASSAGES_FILE))
+        corpus.sources = corpus.sources.with_paths(folder / SOURCES_FILE, corpus.digest)
+        return corpus
+
+    def without(self, gone: np.ndarray) -> "Corpus":
+        """`gone` is a mask of the passages."""
+        if gone.all():
+            raise InputError("That would remove every passage. To drop the index, set model.index = None.")
+        return Corpus(self.table.filter(~gone), self.splitting, self.sources.take(np.flatnonzero(~gone)))
 
     def records(self, rows: Iterable[int]) -> list[dict[str, Any]]:
         listed = list(rows)
@@ -159,6 +182,16 @@ class Corpus:
         kept = (sorted(takewhile(lambda other: other != excluded, rows)) for rows in (before, after))
         first, second = (" ".join(records[other]["text"] for other in rows) for rows in kept)
         return first, second
+
+
+def _noted(table: pa.Table, name: str) -> Any:
+    return json.loads((table.schema.metadata or {}).get(name.encode(), "null"))
+
+
+def _noted_sources(table: pa.Table) -> Sources:
+    """Without a note, all the passages count as those of one source, whose place is not known."""
+    noted = _noted(table, "sources")
+    return Sources.from_published(noted) if noted else Sources.of(Origin(), len(table))
 
 
 def _searched_columns(table: pa.Table) -> pa.Table:

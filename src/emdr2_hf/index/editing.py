@@ -10,15 +10,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from emdr2_hf.data.folders import Unreadable
+from emdr2_hf.data.ignoring import Rules
+from emdr2_hf.data.origins import Origin
 from emdr2_hf.data.tables import concatenated
 from emdr2_hf.errors import InputError, warn
 from emdr2_hf.index import faiss_search
 from emdr2_hf.index.build import PassageEncoder, embed_rows
 from emdr2_hf.index.corpus import Corpus
 from emdr2_hf.index.lexical import Keywords
+from emdr2_hf.index.sources import Sources
 from emdr2_hf.index.store import SCANNED_AT_ONCE, IndexStore
-from emdr2_hf.index.syncing import files_of, not_the_folders
+from emdr2_hf.index.sync.owners import files_held
 from emdr2_hf.index.vectors import Vectors
 
 Edit = tuple[Corpus, np.ndarray]  # the new passages, and for each its row in the old index, or -1
@@ -37,14 +39,14 @@ def require_new_ids(index: IndexStore, new: pa.Table) -> None:
             raise InputError(f"The index already holds {taken[0]!r}. To replace a passage, remove it first.")
 
 
-def warn_of_copies(index: IndexStore, new: pa.Table) -> None:
+def warn_of_copies(old: pa.Table, new: pa.Table) -> None:
     """A file's id is its path within what was indexed, so one file may come again under another id."""
-    added = set(filter(None, files_of(new)))
-    names, held = {Path(file).name for file in added}, filter(None, set(files_of(index.corpus.table) if added else ()))
-    for old in sorted(file for file in held if Path(file).name in names):
-        if twin := next((f for f in sorted(added) if f.endswith(f"/{old}") or old.endswith(f"/{f}")), None):
+    added = set(filter(None, files_held(new)))
+    names, held = {Path(file).name for file in added}, filter(None, set(files_held(old) if added else ()))
+    for name in sorted(file for file in held if Path(file).name in names):
+        if twin := next((f for f in sorted(added) if f.endswith(f"/{name}") or name.endswith(f"/{f}")), None):
             warn(
-                f"{twin!r} is added beside {old!r}. If they are one file, both versions will now be retrieved: "
+                f"{twin!r} is added beside {name!r}. If they are one file, both versions will now be retrieved: "
                 "remove the old one, or use sync_passages(folder), which replaces what has changed."
             )
             return
@@ -59,29 +61,28 @@ def warn_of_mixing(old: Corpus, new: Corpus) -> None:
         )
 
 
-def joined(first: pa.Table, second: pa.Table) -> pa.Table:
+def joined(*tables: pa.Table) -> pa.Table:
     try:
-        return concatenated([first, second])
+        return concatenated(list(tables))
     except pa.ArrowException as error:
         raise InputError(f"A column of the new passages has another type than in the index ({error}).") from None
 
 
 def with_passages(index: IndexStore, new: Corpus) -> Edit:
     require_new_ids(index, new.table)
-    corpus = Corpus(joined(index.corpus.table, new.table))
-    warn_of_copies(index, new.table)
+    sources = index.corpus.sources + Sources.of(_owner(index.corpus, new.sources.origins[0]), len(new))
+    corpus = Corpus(joined(index.corpus.table, new.table), index.corpus.splitting, sources)
+    warn_of_copies(index.corpus.table, new.table)
     warn_of_mixing(index.corpus, new)
     return corpus, np.concatenate([np.arange(len(index)), np.full(len(new), -1)])
 
 
-def with_kept_passages(old: Corpus, fresh: Corpus, unreadable: Unreadable) -> Corpus:
-    """A folder's passages, and after them the old ones that the folder has no say in."""
-    if not len(rows := not_the_folders(old, fresh.table, unreadable)):
-        return fresh
-    kept = old.table.take(rows)
-    if old.splitting or unreadable.causes:
-        warn_of_mixing(old, fresh)
-    return Corpus(joined(fresh.table, kept.select([n for n in kept.column_names if kept[n].null_count < len(kept)])))
+def _owner(corpus: Corpus, given: Origin) -> Origin | None:
+    """The source that added passages count to. Rows count to none, so no sync removes them."""
+    if given.in_memory:
+        return None
+    known, part = corpus.sources.holding(given)
+    return known if known and Rules(known.path or Path(), known.exclude or ()).reaches(part) else given
 
 
 def without_passages(index: IndexStore, ids: list[str]) -> Edit:
@@ -91,9 +92,7 @@ def without_passages(index: IndexStore, ids: list[str]) -> Edit:
     found = {row[name] for row in corpus.records(np.flatnonzero(gone).tolist()) for name in ("id", "doc_id")}
     if unknown := [key for key in ids if key not in found]:
         raise InputError(f"The index holds no passage or document {unknown[0]!r}. Nothing was removed.")
-    if gone.all():
-        raise InputError("That would remove every passage. To drop the index, set model.index = None.")
-    return Corpus(corpus.table.filter(pa.array(~gone))), np.flatnonzero(~gone)
+    return corpus.without(gone), np.flatnonzero(~gone)
 
 
 def edited(old: IndexStore, edit: Edit, kinds: list[Keywords], encoder: PassageEncoder | None = None) -> IndexStore:
@@ -102,6 +101,7 @@ def edited(old: IndexStore, edit: Edit, kinds: list[Keywords], encoder: PassageE
     content: dict[str, Any] = {
         "count": len(corpus),
         "corpus": corpus.digest,
+        "columns": corpus.table.column_names,
         "splitting": corpus.splitting,
         "next_id": next_id(old),
     }

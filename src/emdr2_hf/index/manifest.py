@@ -12,7 +12,7 @@ import xxhash
 from emdr2_hf._files import read_json, reading, require_format, write_json
 from emdr2_hf.hub.layout import MANIFEST_FILE
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +31,7 @@ class Manifest:
     recall: float | None = None
     backend: str | None = None
     next_id: int = 0  # no passage, present or removed, has had a whole number this high as its id
+    columns: list[str] | None = field(default=None, compare=False)  # of the passages
     splitting: dict[str, Any] | None = field(default=None, compare=False)  # as in `Corpus`
 
     @property

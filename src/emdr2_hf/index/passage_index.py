@@ -117,7 +117,7 @@ class PassageIndex:
         """Upload the passages and their vectors.
 
         Args:
-            repo_id: the repository, which is created if need be.
+            repo_id: the repository. A new one is private, unless `private` is False.
             **options: those of a model's `push_to_hub`.
 
         Returns:
@@ -126,7 +126,7 @@ class PassageIndex:
         Example:
             >>> url = model.index.push_to_hub("me/handbook-index", private=True)
         """
-        repository = Repository(repo_id, **options)
+        repository = Repository(repo_id, True, **options)
         with tempfile.TemporaryDirectory() as folder:
             self.store.save(Path(folder))
             return repository.upload(Path(folder), INDEX_FILES)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from emdr2_hf._files import current, link, reading, staged, stamp
-from emdr2_hf.data.tables import read_table, write_tables
+from emdr2_hf.data.tables import write_tables
 from emdr2_hf.errors import IndexMismatchError, InputError, require_count
 from emdr2_hf.hub.layout import (
     FAISS_FILE,
@@ -20,6 +20,7 @@ from emdr2_hf.hub.layout import (
     KEYWORDS_FILE,
     MANIFEST_FILE,
     PASSAGES_FILE,
+    SOURCES_FILE,
     VECTORS_FILE,
 )
 from emdr2_hf.hub.vetting import require_self_contained
@@ -56,10 +57,10 @@ class IndexStore:
     def open(cls, folder: Path, corpus: Corpus | None = None) -> "IndexStore":
         """`corpus` saves reading the folder's passages again."""
         folder = current(folder)
-        require_self_contained(folder, INDEX_FILES)
+        require_self_contained(folder, [*INDEX_FILES, SOURCES_FILE])
         manifest = Manifest.load(folder)
         with reading(folder / PASSAGES_FILE):
-            corpus = corpus or Corpus(read_table(folder / PASSAGES_FILE))
+            corpus = corpus or Corpus.open(folder)
             digest = corpus.digest
         if digest != manifest.corpus:
             raise IndexMismatchError(
@@ -138,13 +139,14 @@ class IndexStore:
         """`files` names those of the index's files that exist already, and need only a link."""
         files = files or {}
         require_index_folder(folder)
-        with staged(folder, replaces=INDEX_FILES) as staging:
+        with staged(folder, replaces=[*INDEX_FILES, SOURCES_FILE]) as staging:
             if PASSAGES_FILE in files:
                 link(files[PASSAGES_FILE], staging / PASSAGES_FILE)
             else:
                 write_tables(staging / PASSAGES_FILE, [self.corpus.table], self.corpus.table.schema)
             if self.corpus.postings:
                 write_postings(staging / KEYWORDS_FILE, self.corpus.digest, dict(self.corpus.postings))
+            self.corpus.sources.save_paths(staging / SOURCES_FILE, self.corpus.digest)
             replace(self.manifest, **manifest_changes).save(staging)
             if self.vectors is None:
                 faiss_search.save(self.content, staging / FAISS_FILE)
@@ -161,5 +163,5 @@ def require_index_folder(folder: Path) -> None:
             Manifest.load(current(folder))
         except InputError as error:
             raise InputError(f"Will not overwrite {folder}. {error}") from None
-    elif clashes := [name for name in INDEX_FILES if (folder / name).exists()]:
+    elif clashes := [name for name in (*INDEX_FILES, SOURCES_FILE) if (folder / name).exists()]:
         raise InputError(f"{folder} is not an index but holds {clashes[0]}, which would be overwritten.")

@@ -4,22 +4,24 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 from datasets import Dataset
 
 from emdr2_hf._files import StrPath
 from emdr2_hf.configuration import keywords_in_use, vector_width
-from emdr2_hf.data.folders import Unreadable
-from emdr2_hf.data.passages import load_passages, read_passages
-from emdr2_hf.data.records import Source, is_folder
+from emdr2_hf.data.origins import Origin
+from emdr2_hf.data.passages import Loaded, load_passages, read_passages
+from emdr2_hf.data.records import Source
 from emdr2_hf.errors import IndexMismatchError, InputError, warn
 from emdr2_hf.hub.folders import hub_options
-from emdr2_hf.index import editing, syncing
+from emdr2_hf.index import editing
 from emdr2_hf.index.build import PassageEncoder, build_index
 from emdr2_hf.index.corpus import Corpus
 from emdr2_hf.index.manifest import corpus_digest
 from emdr2_hf.index.passage_index import PassageIndex
 from emdr2_hf.index.store import IndexStore
-from emdr2_hf.index.syncing import Changes
+from emdr2_hf.index.sync.changes import Changes, differences, same_passages
+from emdr2_hf.index.sync.draft import Draft, Request
 from emdr2_hf.interfaces import length_limits
 from emdr2_hf.modeling.base import EMDR2PreTrainedModel
 from emdr2_hf.modeling.retriever import EMDR2Retriever
@@ -27,7 +29,7 @@ from emdr2_hf.persistence.fingerprint import Fingerprint, passage_encoder
 from emdr2_hf.persistence.indexes import before_building_in, require_index
 from emdr2_hf.persistence.loading import load_model
 from emdr2_hf.persistence.saving import push_model, save_model
-from emdr2_hf.processing.lengths import split_to_fit
+from emdr2_hf.processing.lengths import split_to_fit, way_of_splitting
 from emdr2_hf.readers.languages import language_advice
 
 
@@ -51,7 +53,7 @@ class IndexedModel(EMDR2PreTrainedModel):
 
     def index_passages(
         self,
-        source: Source,
+        source: Source | Loaded,
         *,
         split: str | bool = "auto",
         path: StrPath | None = None,
@@ -59,9 +61,11 @@ class IndexedModel(EMDR2PreTrainedModel):
         factory: str | None = None,
         search_parameters: str | None = None,
         backend: str | None = None,
+        columns: Mapping[str, str] | None = None,
+        exclude: Iterable[str] = (),
         strict: bool = False,
     ) -> PassageIndex:
-        """Embed passages, and attach their index.
+        """Embed passages, and attach their index. It remembers the source, and how that was read.
 
         Args:
             source: whatever `load_passages` takes.
@@ -72,6 +76,8 @@ class IndexedModel(EMDR2PreTrainedModel):
             factory: "hnsw", "ivfpq" or any faiss factory string, for approximate search.
             search_parameters: faiss's settings for such an index, such as "nprobe=64" or "efSearch=256".
             backend: the name of a plug-in that searches the stored vectors.
+            columns: as in `load_passages`.
+            exclude: as in `load_passages`.
             strict: as in `load_passages`.
 
         Returns:
@@ -81,7 +87,9 @@ class IndexedModel(EMDR2PreTrainedModel):
             >>> index = model.index_passages("handbook/")
         """
         kind = {"dtype": dtype, "factory": factory, "search_parameters": search_parameters, "backend": backend}
-        return self._build(self._corpus(load_passages(source, strict=strict), split), path, kind)
+        if not isinstance(source, Loaded):
+            source = read_passages(source, Origin.of(source, columns, exclude)).reported(strict)
+        return self._build(self._corpus(source.table, split, source.origin), path, kind)
 
     def refresh_index(self, *, path: StrPath | None = None) -> PassageIndex:
         """Embed the indexed passages again, with the passage tower as it is now.
@@ -113,9 +121,9 @@ class IndexedModel(EMDR2PreTrainedModel):
         """
         if self._index is None:
             return list(self.index_passages(source, split=split).store.corpus.table["id"].to_pylist())
-        passages = read_passages(source, editing.next_id(self._index.store))
-        editing.require_new_ids(self._index.store, passages.data.table)
-        new = self._corpus(passages, split)
+        loaded = read_passages(source, Origin.of(source, first_id=editing.next_id(self._index.store))).reported()
+        editing.require_new_ids(self._index.store, loaded.table)
+        new = self._corpus(loaded.table, split, loaded.origin)
         self._edit(editing.with_passages(self._index.store, new), passage_encoder(self.retriever))
         return list(new.table["id"].to_pylist())
 
@@ -133,44 +141,48 @@ class IndexedModel(EMDR2PreTrainedModel):
 
     def sync_passages(
         self,
-        source: Source,
+        source: Source | None = None,
         *,
         split: str | bool | None = None,
         columns: Mapping[str, str] | None = None,
+        exclude: Iterable[str] | None = None,
         strict: bool = False,
+        allow_removal: bool = False,
     ) -> Changes:
-        """Make the index what `index_passages` would build now, embedding only what is new or changed.
+        """Bring the passages of a source up to date, embedding only what is new or changed.
+
+        Those of other sources stay, and so do those of a file that cannot be read now.
 
         Args:
-            source: the folder that was indexed, or anything else that `load_passages` takes. With a folder, passages
-                that came from no file stay, and so do those of a file that cannot be read now.
-            split: as in `index_passages`; by default, as the index was split.
-            columns: as in `load_passages`.
+            source: one that was indexed, a file or a subfolder of that, or a new one to add. By default, all.
+            split: as in `index_passages`; by default, as the source was split.
+            columns: as in `load_passages`; by default, as the source was read.
+            exclude: further patterns, as in `load_passages`. "!" before one brings back what it had excluded.
             strict: change nothing if a file cannot be read.
+            allow_removal: go on even if a large share of a source's documents is gone, or the named source itself.
 
         Returns:
             The ids of the documents that were `added`, `changed` and `removed`, and the files that were `unreadable`.
 
         Raises:
-            InputError: the source is missing or has no passages. The index stays as it was.
+            InputError: the source is missing, has no passages, or has lost a large share. The index stays as it was.
 
         Example:
             >>> print(model.sync_passages("handbook/"))
         """
-        old, unreadable = self._index.store if self._index else None, Unreadable(strict)
-        if split is None:
-            split = ((old and old.corpus.splitting) or {}).get("split", "auto")
-        corpus = self._corpus(read_passages(source, 0, columns, unreadable), split)
-        if old is None:
-            self._build(corpus, None, {})
-            return syncing.changes(corpus.table[:0], corpus.table, unreadable, len(corpus))
-        corpus = editing.with_kept_passages(old.corpus, corpus, unreadable) if is_folder(source) else corpus
-        if Fingerprint(self.retriever).differences(old.manifest.encoder):  # no old vector fits
-            self._build(corpus, None, old.manifest.kind)
-            return syncing.changes(old.corpus.table, corpus.table, unreadable, len(corpus))
-        sources = syncing.same_passages(old.corpus.table, corpus.table)
-        self._edit((corpus, sources), passage_encoder(self.retriever))
-        return syncing.changes(old.corpus.table, corpus.table, unreadable, int((sources < 0).sum()))
+        splitting = None if split is None else way_of_splitting(split)
+        request = Request(split=splitting, columns=columns, exclude=exclude, strict=strict, allow_removal=allow_removal)
+        if self._index is None:
+            return self._first_sync(source, request)
+        old = self._index.store
+        draft = Draft(old.corpus, request, self._corpus, editing.next_id(old))
+        if source is None:
+            draft.follow_all()
+        else:
+            draft.follow(source)
+        embedded = self._take_up(draft.corpus)
+        account = "\n".join(map(str, draft.accounts))
+        return Changes(*differences(old.corpus.table, draft.corpus.table), draft.unreadable, embedded, account)
 
     def attach_index(self, index: Any, *, passages: Source | None = None, accept_mismatch: bool = False) -> None:
         """Use an index that exists already.
@@ -265,8 +277,8 @@ class IndexedModel(EMDR2PreTrainedModel):
         Args:
             repo_id: the repository, which is created if need be.
             with_index: the passages leave the machine only if this is True.
-            **kwargs: `private`, `token` and the Hub's commit options. A card that was edited on the Hub is kept
-                unless `replace_card` is True.
+            **kwargs: `private`, `token` and the Hub's commit options. A new repository that gets passages is private
+                unless `private` is False. A card that was edited on the Hub is kept unless `replace_card` is True.
 
         Returns:
             The commit's URL.
@@ -276,8 +288,26 @@ class IndexedModel(EMDR2PreTrainedModel):
         """
         return push_model(self, repo_id, kwargs, with_index)
 
-    def _corpus(self, passages: Dataset, splitting: str | bool) -> Corpus:
-        corpus = split_to_fit(passages.data.table, length_limits(self), splitting)
+    def _first_sync(self, source: Source | None, request: Request) -> Changes:
+        if source is None:
+            raise InputError("This model has no index to bring up to date. Name a source.")
+        loaded = read_passages(source, request.applied_to(Origin.of(source))).reported(request.strict)
+        table = self.index_passages(loaded, split=request.split or "auto").store.corpus.table
+        unreadable = loaded.account.unreadable if loaded.account else {}
+        return Changes(*differences(table[:0], table), unreadable, len(table), str(loaded.account or ""))
+
+    def _take_up(self, corpus: Corpus) -> int:
+        """Index these passages in place of the present ones, and return how many had to be embedded."""
+        old = require_index(self)
+        if Fingerprint(self.retriever).differences(old.manifest.encoder):  # no old vector fits
+            self._build(corpus, None, old.manifest.kind)
+            return len(corpus)
+        old_rows = same_passages(old.corpus.table, corpus.table)
+        self._edit((corpus, old_rows), passage_encoder(self.retriever))
+        return int((old_rows < 0).sum())
+
+    def _corpus(self, passages: pa.Table, splitting: str | bool, origin: Origin | None = None) -> Corpus:
+        corpus = split_to_fit(passages, length_limits(self), splitting, origin)
         if advice := language_advice(corpus, self.config.reader_language):
             warn(advice)
         return corpus
@@ -286,7 +316,7 @@ class IndexedModel(EMDR2PreTrainedModel):
         """Whether it is made of these passages, split or not."""
         if corpus_digest(table := passages.data.table) == corpus.digest or corpus.was_read_otherwise(table):
             return True
-        return self._corpus(passages, "auto").digest == corpus.digest
+        return self._corpus(table, "auto").digest == corpus.digest
 
     def _edit(self, edit: editing.Edit, encoder: PassageEncoder | None = None) -> None:
         self._succeed(editing.edited(require_index(self), edit, keywords_in_use(self.retriever.config), encoder))

@@ -13,6 +13,7 @@ from emdr2_hf.hub.layout import (
     INDEX_FOLDER,
     MODEL_INDEX_FILES,
     MODEL_MANIFEST,
+    SOURCES_FILE,
     model_files,
 )
 from emdr2_hf.index.manifest import Manifest
@@ -53,7 +54,7 @@ def replaced_files(folder: Path, variant: str | None, whole: bool) -> list[str]:
     if not whole:
         return patterns
     require_room_for_index(folder)
-    return [*patterns, *MODEL_INDEX_FILES, f"{INDEX_FOLDER}/{PENDING}"]
+    return [*patterns, *MODEL_INDEX_FILES, f"{INDEX_FOLDER}/{SOURCES_FILE}", f"{INDEX_FOLDER}/{PENDING}"]
 
 
 def require_room_for_index(folder: Path) -> None:

@@ -10,7 +10,7 @@ import xxhash
 from huggingface_hub import EvalResult
 from transformers import PreTrainedModel
 
-from emdr2_hf._files import staged
+from emdr2_hf._files import current, read_json, staged
 from emdr2_hf.configuration import require_consistent
 from emdr2_hf.errors import InputError, require_known, warn
 from emdr2_hf.hub.card import model_card, renamed
@@ -54,7 +54,8 @@ def save_model(
     if not is_main_process:
         return None
     name = options.get("repo_id", folder.resolve().name)
-    repository = Repository(name, **{key: options[key] for key in _PUSH_OPTIONS if key in options}) if push else None
+    push_options = {key: options[key] for key in _PUSH_OPTIONS if key in options}
+    repository = Repository(name, bool(with_index), **push_options) if push else None
     name = repository.name if repository else name
     if model.config.model_type != WHOLE and not options.get("overwrite"):
         _require_no_whole_model(model, folder, saved_config(folder))
@@ -74,15 +75,32 @@ def upload_model(model: PreTrainedModel, repository: Repository, folder: Path, w
     files = [CARD_FILE, *model_files(None, model.config.weights_variant, saved_variant(repository.read(CONFIG_FILE)))]
     if with_index:
         return repository.upload(folder, [*files, *MODEL_INDEX_FILES])
-    earlier = repository.read(MODEL_MANIFEST) if model.config.model_type == WHOLE else None
-    if earlier is None or Fingerprint(model.retriever).values in map(json.loads(earlier).get, ("encoder", "stale_for")):
+    earlier = repository.read(MODEL_MANIFEST)
+    objection = _against_index(json.loads(earlier), model, repository.name) if earlier else None
+    if objection is None:
         return repository.upload(folder, files)
     url = repository.upload(folder, files, removed=MODEL_INDEX_FILES)
     warn(
-        f"The index in {repository.name} did not fit the new weights, so the same commit removed it. It stays in "
-        "the repository's history."
+        f"The index in {repository.name} {objection}, so the same commit removed it. It stays in the repository's "
+        "history."
     )
     return url
+
+
+def _against_index(theirs: dict[str, Any], model: PreTrainedModel, repository: str) -> str | None:
+    """Why the index that a repository has, given by its manifest, cannot stay beside this model."""
+    encoders = [theirs.get("encoder"), theirs.get("stale_for")]
+    if model.config.model_type != WHOLE or Fingerprint(model.retriever).values not in encoders:
+        return "did not fit the new weights"
+    ours, left_in = {}, model.history.index_left_in
+    if model.index:
+        ours = vars(model.index.store.manifest)
+    elif left_in and model.name_or_path == repository:
+        ours = theirs
+    elif left_in and current(left_in, MODEL_MANIFEST).exists():
+        ours = read_json(current(left_in, MODEL_MANIFEST))
+    same = all(ours.get(name) == theirs.get(name) for name in ("corpus", "columns"))
+    return None if same else "held other passages than this model does"
 
 
 def card_of(model: PreTrainedModel, name: str, sections: str = "", results: list[EvalResult] | None = None) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 from emdr2_hf._words import counted
 from emdr2_hf.data.cells import as_text
 from emdr2_hf.data.limits import require_question_length
-from emdr2_hf.data.passages import clean_passage
+from emdr2_hf.data.passage_rows import clean_passage
 from emdr2_hf.errors import InputError
 from emdr2_hf.outputs import Passage
 from emdr2_hf.processing.tokens import WithSpecialTokens

@@ -1,6 +1,7 @@
 """How well texts fit the encoders: the measure that splitting uses, and reports of what is cut off."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -9,9 +10,11 @@ from datasets import Dataset
 from emdr2_hf._words import counted
 from emdr2_hf.configuration import reranks
 from emdr2_hf.data.limits import QUESTION_CHARACTERS
+from emdr2_hf.data.origins import Origin
 from emdr2_hf.data.splitting import VERSION, split_documents, without_outlines
 from emdr2_hf.errors import InputError, require_known, warn
 from emdr2_hf.index.corpus import Corpus
+from emdr2_hf.index.sources import Sources
 from emdr2_hf.outputs import Passage
 from emdr2_hf.processing.reader_inputs import ReaderProcessor
 from emdr2_hf.processing.retriever_inputs import RetrieverProcessor
@@ -22,10 +25,17 @@ _SAMPLE = 50_000
 _FAULTS_SHOWN = 20
 
 
-def split_to_fit(passages: pa.Table, parts: Sequence[Processor], splitting: str | bool | None) -> Corpus:
-    """The passages, split where they are too long unless `splitting` is "never". What will be cut off is reported."""
-    splitting = "never" if not splitting else "auto" if splitting is True else splitting
+def way_of_splitting(given: str | bool | None) -> str:
+    splitting = "never" if not given else "auto" if given is True else given
     require_known("split", splitting, SPLITTING)
+    return splitting
+
+
+def split_to_fit(
+    passages: pa.Table, parts: Sequence[Processor], splitting: str | bool | None, origin: Origin | None = None
+) -> Corpus:
+    """The passages, split where they are too long unless `splitting` is "never". What will be cut off is reported."""
+    splitting = way_of_splitting(splitting)
     checked, remedy = passages, 'Use split="auto" to keep it.'
     if splitting == "auto":
         passages = split_documents(
@@ -41,7 +51,8 @@ def split_to_fit(passages: pa.Table, parts: Sequence[Processor], splitting: str 
             share = counted(cut * len(checked) // len(lengths), "passage exceeds", "passages exceed")
             warn(f"{about}{share} the {part.name}'s {part.passage_limit} tokens, so text is lost. {remedy}")
     limits = [part.passage_limit for part in parts] if splitting == "auto" else None
-    return Corpus(without_outlines(passages), {"version": VERSION, "split": splitting, "tokens": limits})
+    sources = Sources.of(replace(origin or Origin(), split=splitting), len(passages))
+    return Corpus(without_outlines(passages), {"version": VERSION, "split": splitting, "tokens": limits}, sources)
 
 
 def _fullness(part: Processor, titles: list[str], texts: list[str]) -> list[float]:

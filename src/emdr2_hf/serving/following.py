@@ -5,12 +5,13 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from emdr2_hf._files import stamp
-from emdr2_hf.hub.layout import CONFIG_FILE, INDEX_FILES, MODEL_INDEX_FILES, weight_files
+from emdr2_hf._files import PENDING, stamp
+from emdr2_hf.hub.layout import CONFIG_FILE, INDEX_FILES, INDEX_FOLDER, MODEL_INDEX_FILES, weight_files
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
 
 _SECONDS, _RETRY_SECONDS = 1, 30
-_WATCHED = (CONFIG_FILE, *weight_files(), *MODEL_INDEX_FILES, *INDEX_FILES)
+_COMMITTED = (PENDING, f"{INDEX_FOLDER}/{PENDING}")  # where a save stays if it is killed before its files are in place
+_WATCHED = (CONFIG_FILE, *weight_files(), *MODEL_INDEX_FILES, *INDEX_FILES, *_COMMITTED)
 
 
 class Followed:

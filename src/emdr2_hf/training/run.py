@@ -72,7 +72,7 @@ class Run:
         with self._identified(), only_trained_weights(model, args) as trained:
             name = args.hub_model_id or folder.resolve().name
             if args.push_to_hub:  # what would stop the upload shows now, not after the training
-                name = ranks.on_main(lambda: Repository.writable(name, args.hub_private or None).name)
+                name = ranks.on_main(lambda: Repository.writable(name, args.with_index, args.hub_private).name)
             if finished := ranks.on_main(self._workspace.results):
                 results = self._take_up(finished)
             else:
@@ -196,7 +196,8 @@ class Run:
         return TrainingResults(**{f.name: finished[f.name] for f in fields(TrainingResults) if f.name in finished})
 
     def _push(self, name: str, has_index: bool) -> None:
-        repository, with_index = Repository(name, private=self._args.hub_private or None), self._args.with_index
+        with_index = self._args.with_index
+        repository = Repository(name, with_index and has_index, private=self._args.hub_private)
         url = upload_model(self._model, repository, self._workspace.folder, with_index and has_index)
         self._ranks.log(f"Uploaded to {url}")
         if has_index and not with_index:

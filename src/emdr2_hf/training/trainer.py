@@ -204,7 +204,7 @@ class EMDR2Trainer:
             >>> url = trainer.push_to_hub(repo_id="me/my-qa", private=True)
         """
         model, args = self.model, self.args
-        own: dict[str, Any] = {"private": args.hub_private or None, "commit_message": commit_message}
+        own: dict[str, Any] = {"private": args.hub_private, "commit_message": commit_message}
         own |= {"with_index": True} if args.with_index and getattr(model, "index", None) else {}
         name = options.pop("repo_id", None) or args.hub_model_id or self._folder().resolve().name
         return model.push_to_hub(name, **own | options) if is_first_process() else None

@@ -9,10 +9,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from emdr2_hf._files import current, locked, make_folder, read_json, write_json
-from emdr2_hf.data.tables import read_table, write_tables
+from emdr2_hf._files import CLAIM, claimed, current, read_json, write_json
+from emdr2_hf.data.tables import write_tables
 from emdr2_hf.errors import InputError
-from emdr2_hf.hub.layout import KEYWORDS_FILE
+from emdr2_hf.hub.layout import KEYWORDS_FILE, PASSAGES_FILE, SOURCES_FILE
 from emdr2_hf.index.corpus import Corpus
 from emdr2_hf.index.lexical import Keywords, read_postings, write_postings
 from emdr2_hf.training.ranks import Ranks
@@ -25,10 +25,10 @@ class Workspace:
         self.folder = folder
         self.checkpoints, self.log = folder / "checkpoints", folder / "log.jsonl"
         self.work = folder / ".work"
-        self.index, self.passages = self.work / "index", self.work / "passages.arrow"
+        self.index, self.passages = self.work / "index", self.work / PASSAGES_FILE
         self.generated = folder / "generated-questions.jsonl"
         self._keywords = self.work / KEYWORDS_FILE
-        self._identity, self._lock = folder / "run.json", folder / ".training"
+        self._identity, self._lock = folder / "run.json", folder / CLAIM
 
     @contextmanager
     def claimed(self, ranks: Ranks) -> Iterator[None]:
@@ -46,17 +46,19 @@ class Workspace:
             corpus = make()
             if self._identity.exists() and self.passages.exists():
                 with suppress(OSError, pa.ArrowException):  # a kill may have cut it short
-                    held = Corpus(read_table(self.passages))
+                    held = Corpus.open(self.work)
                     corpus = held if held.was_read_otherwise(corpus.table) else corpus
             self.work.mkdir(exist_ok=True)
             self.passages.unlink(missing_ok=True)  # checkpoints may hold links to it
             write_tables(self.passages, [corpus.table], corpus.table.schema)
+            (self.work / SOURCES_FILE).unlink(missing_ok=True)
+            corpus.sources.save_paths(self.work / SOURCES_FILE, corpus.digest)
             self._keywords.unlink(missing_ok=True)
             if kinds:
                 write_postings(self._keywords, corpus.digest, corpus.with_keywords(kinds).postings)
 
         ranks.on_main(write)
-        shared = Corpus(read_table(self.passages))
+        shared = Corpus.open(self.work)
         shared.postings = read_postings(self._keywords, shared.digest)
         return shared
 
@@ -103,20 +105,13 @@ class Workspace:
 
     @contextmanager
     def _claim(self) -> Iterator[None]:
-        new = not self.folder.exists()
-        make_folder(self.folder)
-        if not self._identity.exists() and set(self.folder.iterdir()) - {self.work, self._lock, self.generated}:
-            raise InputError(
-                f"{self.folder} is not empty. Choose another --output-dir, so that nothing is overwritten."
-            )
-        try:
-            with locked(self._lock, f"Another run is using {self.folder}."):
-                try:
-                    yield
-                finally:
-                    if self.results() or not self._identity.exists():
-                        self.tidy()
-        finally:
-            if new:
-                with suppress(OSError):
-                    self.folder.rmdir()  # only if bad input left it empty
+        with claimed(self.folder):
+            if not self._identity.exists() and set(self.folder.iterdir()) - {self.work, self._lock, self.generated}:
+                raise InputError(
+                    f"{self.folder} is not empty. Choose another --output-dir, so that nothing is overwritten."
+                )
+            try:
+                yield
+            finally:
+                if self.results() or not self._identity.exists():
+                    self.tidy()

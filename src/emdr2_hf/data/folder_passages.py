@@ -1,0 +1,119 @@
+"""The passages of a folder: the rows of its tables, and then its documents."""
+
+import re
+from collections.abc import Iterator, Mapping
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from emdr2_hf.data.account import Account, Why
+from emdr2_hf.data.columns import Columns
+from emdr2_hf.data.documents.readers import readable_suffixes, suffix
+from emdr2_hf.data.files import document_row, file_rows
+from emdr2_hf.data.folders import TABLE_SUFFIXES
+from emdr2_hf.data.grids import NoHeaderError
+from emdr2_hf.data.passage_rows import PassageRows
+from emdr2_hf.data.records import Record, named_records
+from emdr2_hf.errors import InputError
+
+_TABLE = "doc_table"  # the file of a row whose table has a `file` column of its own
+_SECRET = re.compile(
+    r"(?i)pass(wd|word|phrase)|secret|credential|(api|access|private)[\W_]?key|(^|access|api|auth)[\W_]?token$"
+)
+_DESCRIBES_A_TEXT = re.compile(
+    r"(?i)id|title|text|doc_id|file|url|source|section|topic|category|tags?|lang(uage)?|date|year|version|product|"
+    r"team|department"
+)
+
+
+def folder_passages(files: dict[str, Path], rows: PassageRows, account: Account) -> Iterator[Record]:
+    """A table that turns out to be broken has given some rows by then: `account.unreadable` says whose to drop."""
+    readers = readable_suffixes()
+    documents = [name for name, path in files.items() if suffix(path) in readers]
+    for name, path in files.items():
+        if suffix(path) in readers:
+            continue
+        if suffix(path) in TABLE_SUFFIXES:
+            try:
+                yield from _table_passages(name, path, rows, account, bool(documents))
+            except NoHeaderError:
+                account.left_out[name] = Why.NO_PASSAGES
+            except InputError as error:
+                account.fail(name, error)
+        else:
+            account.left_out[name] = Why.NO_READER
+    for name in documents:
+        try:
+            yield from _document(name, files[name], readers[suffix(files[name])], rows, account)
+        except InputError as error:
+            account.fail(name, error)
+
+
+def files_of(passages: pa.Table) -> pa.ChunkedArray:
+    """The file of a folder that each passage came from, or null."""
+    names = [name for name in (_TABLE, "file") if name in passages.column_names]
+    columns = [passages[name] for name in names if passages[name].type == pa.string()]
+    return pc.coalesce(*columns, pa.chunked_array([pa.nulls(len(passages), pa.string())]))
+
+
+def _table_passages(
+    name: str, path: Path, rows: PassageRows, account: Account, beside_documents: bool
+) -> Iterator[Record]:
+    found = file_rows(path, rows.columns)
+    head = list(islice(found, 2))
+    if why := _against_table(path, head, rows.columns, beside_documents):
+        account.left_out[name] = why
+        return
+    for place, row in rows.of(named_records(chain(head, found), rows.columns)):
+        kept = _searchable(row, rows.columns.origin("text"), account)
+        yield place, kept | {_TABLE if "file" in kept else "file": name}
+    account.tables.append(name)
+
+
+def _against_table(path: Path, head: list[tuple[str, Any]], columns: Columns, beside_documents: bool) -> Why | None:
+    """Judged by its first rows, as they stand in the file. Questions often have a column such as `context` too."""
+    if not head:
+        return Why.NO_TEXT
+    place, first = head[0]
+    if not isinstance(first, Mapping):
+        return None if isinstance(first, str) and not beside_documents else Why.NO_PASSAGES
+    if Columns({"question": ()}).has_main(first) and (beside_documents or not columns.has_main(first)):
+        return Why.QUESTIONS
+    if not columns.has_main(first):
+        return Why.NO_PASSAGES
+    columns.named(place, first)
+    if suffix(path) == ".json" and len(head) == 1 and columns.origin("text") not in (None, "text"):
+        return Why.SINGLE_RECORD  # settings, more likely than not
+    return None
+
+
+def _document(name: str, path: Path, reader: str, rows: PassageRows, account: Account) -> Iterator[Record]:
+    document = document_row(path, name, reader)
+    if not document["text"].strip():
+        account.left_out[name] = Why.NO_TEXT
+        return
+    for place, row in rows.of([(str(path), document)]):
+        yield place, _searchable(row, "text", account)
+    account.documents.append(name)
+
+
+def _searchable(row: dict[str, Any], text_column: str | None, account: Account) -> dict[str, Any]:
+    """The columns that someone could expect to search or filter by. `text_column` is None if the user named it."""
+    if text_column is None:
+        return row
+    kept = {}
+    for column, value in row.items():
+        meant_for_us = text_column == "text" or _DESCRIBES_A_TEXT.fullmatch(column)
+        if meant_for_us and _is_flat(value) and not _SECRET.search(column):
+            kept[column] = value
+        else:
+            account.left_out_columns[column] += 1
+    return kept
+
+
+def _is_flat(value: Any) -> bool:
+    items = value if isinstance(value, list) else [value]
+    return not any(isinstance(item, dict | list) for item in items)

@@ -1,0 +1,178 @@
+"""An index's passages as a sync changes them, one source after another. Nothing is embedded here."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from emdr2_hf.data.account import Account, printable
+from emdr2_hf.data.folders import WHOLE_FOLDER
+from emdr2_hf.data.ignoring import exactly, exclusions
+from emdr2_hf.data.origins import Origin
+from emdr2_hf.data.passages import Loaded, read_passages
+from emdr2_hf.data.records import Source, describe
+from emdr2_hf.errors import InputError, warn
+from emdr2_hf.index.corpus import Corpus
+from emdr2_hf.index.sync import owners
+from emdr2_hf.index.sync.changes import refuse_large_removal
+from emdr2_hf.index.sync.merging import Splitter, merged
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """The options of `sync_passages`. For each None, a source's own holds."""
+
+    split: str | None = None
+    columns: Mapping[str, str] | None = None
+    exclude: Iterable[str] | None = None
+    strict: bool = False
+    allow_removal: bool = False
+
+    def applied_to(self, origin: Origin) -> Origin:
+        """Patterns to exclude are added to a source's own, so that none lapses by being forgotten."""
+        exclude = origin.exclude
+        if self.exclude is not None:
+            added = exclusions(self.exclude, origin.path or Path())
+            exclude = (*(pattern for pattern in exclude or () if pattern not in added), *added)
+        columns = origin.columns if self.columns is None else self.columns
+        return replace(origin, split=self.split or origin.split, columns=columns, exclude=exclude)
+
+
+class Draft:
+    """`corpus` is the result so far. `next_id` is the first number that no passage has had."""
+
+    def __init__(self, corpus: Corpus, request: Request, split: Splitter, next_id: int) -> None:
+        self.corpus = corpus
+        self.accounts: list[Account] = []
+        self.unreadable: dict[str, str] = {}
+        self._request, self._split, self._next_id = request, split, next_id
+
+    def follow_all(self) -> None:
+        """Read each source again. One that fails keeps its passages, and it is an error if all do."""
+        placed = [origin for origin in self._origins if origin.place]
+        if not placed:
+            raise InputError(
+                "This index does not know where its passages came from: they were given as rows, it was downloaded, "
+                "or an earlier release saved it. Name the source once, as --passages or to sync_passages."
+            )
+        failures = self._follow_each(placed)
+        if len(failures) == len(placed):
+            raise InputError("\n".join(failures.values()))
+        self._keep(failures)
+        if len(placed) < len(self._origins):
+            warn("The index does not know where some of its passages came from, so those stay as they are.")
+
+    def follow(self, source: Source) -> None:
+        """Read a source again, or a part of one, or else add it. Sources that lie inside it are read again too."""
+        source = list(source) if isinstance(source, Iterator) else source
+        given = Origin.of(source, first_id=self._next_id)
+        known, part = self.corpus.sources.holding(given)
+        inside = self._inside(given)
+        if known is None:
+            self._follow_unknown(source, given)
+        elif given.is_missing and self._request.allow_removal:
+            self._drop(known, part)
+        elif given.is_missing:
+            raise _missing(describe(source))
+        else:
+            self._merge(self._read_again(known, part), self.corpus.sources.rows_of(known), part)
+        self._keep(self._follow_each([origin for origin in inside if origin in self._origins]))
+
+    @property
+    def _origins(self) -> list[Origin]:
+        return self.corpus.sources.origins
+
+    def _inside(self, outer: Origin) -> list[Origin]:
+        return [origin for origin in self._origins if outer.part_at(origin) not in (None, WHOLE_FOLDER)]
+
+    def _follow_each(self, origins: list[Origin]) -> dict[str, str]:
+        """Returns why some could not be read, by their places."""
+        failures = {}
+        for origin in origins:
+            try:
+                loaded = self._read_again(origin, WHOLE_FOLDER)
+            except InputError as error:
+                if self._request.strict:
+                    raise
+                failures[printable(str(origin.place))] = printable(str(error))
+            else:
+                self._merge(loaded, self.corpus.sources.rows_of(origin))
+        return failures
+
+    def _keep(self, failures: dict[str, str]) -> None:
+        self.unreadable |= failures
+        for place, cause in failures.items():
+            warn(f"The passages from {place} stay as they were. {cause}")
+
+    def _follow_unknown(self, source: Source, given: Origin) -> None:
+        """It may be a source that has moved, or one whose place the index was never told, or a part of that."""
+        for origin in self._origins:
+            own = self.corpus.sources.rows_of(origin)
+            if origin.place is None and given.path and (root := owners.folder_above(given.path, self.corpus, own)):
+                part = given.path.relative_to(root)
+                return self._merge(self._read(root, origin, part), own, part)
+            if given.in_memory or origin.place is None or origin.is_missing:
+                loaded = self._try(source, _moved(origin, given))
+                if loaded and owners.resembles(loaded, self.corpus, origin):
+                    return self._merge(loaded, owners.claimed_rows(loaded, self.corpus, origin))
+        earlier_rows = [origin for origin in self._origins if origin.in_memory and given.in_memory]
+        origin = earlier_rows[0] if earlier_rows else given
+        return self._merge(self._read(source, origin), self.corpus.sources.rows_of(origin))
+
+    def _try(self, source: Source, origin: Origin) -> Loaded | None:
+        try:
+            return self._read(source, origin)
+        except InputError:
+            return None
+
+    def _read_again(self, origin: Origin, part: Path) -> Loaded:
+        if origin.is_missing:
+            raise _missing(str(origin.place))
+        loaded = self._read(str(origin.place), origin, part)
+        owners.require_still_a_table(loaded, self.corpus, origin)
+        return loaded
+
+    def _read(self, source: Source, origin: Origin, part: Path = WHOLE_FOLDER) -> Loaded:
+        """A folder leaves out what is a source of its own."""
+        origin = self._request.applied_to(origin)
+        others = [exactly(origin.part_at(inner) or WHOLE_FOLDER) for inner in self._inside(origin)]
+        loaded = read_passages(source, replace(origin, exclude=(*(origin.exclude or ()), *others)), part=part)
+        return replace(loaded, origin=origin)
+
+    def _merge(self, loaded: Loaded, own: np.ndarray, part: Path = WHOLE_FOLDER) -> None:
+        """Let what was read of `part` take the place of that part of the `own` passages."""
+        old, origin = self.corpus, loaded.origin
+        if origin.exclude is None:
+            raise InputError(
+                "This source was indexed with patterns to exclude, which are never published. Give them again, as "
+                "--exclude or exclude=, or give that option with none."
+            )
+        renewed = own & owners.within(old, part)
+        if account := loaded.account:
+            loaded, renewed = owners.sparing_unreadable(loaded, old, renewed)
+            loaded.reported(self._request.strict)
+            self.accounts.append(account)
+            self.unreadable |= account.unreadable
+        self.corpus, new = merged(old, own, renewed, loaded, self._split)
+        if not self._request.allow_removal:
+            refuse_large_removal(printable(origin.place or "the source"), old.table.filter(own), new)
+
+    def _drop(self, origin: Origin, part: Path) -> None:
+        gone = self.corpus.sources.rows_of(origin) & owners.within(self.corpus, part)
+        if not gone.any():
+            raise InputError(f"{Path(str(origin.place), part)}: no such file or folder.")
+        self.corpus = self.corpus.without(gone)
+
+
+def _moved(origin: Origin, given: Origin) -> Origin:
+    return replace(origin, place=given.place, in_memory=given.in_memory)
+
+
+def _missing(name: str) -> InputError:
+    problem = "a broken link" if os.path.lexists(name) else "no such file or folder"
+    return InputError(
+        f"{name}: {problem}. If it has moved, name its new place. To remove its passages, name it with "
+        "--allow-removal or allow_removal=True."
+    )
