@@ -26,6 +26,7 @@ from emdr2_hf.settings import (
 
 FORMAT_VERSION = 7
 AUTO_OVERRIDES = "_overrides"  # in a config that AutoConfig has just read, the settings that its caller gave
+_POSITION_NAMES = ("max_position_embeddings", "max_seq_len", "max_encoder_position_embeddings")  # most, MPT, LED
 
 
 class _Config(PreTrainedConfig):
@@ -225,14 +226,7 @@ def require_consistent(config: EMDR2RetrieverConfig | EMDR2FiDReaderConfig | EMD
     if isinstance(config, EMDR2SpanReaderConfig):
         return
     if isinstance(config, EMDR2FiDReaderConfig):
-        decoders.get(config.decoding)
-        _require_length("reader_max_length", config.reader_max_length, config.seq2seq)
-        if config.decoder_only and config.max_answer_length >= position_limit(config.seq2seq):
-            raise InputError(
-                f"max_answer_length leaves no room for a prompt in {position_limit(config.seq2seq)} tokens."
-            )
-        if config.reader_by_name and config.reader_lora_rank:
-            raise InputError("reader_by_name is for a frozen reader, which has no use for reader_lora_rank.")
+        _require_consistent_reader(config)
         return
     if config.shared_towers != (config.passage_encoder is None):
         raise InputError("shared_towers is chosen in from_backbones. Later, call retriever.separate_towers().")
@@ -248,9 +242,23 @@ def require_consistent(config: EMDR2RetrieverConfig | EMDR2FiDReaderConfig | EMD
         _require_length("reranker_max_length", config.reranker_max_length, config.cross_encoder)
 
 
+def _require_consistent_reader(config: EMDR2FiDReaderConfig) -> None:
+    decoders.get(config.decoding)
+    if not config.decoder_only:  # a decoder-only model's prompt is fitted to its context in any case
+        _require_length("reader_max_length", config.reader_max_length, config.seq2seq)
+    elif config.max_answer_length >= position_limit(config.seq2seq):
+        raise InputError(f"max_answer_length leaves no room for a prompt in {position_limit(config.seq2seq)} tokens.")
+    if config.reader_by_name and config.reader_lora_rank:
+        raise InputError("reader_by_name is for a frozen reader, which has no use for reader_lora_rank.")
+
+
 def position_limit(backbone: PreTrainedConfig) -> int:
     """The most tokens that a backbone can read."""
-    positions = getattr(backbone, "max_position_embeddings", None)
+    for part in ("encoder", "text_config"):  # as T5Gemma and Gemma 3 have
+        if isinstance(inner := getattr(backbone, part, None), PreTrainedConfig):
+            return position_limit(inner)
+    stated = [getattr(backbone, name, None) for name in _POSITION_NAMES]
+    positions: int | None = next(filter(None, stated), None)
     if not positions or positions < 0:
         return 2**31
     # RoBERTa and its relatives count positions from 2.

@@ -8,6 +8,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from emdr2_hf import EMDR2FiDReader, EMDR2ForOpenQA, EMDR2Retriever, InputError
+from emdr2_hf.configuration import position_limit
 from tiny import ASKED, PASSAGES
 
 
@@ -123,6 +124,44 @@ def test_sentence_transformers_modules_load_save_and_export(backbone, emdr2, tmp
         SentenceTransformer(str(tmp_path / "out/retriever"), device="cpu").encode(texts, convert_to_tensor=True),
     ):
         torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("stated", [None, {}, {"similarity_fn_name": None}, {"similarity_fn_name": "dot"}])
+def test_passages_score_as_in_sentence_transformers_whatever_similarity_is_stated(backbone, emdr2, tmp_path, stated):
+    from sentence_transformers import SentenceTransformer
+
+    folder, texts = shutil.copytree(backbone("minilm"), tmp_path / "theirs"), [row["text"] for row in PASSAGES]
+    modules = json.loads((folder / "modules.json").read_text())
+    (folder / "modules.json").write_text(json.dumps(modules[:2]))  # without Normalize
+    if stated is not None:
+        (folder / "config_sentence_transformers.json").write_text(json.dumps(stated))
+    ours = EMDR2Retriever.from_backbones(folder)
+    scores = ours.embed_questions(ASKED) @ ours.embed_passages(texts).T
+    ours.save_pretrained(tmp_path / "ours")
+    emdr2("export", tmp_path / "ours", "--output-dir", tmp_path / "out")
+    for path in (folder, tmp_path / "out/retriever"):
+        theirs = SentenceTransformer(str(path), device="cpu")
+        torch.testing.assert_close(scores, theirs.similarity(theirs.encode(ASKED), theirs.encode(texts)))
+    by_dot = EMDR2Retriever.from_backbones(folder, normalize=False)
+    by_dot.save_pretrained(tmp_path / "dot")
+    assert torch.equal(
+        EMDR2Retriever.from_pretrained(tmp_path / "dot").embed_passages(texts), by_dot.embed_passages(texts)
+    )
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("llama", {"max_position_embeddings": 300}),
+        ("gpt2", {"n_positions": 300}),
+        ("mpt", {"max_seq_len": 300}),
+        ("gemma3", {"text_config": {"max_position_embeddings": 300}}),
+        ("t5gemma", {"encoder": {"max_position_embeddings": 300}}),
+        ("led", {"max_encoder_position_embeddings": 300}),
+    ],
+)
+def test_a_context_length_is_found_wherever_a_config_keeps_it(model_type, settings):
+    assert position_limit(transformers.AutoConfig.for_model(model_type, **settings)) == 300
 
 
 def test_fp16_is_warned_of(make_model):

@@ -46,6 +46,8 @@ def read_sentence_model(name: str, tokenizer: PreTrainedTokenizerBase, options: 
     text, extras = read("sentence_bert_config.json") or {}, read("config_sentence_transformers.json") or {}
     dense = {path: read(f"{path}/config.json") or {} for kind, path in modules if kind == "Dense"}
     prompts, similarity = extras.get("prompts") or {}, extras.get("similarity_fn_name")
+    if similarity not in ("dot", "euclidean", "manhattan"):
+        similarity = "cosine"  # as in that library
     default = prompts.get(extras.get("default_prompt_name"), "")
     differences = {
         f"its {kind} module is left out": kind not in ("Transformer", "Pooling", "Dense", "Normalize") for kind in kinds
