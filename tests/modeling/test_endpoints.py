@@ -19,6 +19,12 @@ from tiny import ASKED, GOLD, QUESTIONS
 SERVE = "import sys; from transformers.cli.transformers import main; main()"
 
 
+@pytest.fixture(autouse=True)
+def short_replies(monkeypatch):
+    """A random model never ends its reply to the question that shows whether it reasons."""
+    monkeypatch.setattr("emdr2_hf.readers.remote.chat._EASY_TOKENS", 4)
+
+
 @pytest.fixture(scope="module")
 def served(backbone):
     port = free_port()
@@ -73,8 +79,9 @@ def test_the_commands_take_an_endpoint(saved, files, emdr2, monkeypatch, train, 
 def test_empty_refused_and_cut_off_replies(model):
     replies = [chat(""), chat(None, refusal="No."), chat("x", "content_filter"), (200, {"choices": []})]
     replies += [chat("<think>Hm", "length"), chat("in the", "length"), chat("<think>Hm.</think> corn")]
-    with Scripted(lambda prompt: replies[ASKED.index(prompt.rpartition(": ")[2])]) as server:
-        with pytest.warns(UserWarning, match="refused 5 questions"):
+    by_question = dict(zip(ASKED, replies, strict=False))
+    with Scripted(lambda prompt: by_question.get(prompt.rpartition(": ")[2], chat("4"))) as server:
+        with pytest.warns(UserWarning, match="refused 4 questions"), pytest.warns(UserWarning, match="out of tokens"):
             answers = model.answer(ASKED[:7], reader=EndpointReader(server.url, "m"))
         with pytest.warns(UserWarning, match="refused"):
             assert evaluate_model(model, QUESTIONS[:3], reader=EndpointReader(server.url, "m")).scores["f1"] == 0

@@ -2,8 +2,9 @@
 
 import argparse
 import json
+from typing import Any
 
-from emdr2_hf.cli.loading import add_model_flags, add_reader_flags, load_model, named_reader
+from emdr2_hf.cli.loading import add_model_flags, add_reader_flags, answer_length, load_model, other_reader
 from emdr2_hf.readers.wording import answer_text
 
 
@@ -17,8 +18,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    options = {} if flags.num_beams is None else {"num_beams": flags.num_beams}
-    reader = named_reader(flags.reader, flags.endpoint)
+    options: dict[str, Any] = {} if flags.num_beams is None else {"num_beams": flags.num_beams}
+    reader = other_reader(flags.reader, flags)
+    if reader is not None:
+        options["max_answer_length"] = answer_length(flags)
     answers = load_model(flags).answer(flags.questions, reader=reader, **options)
     for question, answer in zip(flags.questions, answers, strict=True):
         if flags.json:

@@ -8,9 +8,10 @@ from emdr2_hf.cli.loading import (
     add_columns_flag,
     add_model_flags,
     add_reader_flags,
+    answer_length,
     load_model,
     loading_options,
-    named_reader,
+    other_reader,
 )
 from emdr2_hf.data.columns import column_pairs
 from emdr2_hf.errors import InputError
@@ -33,9 +34,10 @@ def run(flags: argparse.Namespace) -> None:
         raise InputError(f"{flags.model} is no folder, so give --output-dir.")
     if (folder / "config.json").exists() and folder.resolve() != Path(flags.model).resolve():
         raise InputError(f"{folder} already holds another model. Choose another --output-dir.")
-    model, reader = load_model(flags), named_reader(flags.reader, flags.endpoint)
+    model, reader = load_model(flags), other_reader(flags.reader, flags)
     columns = column_pairs(flags.question_columns)
-    print(emdr2_hf.calibrate(model, flags.questions, min_f1=flags.min_f1, columns=columns, reader=reader))
+    options = {"min_f1": flags.min_f1, "columns": columns, "max_answer_length": answer_length(flags)}
+    print(emdr2_hf.calibrate(model, flags.questions, reader=reader, **options))
     if flags.index:  # it is kept elsewhere, and any index of the model's own stays
         calibration, flags.index = model.config.calibration, None
         model = emdr2_hf.EMDR2ForOpenQA.from_pretrained(flags.model, **loading_options(flags))

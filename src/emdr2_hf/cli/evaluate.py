@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 import emdr2_hf
-from emdr2_hf.cli.loading import add_columns_flag, add_model_flags, add_reader_flags, loading_options, named_reader
+from emdr2_hf.cli.loading import add_columns_flag, add_model_flags, add_reader_flags, loading_options, other_reader
 from emdr2_hf.data.columns import column_pairs
 from emdr2_hf.metrics.text import RECALL_DEPTHS
 from emdr2_hf.settings import BASELINES
@@ -32,7 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> None:
     options = {name: getattr(flags, name) for name in _AS_NAMED.split()} | loading_options(flags)
-    options["reader"] = named_reader(flags.reader, flags.endpoint)
+    options["reader"] = other_reader(flags.reader, flags)
     columns = column_pairs(flags.question_columns)
     report = emdr2_hf.evaluate_model(flags.model, flags.questions, columns=columns, save_report=flags.report, **options)
     print(json.dumps(report.to_dict(), indent=2) if flags.json else report)

@@ -5,6 +5,7 @@ from typing import Any
 
 import emdr2_hf
 from emdr2_hf._options import add_flags, given, model_options
+from emdr2_hf.errors import InputError
 from emdr2_hf.settings import PRECISIONS
 
 _THRESHOLDS = ("min_score", "min_confidence", "min_relevance")
@@ -50,8 +51,24 @@ def add_reader_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--reader", help="seq2seq, decoder-only or extractive model that reads in place of the model's own"
     )
-    parser.add_argument("--endpoint", metavar="URL", help="OpenAI-compatible server that has the --reader")
+    add_endpoint_flags(parser, "--reader")
 
 
-def named_reader(name: str | None, endpoint: str | None) -> Any:
-    return emdr2_hf.EndpointReader(endpoint, name or "") if endpoint else name
+def add_endpoint_flags(parser: argparse.ArgumentParser, model_flag: str) -> None:
+    add = parser.add_argument
+    add("--endpoint", metavar="URL", help=f"OpenAI-compatible server that has the {model_flag}")
+    add("--request", metavar="JSON", help="further fields of each request to it; null leaves one out")
+    add("--max-requests", type=int, metavar="N", help="how many may be under way at once (default: 8)")
+
+
+def other_reader(name: str | None, flags: argparse.Namespace) -> Any:
+    """The reader or generator of that name, on the server that the flags give, if any."""
+    from emdr2_hf.modeling.other_readers import named_reader
+
+    if not flags.endpoint and (flags.request, flags.max_requests) != (None, None):
+        raise InputError("--request and --max-requests need --endpoint.")
+    return named_reader(name, flags.endpoint, flags.request, flags.max_requests)
+
+
+def answer_length(flags: argparse.Namespace) -> int | None:
+    return getattr(flags, "max_answer_length", None)

@@ -3,7 +3,7 @@
 import argparse
 
 import emdr2_hf
-from emdr2_hf.cli.loading import add_model_flags, add_reader_flags, loading_options, named_reader
+from emdr2_hf.cli.loading import add_model_flags, add_reader_flags, loading_options, other_reader
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -19,5 +19,5 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> None:
     options = loading_options(flags) | {"device": flags.device, "precision": flags.precision}
-    reader = named_reader(flags.reader, flags.endpoint)
+    reader = other_reader(flags.reader, flags)
     emdr2_hf.serve_model(flags.model, flags.host, flags.port, reader=reader, **options)

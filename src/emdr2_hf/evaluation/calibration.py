@@ -66,6 +66,7 @@ def calibrate(
     min_confidence: float | None = None,
     columns: Mapping[str, str] | None = None,
     reader: AnyReader | None = None,
+    max_answer_length: int | None = None,
 ) -> CalibrationReport:
     """Fit the probability that an answer is right. Answers then have a `confidence`, and a save keeps the fit.
 
@@ -79,6 +80,7 @@ def calibrate(
         min_confidence: also make this the model's threshold, below which it declines.
         columns: as in `load_questions`.
         reader: calibrate for this one, and not for the model's own. It must then be given to `answer` too.
+        max_answer_length: for that `reader`. It too must then be given to `answer`.
 
     Returns:
         The calibration error, and what each threshold would do.
@@ -94,6 +96,8 @@ def calibrate(
         raise InputError(f"calibrate needs an EMDR2ForOpenQA, not a {type(model).__name__}.")
     require_share("min_f1", min_f1)
     require_share("min_confidence", 0 if min_confidence is None else min_confidence)
+    if reader is None and max_answer_length not in (None, model.config.max_answer_length):
+        raise InputError("max_answer_length is for another reader. For the model's own, set it in the model's config.")
     if not model.config.top_k:
         raise InputError("With top_k 0 nothing is retrieved, which a calibration needs.")
     if "weights" not in state_of(model):
@@ -103,7 +107,7 @@ def calibrate(
     require_readable(model.retriever.processor, model.reader.processor, [questions], answers=False)
     retrieval = Retrieval(model.retriever, index, neighbor_rule(model.config))
     judged = with_judges(questions, index.corpus)
-    report = fit_calibration(answering_with(model, reader), retrieval, judged, unanswerable, min_f1)
+    report = fit_calibration(answering_with(model, reader, max_answer_length), retrieval, judged, unanswerable, min_f1)
     if min_confidence is not None:
         model.config.min_confidence = min_confidence
     for caution in cautions(questions):

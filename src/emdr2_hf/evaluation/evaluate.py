@@ -76,6 +76,7 @@ def evaluate_model(
         precision: as in `run_on`.
         reader: one to answer for the model and its baselines in place of their own, as in `answer`.
         **loading: keywords of `from_pretrained`, such as `index` or `top_k`, for a model that is given by name.
+            `max_answer_length` also applies to the `reader`.
 
     Returns:
         The report. Its `scores` run from 0 to 1.
@@ -105,7 +106,9 @@ def evaluate_model(
     as_asked: dict[str, Any] = {"confidence": {}, "kinds": {}}
     corpus = None
     if model is not None:
-        opened = answering_with(study.open(model, **loading), reader)
+        # A model that is given keeps its own settings, but another reader can still take this one.
+        length = loading.pop("max_answer_length", None) if live and reader else loading.get("max_answer_length")
+        opened = answering_with(study.open(model, **loading), reader, length)
         corpus = opened.index.store.corpus if searches and opened.index and opened.config.top_k else None
         if not opened.config.top_k and (save_retrieval or sweep_k):
             raise InputError("With --top-k 0 nothing is retrieved, which --save-retrieval and --sweep-k need.")

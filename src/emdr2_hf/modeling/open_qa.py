@@ -18,13 +18,13 @@ from emdr2_hf.components.objectives import ObjectiveInput, objectives
 from emdr2_hf.configuration import EMDR2Config, neighbor_rule
 from emdr2_hf.data.questions import load_questions
 from emdr2_hf.devices import inference, on_device
-from emdr2_hf.errors import InputError
+from emdr2_hf.errors import InputError, require_count
 from emdr2_hf.internals import build_part, scope_fp32_modules
 from emdr2_hf.modeling.answering import read_in_batches, team_of
 from emdr2_hf.modeling.confidence import Thresholds, scores_for
 from emdr2_hf.modeling.generative.method import likelihoods
 from emdr2_hf.modeling.indexed import IndexedModel
-from emdr2_hf.modeling.other_readers import AnyReader, as_reader
+from emdr2_hf.modeling.other_readers import AnyReader, as_reader, with_answer_length
 from emdr2_hf.modeling.outputs import OpenQAOutput
 from emdr2_hf.modeling.reader import EMDR2FiDReader
 from emdr2_hf.modeling.retriever import EMDR2Retriever
@@ -252,6 +252,7 @@ class EMDR2ForOpenQA(IndexedModel):
         min_relevance: float | None = None,
         batch_size: int | None = None,
         reader: AnyReader | None = None,
+        max_answer_length: int | None = None,
         **options: Any,
     ) -> Any:
         """Retrieve passages, and answer from them.
@@ -268,6 +269,7 @@ class EMDR2ForOpenQA(IndexedModel):
             min_relevance: decline when its `relevance` is lower. It needs no confidence.
             batch_size: questions read at once.
             reader: a `Reader`, or a model's name, to read in place of the model's own.
+            max_answer_length: the most tokens that the reader which writes may take, with any reasoning.
             **options: `decoding`, and those of transformers' `generate`, such as `num_beams` or `do_sample`.
 
         Returns:
@@ -282,6 +284,11 @@ class EMDR2ForOpenQA(IndexedModel):
         if not texts:
             return []
         other = self.stand_in if reader is None else as_reader(reader, self.reader)
+        if other is not None and not isinstance(other, EMDR2SpanReader):
+            other = with_answer_length(other, max_answer_length)
+        elif max_answer_length is not None and (other is None or self.span_reader):  # the model's own reader writes
+            require_count("max_answer_length", max_answer_length)
+            options = {"max_new_tokens": max_answer_length} | options
         changed = [*options, *["passage_mass"] * (mass != self.config.passage_mass)]
         changed += ["top_k"] * any(depth != self.config.top_k for depth in self._depths(top_k, texts))
         scores = scores_for(self, other, changed, floors, quiet=min_confidence == 0)
@@ -418,13 +425,15 @@ class EMDR2ForOpenQA(IndexedModel):
         return logits.masked_fill(~mask, -math.inf).log_softmax(-1)
 
 
-def answering_with(model: EMDR2ForOpenQA, reader: AnyReader | None) -> EMDR2ForOpenQA:
-    """The model, or a view of it that answers with another reader."""
+def answering_with(
+    model: EMDR2ForOpenQA, reader: AnyReader | None, max_answer_length: int | None = None
+) -> EMDR2ForOpenQA:
+    """The model, or a view of it that answers with another reader, at that length if one is given."""
     if reader is None:
         return model
     view = copy.copy(model)
     # Set as usual, a torch module would join the modules that the view shares with the model.
-    object.__setattr__(view, "stand_in", as_reader(reader, model.reader))
+    object.__setattr__(view, "stand_in", with_answer_length(as_reader(reader, model.reader), max_answer_length))
     return view
 
 

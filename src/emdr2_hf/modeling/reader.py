@@ -181,12 +181,9 @@ class EMDR2FiDReader(LocalReader):
         assert alone is not None
         return by_example(alone.sum((1, 2)).tolist(), examples)
 
-    def write(self, instructions: list[str], most_tokens: int) -> list[str]:
+    def write(self, instructions: list[str], room: int) -> list[Reading]:
         """Follow each instruction. This is internal."""
-        rows = [[ids] for ids in self.processor.instructions(instructions)]
-        batch = on_device(self.processor.pad(rows), self.device)
-        ids = self.generate(**batch, max_new_tokens=most_tokens, decoding="fused")
-        return [text.strip() for text in self.tokenizer.batch_decode(ids, skip_special_tokens=True)]
+        return self.method.write(instructions, max(room, self.config.max_answer_length))
 
     @property
     def free_text(self) -> bool:  # type: ignore[override]

@@ -10,6 +10,7 @@ from emdr2_hf.errors import InputError
 from emdr2_hf.outputs import NO_PASSAGE, Passage, neighbors
 from emdr2_hf.processing.prompts import ANSWER_CUE, prompt_text
 from emdr2_hf.processing.reader_inputs import Ids, ReaderProcessor
+from emdr2_hf.processing.reasoning import closing_for, without_reasoning
 
 _LONGEST_PASSAGE = 480  # tokens, when documents are split, so that a prompt holds several
 _REPLY = "Zq7"
@@ -44,6 +45,36 @@ class ChatProcessor(ReaderProcessor):
         if end is None:
             raise InputError("The reader's tokenizer has no token that could end an answer. Give it an eos_token.")
         return int(end)
+
+    @property
+    def reasoning_end(self) -> Ids:
+        """What closes the reasoning that the chat template opens in every prompt. It is empty if that opens none."""
+
+        def find(_: object) -> list[Ids]:
+            return [self.closing_of(self.instructions(["?"])[0].tolist())]
+
+        ids: Ids = self.text.cache.get([("reasoning", str(self.text.tokenizer.chat_template))], find)[0]
+        return ids
+
+    @property
+    def has_reasoning_token(self) -> bool:
+        return any(closing_for(str(token)) for token in self.text.tokenizer.added_tokens_decoder.values())
+
+    def closing_of(self, ids: list[int]) -> Ids:
+        """What closes the reasoning that the last of these tokens open, if they do."""
+        return self._bare([closing_for(self.text.tokenizer.decode(ids))])[0]
+
+    def answer_in(self, reply: list[int], truncated: bool) -> tuple[str | None, int]:
+        """The answer in a reply, or None if there is only reasoning; and how many tokens come before it."""
+        decode = self.text.tokenizer.decode
+        whole = decode(reply)  # the tags may be special tokens
+        answer = without_reasoning(whole, unfinished=truncated and len(self.reasoning_end) > 0)
+        if answer == whole:
+            return decode(reply, skip_special_tokens=True).strip(), 0
+        start = bisect.bisect_left(range(len(reply)), len(whole) - len(answer), key=lambda n: len(decode(reply[:n])))
+        for token in self.text.special:
+            answer = answer.replace(token, "")
+        return (answer.strip(), start) if answer.strip() else (None, 0)
 
     def answer_ids(self, answers: list[str], limit: int | None = None) -> list[Ids]:
         lead = "" if self.text.tokenizer.chat_template else " "

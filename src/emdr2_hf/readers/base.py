@@ -7,12 +7,16 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol, runtime_checkable
 
 from emdr2_hf._words import counted
-from emdr2_hf.errors import InputError
+from emdr2_hf.errors import InputError, warn
 from emdr2_hf.metrics.text import f1
 from emdr2_hf.outputs import Passage
 from emdr2_hf.processing.batches import Example
 
 _LOWEST_F1 = 0.01  # so that a wrong answer has a finite logarithm
+MORE_TOKENS = (
+    "A thinking model's reasoning counts towards the limit: raise --max-answer-length (max_answer_length in Python), "
+    "or any limit that a server's --request sets."
+)
 
 
 @dataclass(frozen=True)
@@ -66,9 +70,12 @@ class Reader(ABC):
         By default each passage answers alone, and gets the logarithm of its answer's F1.
         """
         pairs = one_passage_each(examples)
+        readings = readings_of(self, pairs)
+        if any(map(is_unfinished, readings)):
+            raise InputError(f"{self.name} ran out of tokens before it answered, so it cannot judge. {MORE_TOKENS}")
         overlaps = [
             f1(reading.text, pair.answer or "") if reading.text else 0.0
-            for pair, reading in zip(pairs, readings_of(self, pairs), strict=True)
+            for pair, reading in zip(pairs, readings, strict=True)
         ]
         return by_example([math.log(max(overlap, _LOWEST_F1)) for overlap in overlaps], examples)
 
@@ -89,7 +96,18 @@ class Reader(ABC):
 class Writer(Protocol):
     """A reader that follows instructions, as a generator of questions must."""
 
-    def write(self, instructions: list[str], most_tokens: int) -> list[str]: ...
+    def write(self, instructions: list[str], room: int) -> list[Reading]:
+        """A reply may be as long as an answer, or have `room` tokens if that is more."""
+
+
+def is_unfinished(reading: Reading) -> bool:
+    """Whether the tokens ran out before the answer began, which says nothing of the passages."""
+    return reading.truncated and not reading.text
+
+
+def report_unfinished(name: str, readings: list[Reading]) -> None:
+    if count := sum(map(is_unfinished, readings)):
+        warn(f"{name} ran out of tokens before it answered {counted(count, 'question')}. {MORE_TOKENS}")
 
 
 def readings_of(reader: Reader, examples: list[Example], **options: Any) -> list[Reading]:

@@ -1,25 +1,23 @@
 """A reader behind an OpenAI-compatible server."""
 
 import functools
-import os
 import re
-import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
-from urllib.parse import urlsplit
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from emdr2_hf._words import counted
-from emdr2_hf.errors import InputError, RefusedError, import_extra, require_count, require_known, warn
+from emdr2_hf.errors import InputError, require_count, require_known, warn
 from emdr2_hf.processing.batches import Example
 from emdr2_hf.processing.prompts import ANSWER_CUE, prompt_text
-from emdr2_hf.readers.base import Reader, Reading, by_example, one_passage_each
+from emdr2_hf.readers.base import Reader, Reading, by_example, one_passage_each, report_unfinished
+from emdr2_hf.readers.remote.chat import Chat, limit_name, with_limit
+from emdr2_hf.readers.remote.connection import Connection, Rejection
+from emdr2_hf.readers.remote.window import Window
 from emdr2_hf.settings import READER_PROMPT, RULES
 
-T = TypeVar("T")
-KEY_VARIABLE = "EMDR2_ENDPOINT_KEY"
-_NO_SUCH_FEATURE = (400, 404, 405, 422, 500, 501)
-_OPTIONS = {"max_new_tokens": "max_tokens", "temperature": "temperature", "top_p": "top_p"}
+_NO_SUCH_FEATURE = (400, 404, 405, 422, 501)
+_OPTIONS = ("max_new_tokens", "temperature", "top_p")
+_OWN_FIELDS = ("model", "messages", "stream")
 
 
 class EndpointReader(Reader):
@@ -32,8 +30,8 @@ class EndpointReader(Reader):
         model: the name that the server has for the model.
         api_key: by default the variable EMDR2_ENDPOINT_KEY, if it is set.
         prompt: the message, with {passages} and {question}.
-        max_answer_length: in the server's tokens.
-        max_requests: how many may be under way at once.
+        max_answer_length: in the server's tokens, with any reasoning. A limit in `request` takes its place.
+        max_requests: how many may be under way at once. Fewer are, if they overflow the server's context.
         timeout: seconds to wait for a reply.
         max_retries: after a time-out, a lost connection, a rate limit or a server's error.
         request: further fields for each chat request. None leaves one of ours out, as in {"temperature": None}.
@@ -56,28 +54,19 @@ class EndpointReader(Reader):
         max_retries: int = 2,
         request: dict[str, Any] | None = None,
     ) -> None:
-        self._openai = openai = import_extra("openai", "endpoint", "EndpointReader")
-        address = urlsplit(base_url if isinstance(base_url, str) else "")
-        if address.scheme not in ("http", "https") or not address.hostname or "@" in address.netloc or address.query:
-            raise InputError("An endpoint's address looks like http://localhost:8000/v1. A key goes in api_key.")
         if not (isinstance(model, str) and model):
-            raise InputError(f"Name the model that {base_url} is to use.")
+            raise InputError("Name the model that the server is to use.")
         RULES["reader_prompt"]("prompt", prompt)
         require_count("max_answer_length", max_answer_length)
         require_count("max_requests", max_requests)
         require_count("max_retries", max_retries, 0)
-        # The client would otherwise send OPENAI_API_KEY to whatever server this is.
-        self._key = (api_key or os.environ.get(KEY_VARIABLE, "")).strip()
-        self._url, self._model, self._prompt, self._most = base_url, model, prompt, max_requests
-        self._fields = {"max_tokens": max_answer_length, "temperature": 0} | (request or {})
-        self._slots = threading.BoundedSemaphore(max_requests)
-        self._client = openai.OpenAI(
-            base_url=base_url,
-            api_key=self._key or "none",
-            timeout=timeout,
-            max_retries=max_retries,
-            http_client=openai.DefaultHttpxClient(follow_redirects=False),
-        )
+        if not isinstance(request, Mapping | None) or any(name in _OWN_FIELDS for name in request or ()):
+            raise InputError(f"request must map fields to values, and cannot set {', '.join(_OWN_FIELDS)}.")
+        self._url, self._model, self._prompt = base_url, model, prompt
+        self.max_answer_length, self._request = max_answer_length, dict(request or {})
+        self._connection = Connection(base_url, api_key, max_requests, timeout, max_retries)
+        self._chat = Chat(self._connection, model)
+        self._window = Window(self._chat, prompt)
 
     def __repr__(self) -> str:
         return f"EndpointReader({self._url!r}, model={self._model!r})"
@@ -95,58 +84,68 @@ class EndpointReader(Reader):
     def answer(self, examples: list[Example], **options: Any) -> list[Reading]:
         for name in options:
             require_known("option for an endpoint", name, _OPTIONS)
-        replies = self._chat(list(map(self._text, examples)), {_OPTIONS[name]: v for name, v in options.items()})
-        if silent := sum(text is None for text, _ in replies):
-            warn(f"{self._model} refused {counted(silent, 'question')}, or gave an empty reply. Its text is None.")
-        return [Reading(text, truncated=truncated) for text, truncated in replies]
+        fields = self._fields
+        if "max_new_tokens" in options:
+            fields = with_limit(fields, options.pop("max_new_tokens"))
+        fields |= options
+        readings = [
+            Reading(self._chat.answer_in(one.reply, fields), truncated=one.reply.truncated, read=one.read, cut=one.cut)
+            for one in self._connection.each(lambda example: self._window.ask(example, fields), examples)
+        ]
+        self._report(readings)
+        return readings
 
     def log_likelihoods(self, examples: list[Example]) -> Sequence[Sequence[float]]:
         """A server that gives no log-probabilities for a prompt is judged by its answers, as any reader is."""
         if not self._gives_log_probs:
             return super().log_likelihoods(examples)
-        pairs = one_passage_each(examples)
-        scores = self._each(lambda e: self._log_prob(self._text(e) + ANSWER_CUE, f" {e.answer}"), pairs)
+
+        def score(pair: Example) -> float | None:
+            prompt = prompt_text(self._prompt, pair.question, pair.passages)
+            return self._log_prob(prompt + ANSWER_CUE, f" {pair.answer}")
+
+        scores = self._connection.each(score, one_passage_each(examples))
         if None in scores:
             raise ConnectionError(f"{self._url} has stopped giving the log-probabilities of a prompt.")
         return by_example(scores, examples)
 
-    def write(self, instructions: list[str], most_tokens: int) -> list[str]:
-        return [text or "" for text, _ in self._chat(instructions, {"max_tokens": most_tokens})]
+    def write(self, instructions: list[str], room: int) -> list[Reading]:
+        """Follow each instruction. This is internal."""
+        fields = self._fields
+        limit = fields[limit_name(fields)]
+        if limit is not None and 0 < limit < room:
+            fields = with_limit(fields, room)
+        replies = self._connection.each(lambda instruction: self._chat.ask(instruction, fields), instructions)
+        return [Reading(self._chat.answer_in(reply, fields), truncated=reply.truncated) for reply in replies]
 
-    def _text(self, example: Example) -> str:
-        return prompt_text(self._prompt, example.question, example.passages)
+    @property
+    def _fields(self) -> dict[str, Any]:
+        """Those of a chat request. One that is None is left out."""
+        has_own_limit = limit_name(self._request) != "max_tokens"
+        return {"max_tokens": None if has_own_limit else self.max_answer_length, "temperature": 0} | self._request
 
-    def _chat(self, prompts: list[str], changes: dict[str, Any]) -> list[tuple[str | None, bool]]:
-        """Each reply, or None; and whether it was cut off."""
-        fields = {name: value for name, value in (self._fields | changes).items() if value is not None}
-
-        def reply(prompt: str) -> tuple[str | None, bool]:
-            messages = [{"role": "user", "content": prompt}]
-            response = self._client.chat.completions.create(model=self._model, messages=messages, extra_body=fields)
-            if not isinstance(choices := getattr(response, "choices", None), list):
-                raise RefusedError(f"{self._url} gave no chat completion. Does the address end in /v1?")
-            if not choices or choices[0].finish_reason == "content_filter":
-                return None, False
-            text = re.sub(r"(?s)\A\s*<think>.*?(</think>|\Z)", "", getattr(choices[0].message, "content", None) or "")
-            return text.strip() or None, choices[0].finish_reason == "length"
-
-        return self._each(reply, prompts)
+    def _report(self, readings: list[Reading]) -> None:
+        report_unfinished(self._model, readings)
+        if silent := sum(reading.text is None and not reading.truncated for reading in readings):
+            warn(f"{self._model} refused {counted(silent, 'question')}, or gave an empty reply. Its text is None.")
+        if any(reading.read for reading in readings):
+            warn(
+                f"The server of {self._model} cuts long prompts to about {self._window.size:,} tokens, so it was given "
+                "only as much of the best passages as fits. Give it more context, as OLLAMA_CONTEXT_LENGTH does."
+            )
 
     @functools.cached_property
     def _gives_log_probs(self) -> bool:
-        def probe(prompt: str) -> bool:
-            try:
-                return self._log_prob(prompt, " four") is not None
-            except self._openai.APIStatusError as error:
-                if error.status_code in _NO_SUCH_FEATURE:
-                    return False
-                raise
-
-        return self._each(probe, ["Two and two make"])[0]
+        """A server's error says nothing of its features, so it is raised."""
+        try:
+            return self._log_prob("Two and two make", " four") is not None
+        except Rejection as rejection:
+            if rejection.status in _NO_SUCH_FEATURE:
+                return False
+            raise
 
     def _log_prob(self, prompt: str, answer: str) -> float | None:
-        whole = prompt + answer
-        response = self._client.completions.create(model=self._model, prompt=whole, echo=True, logprobs=1, max_tokens=1)
+        response = self._connection.echo(self._model, prompt + answer)
         given = next((choice.logprobs for choice in getattr(response, "choices", None) or ()), None)
         tokens, values = (getattr(given, name, None) or [] for name in ("tokens", "token_logprobs"))
         # Offsets differ between servers, so the answer's tokens are found from the end, before the one written.
@@ -158,23 +157,3 @@ class EndpointReader(Reader):
                 return total
             left, total = left - len(re.sub(r"[\s▁Ġ\ufffd]", "", token)), total + (value or 0.0)
         return None
-
-    def _each(self, call: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
-        def bounded(item: Any) -> T:
-            try:
-                with self._slots:
-                    return call(item)
-            except self._openai.APIError as error:
-                said = f"{error} {error.__cause__ or ''}".strip()
-                status = getattr(error, "status_code", 500)
-            # Raised out here, so that no traceback holds the server's own words, which may repeat the key.
-            said = said.replace(self._key, "<key>") if self._key else said
-            hint = f" Give its key as api_key, or in {KEY_VARIABLE}." * (status in (401, 403))
-            kind = RefusedError if status < 500 and status not in (408, 429) else ConnectionError
-            raise kind(f"{self._url} did not answer: {said:.400}{hint}")
-
-        pool = ThreadPoolExecutor(self._most, "emdr2-endpoint")
-        try:
-            return list(pool.map(bounded, items))
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)

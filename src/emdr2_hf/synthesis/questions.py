@@ -3,10 +3,9 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 from datasets import Dataset
 from tqdm.auto import tqdm
@@ -21,11 +20,11 @@ from emdr2_hf.errors import InputError, require_count, warn
 from emdr2_hf.index.corpus import Corpus
 from emdr2_hf.metrics.text import f1, has_answer, normal_words
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
-from emdr2_hf.modeling.other_readers import AnyReader, as_reader
+from emdr2_hf.modeling.other_readers import AnyReader, as_reader, with_answer_length
 from emdr2_hf.outputs import Passage
 from emdr2_hf.persistence.indexes import require_index
 from emdr2_hf.processing.batches import Example
-from emdr2_hf.readers.base import Reader, Writer, readings_of
+from emdr2_hf.readers.base import MORE_TOKENS, Reader, Reading, Writer, is_unfinished, readings_of
 from emdr2_hf.synthesis.sampling import spread_sentences
 
 _INSTRUCTION = "{style}Topic: {title}\nText: {sentence}\n\nWrite one short question that this text answers."
@@ -36,6 +35,8 @@ _NEEDS_THE_PASSAGE = re.compile(
 )
 _AT_ONCE, _TRIES_FOR_EACH, _EXAMPLES, _QUESTION_TOKENS, _LONGEST_QUESTION = 16, 8, 5, 48, 400
 _SAME_ANSWER = 0.5  # F1
+_OUT_OF_TOKENS = "the generator ran out of tokens"
+_CACHE_VERSION = 2  # version 1 may hold drafts that were taken from a model's reasoning
 
 
 def generate_questions(
@@ -46,6 +47,7 @@ def generate_questions(
     examples: Source | None = None,
     seed: int = 1234,
     cache_dir: StrPath | None = None,
+    max_answer_length: int | None = None,
 ) -> Dataset:
     """Let a model write questions and answers for passages spread over the index. An interrupted call resumes.
 
@@ -56,6 +58,7 @@ def generate_questions(
         examples: real questions, as `load_questions` takes them. The first five show the generator their style.
         seed: of the choice of passages.
         cache_dir: where the work so far is kept; by default in Hugging Face's cache.
+        max_answer_length: the generator's, in place of its own. A question may always have 48 tokens.
 
     Returns:
         A `Dataset` with `question`, `answers`, the source's `passage_id` and `document`, and `generated`.
@@ -65,13 +68,21 @@ def generate_questions(
     """
     if not isinstance(model, EMDR2ForOpenQA):
         raise InputError(f"generate_questions needs an EMDR2ForOpenQA, not a {type(model).__name__}.")
-    return questions_for(require_index(model).corpus, model, generator, count, examples, seed, cache_dir)
+    corpus, writer = require_index(model).corpus, as_writer(generator, model, max_answer_length)
+    return questions_for(corpus, model, writer, count, examples, seed, cache_dir)
+
+
+def as_writer(generator: AnyReader | None, model: EMDR2ForOpenQA, max_answer_length: int | None) -> Reader:
+    writer = as_reader(generator or model, model.reader)
+    if not isinstance(writer, Writer):
+        raise InputError(f"{writer.name} cannot write questions. A generator is a language model, here or on a server.")
+    return with_answer_length(writer, max_answer_length)
 
 
 def questions_for(
     corpus: Corpus,
     model: EMDR2ForOpenQA,
-    generator: AnyReader | None,
+    writer: Reader,
     count: int,
     examples: Source | None,
     seed: int,
@@ -80,11 +91,8 @@ def questions_for(
     require_count("count", count)
     require_count("seed", seed, 0)
     shown = [] if examples is None else load_questions(examples)["question"][:_EXAMPLES]
-    writer = as_reader(generator or model, model.reader)
-    if not isinstance(writer, Writer):
-        raise InputError(f"{writer.name} cannot write questions. A generator is a language model, here or on a server.")
-    author, identity = _Author(writer, writer.write, model.reader, shown), writer.identity()
-    journal = Journal(cache_dir, "questions", identity and [identity, model.reader.identity()])
+    author, identity = _Author(writer, model.reader, shown), writer.identity()
+    journal = Journal(cache_dir, "questions", identity and [_CACHE_VERSION, identity, model.reader.identity()])
     sentences = islice(spread_sentences(corpus, seed), _TRIES_FOR_EACH * count)
     rows, dropped, seen = list[dict[str, Any]](), Counter[str](), {tuple(normal_words(text)) for text in shown}
     with tqdm(total=count, desc="Writing questions", unit="question", leave=False) as bar:
@@ -102,6 +110,8 @@ def questions_for(
                 source = {"passage_id": passage.id, "document": passage.metadata["doc_id"] or passage.id}
                 rows.append({"question": question, "answers": [answer], **source, "generated": True})
             bar.update(len(rows) - bar.n)
+            if not rows and set(dropped) == {_OUT_OF_TOKENS}:
+                break
     _report(len(rows), count, dropped)
     return build_dataset("the generated questions", rows)
 
@@ -111,7 +121,6 @@ class _Author:
     """The writer asks about a sentence and answers from it. The reader then answers from the whole passage."""
 
     writer: Reader
-    write: Callable[[list[str], int], list[str]]
     reader: Reader
     examples: list[str]
 
@@ -121,19 +130,32 @@ class _Author:
 
     def draft(self, sources: list[tuple[Passage, str]]) -> list[tuple[str, str, str | None]]:
         """For each, a question, its answer, and what is wrong with them, if anything."""
-        written = self.write([self.instruction(*source) for source in sources], _QUESTION_TOKENS)
-        questions = list(map(_question_in, written))
-        faults = [
-            "no question" if not text else "it speaks of the passage" if _NEEDS_THE_PASSAGE.search(text) else None
-            for text in questions
-        ]
+        written = cast(Writer, self.writer).write([self.instruction(*source) for source in sources], _QUESTION_TOKENS)
+        questions = [_question_in(reply.text or "") for reply in written]
+        faults = list(map(_question_fault, written, questions))
         sentences = [replace(passage, text=sentence) for passage, sentence in sources]
-        answers = _answers(self.writer, questions, sentences, faults)
-        for n, answer in answers.items():
-            faults[n] = None if normal_words(answer) and not has_answer(questions[n], answer) else "no usable answer"
-        for n, own in _answers(self.reader, questions, [passage for passage, _ in sources], faults).items():
-            faults[n] = None if f1(own, answers[n]) >= _SAME_ANSWER else "the reader answers otherwise"
+        answers = {}
+        for n, reading in _readings(self.writer, questions, sentences, faults).items():
+            answers[n] = _whole_text(reading)
+            faults[n] = _answer_fault(reading, questions[n])
+        for n, own in _readings(self.reader, questions, [passage for passage, _ in sources], faults).items():
+            faults[n] = None if f1(_whole_text(own), answers[n]) >= _SAME_ANSWER else "the reader answers otherwise"
         return [(question, answers.get(n, ""), faults[n]) for n, question in enumerate(questions)]
+
+
+def _question_fault(reply: Reading, question: str) -> str | None:
+    if is_unfinished(reply):
+        return _OUT_OF_TOKENS
+    if not question:
+        return "no question"
+    return "it speaks of the passage" if _NEEDS_THE_PASSAGE.search(question) else None
+
+
+def _answer_fault(reading: Reading, question: str) -> str | None:
+    if is_unfinished(reading):
+        return _OUT_OF_TOKENS
+    answer = _whole_text(reading)
+    return None if normal_words(answer) and not has_answer(question, answer) else "no usable answer"
 
 
 def _question_in(reply: str) -> str:
@@ -143,12 +165,19 @@ def _question_in(reply: str) -> str:
     return question if len(question) <= _LONGEST_QUESTION else ""
 
 
-def _answers(reader: Reader, questions: list[str], passages: list[Passage], faults: list[str | None]) -> dict[int, str]:
-    """For the questions that have no fault yet. An answer that was cut off counts as none."""
+def _readings(
+    reader: Reader, questions: list[str], passages: list[Passage], faults: list[str | None]
+) -> dict[int, Reading]:
+    """For the questions that have no fault yet."""
     if not (places := [n for n, fault in enumerate(faults) if fault is None]):
         return {}
     readings = readings_of(reader, [Example(questions[n], [passages[n]]) for n in places])
-    return {n: "" if reading.truncated else reading.text or "" for n, reading in zip(places, readings, strict=True)}
+    return dict(zip(places, readings, strict=True))
+
+
+def _whole_text(reading: Reading) -> str:
+    """An answer that was cut off counts as none."""
+    return "" if reading.truncated else reading.text or ""
 
 
 def _report(kept: int, wanted: int, dropped: Counter[str]) -> None:
@@ -157,6 +186,7 @@ def _report(kept: int, wanted: int, dropped: Counter[str]) -> None:
     text = f"Kept {kept:,} of {counted(tries, 'generated question')} ({kept / max(tries, 1):.0%}). Dropped: {reasons}."
     if not kept:
         cause = "Try a stronger generator." if tries else "The passages have no sentence long enough to ask about."
+        cause = MORE_TOKENS if dropped[_OUT_OF_TOKENS] else cause
         raise InputError(f"{text} {cause}")
     logging.getLogger(__name__).info(text)
     if kept < wanted:

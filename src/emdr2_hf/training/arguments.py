@@ -29,7 +29,16 @@ _RIVALS = (
     ("model", "span_reader"),
     ("model", "preset"),
 )
-_AT_LEAST_ONE = ("batch_size", "micro_batch_size", "max_steps", "keep_checkpoints", "timeout", "tag_passages")
+_AT_LEAST_ONE = (
+    "batch_size",
+    "micro_batch_size",
+    "max_steps",
+    "keep_checkpoints",
+    "timeout",
+    "tag_passages",
+    "max_requests",
+)
+_OF_SERVERS = ("teacher_endpoint", "generator_endpoint", "request", "max_requests")
 _TASKS_OF: dict[Field[Any], tuple[str, ...]] = {}
 _FIXED: list[Field[Any]] = []
 
@@ -96,6 +105,10 @@ class EMDR2TrainingArguments:
     generator_endpoint: str | None = _option(None, "OpenAI-compatible server that has it", ("qa",), may_change=True)
     teacher: str | None = _option(None, "frozen model that judges passages for the retriever", ("qa",), may_change=True)
     teacher_endpoint: str | None = _option(None, "OpenAI-compatible server that has it", ("qa",), may_change=True)
+    request: str | None = _option(
+        None, "JSON with further fields of each request to both; null leaves one out", ("qa",), may_change=True
+    )
+    max_requests: int | None = _option(None, "how many may be under way at once (default: 8)", ("qa",), may_change=True)
     cache_dir: str | None = _option(
         None, "folder for the work of both (default: in Hugging Face's cache)", ("qa",), may_change=True
     )
@@ -176,6 +189,8 @@ class EMDR2TrainingArguments:
         for role in ("teacher", "generator"):
             if getattr(self, f"{role}_endpoint") and not getattr(self, role):
                 raise InputError(f"--{role}-endpoint needs --{role}, the name that the server has for the model.")
+        if (self.request or self.max_requests) and not (self.teacher_endpoint or self.generator_endpoint):
+            raise InputError("--request and --max-requests need --teacher-endpoint or --generator-endpoint.")
         if self.generator and not self.generate_questions:
             raise InputError("--generator needs --generate-questions, the number to write.")
         if not self.epochs or max(self.warmup_ratio, self.keep_sentence, self.mask_share) > 1:
@@ -226,6 +241,11 @@ class RunArguments(EMDR2TrainingArguments):
     def fitted_questions(self) -> int:
         return self.fit_weights or _FITTED * self.weights_only
 
+    @property
+    def asked_answer_length(self) -> int | None:
+        """The `max_answer_length` that the user has given, which applies to a teacher and a generator too."""
+        return self.model_settings.get("max_answer_length")
+
     def peak_rate(self, part: str) -> float:
         """The learning rate of "retriever", "reranker", "reader" or "lexical"."""
         shared = None if part == "lexical" else self.learning_rate
@@ -233,8 +253,8 @@ class RunArguments(EMDR2TrainingArguments):
         return float(next(rate for rate in choices if rate is not None))
 
     def values(self, *, fixed_only: bool = False) -> dict[str, Any]:
-        """The task and every flag but the addresses; or only those that a resumed run must share with the first."""
-        names = [option.name for option in (_FIXED if fixed_only else _TASKS_OF) if "endpoint" not in option.name]
+        """The task and every flag but those of servers; or only those that a resumed run must share with the first."""
+        names = [option.name for option in (_FIXED if fixed_only else _TASKS_OF) if option.name not in _OF_SERVERS]
         return {"task": self.task} | {name: getattr(self, name) for name in names}
 
 

@@ -8,12 +8,12 @@ from emdr2_hf.data.tables import build_dataset
 from emdr2_hf.errors import InputError
 from emdr2_hf.evaluation.files import write_whole
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
-from emdr2_hf.synthesis.questions import questions_for
+from emdr2_hf.modeling.other_readers import named_reader
+from emdr2_hf.synthesis.questions import as_writer, questions_for
 from emdr2_hf.training.arguments import RunArguments
 from emdr2_hf.training.inputs import Inputs
 from emdr2_hf.training.plan import hold_out
 from emdr2_hf.training.ranks import Ranks, asked_precision
-from emdr2_hf.training.teaching import named_reader
 from emdr2_hf.training.workspace import Workspace
 
 _MOST_HELD_OUT = 200
@@ -29,10 +29,9 @@ def with_generated_questions(inputs: Inputs, workspace: Workspace, ranks: Ranks)
         if workspace.generated.exists() and workspace.has_trained():  # the reader that chose them has changed since
             return
         model.run_on(ranks.accelerator.device, asked_precision(args))
-        generator, real = named_reader(args.generator, args.generator_endpoint), questions.get("train")
-        rows = questions_for(
-            inputs.corpus(), model, generator, args.generate_questions, real, args.seed, args.cache_dir
-        )
+        generator = named_reader(args.generator, args.generator_endpoint, args.request, args.max_requests)
+        writer, real = as_writer(generator, model, args.asked_answer_length), questions.get("train")
+        rows = questions_for(inputs.corpus(), model, writer, args.generate_questions, real, args.seed, args.cache_dir)
         write_whole(workspace.generated, (json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
 
     ranks.on_main(write)

@@ -17,19 +17,15 @@ from emdr2_hf.components.objectives import objectives
 from emdr2_hf.errors import InputError
 from emdr2_hf.index.corpus import Corpus
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
-from emdr2_hf.modeling.other_readers import AnyReader, as_reader
+from emdr2_hf.modeling.other_readers import AnyReader, as_reader, with_answer_length
+from emdr2_hf.modeling.other_readers import named_reader as named_reader
 from emdr2_hf.outputs import Passage
 from emdr2_hf.processing.batches import Example
-from emdr2_hf.readers.endpoint import EndpointReader
 from emdr2_hf.training.arguments import RunArguments
 
 _AT_ONCE = 32
 _CHARACTERS_PER_TOKEN, _AROUND_A_PASSAGE = 4, 60  # for an estimate that holds for any tokenizer; the latter in tokens
-
-
-def named_reader(name: str | None, endpoint: str | None) -> AnyReader | None:
-    """What a pair of flags means."""
-    return EndpointReader(endpoint, name or "") if endpoint else name
+_CACHE_VERSION = 2  # version 1 may hold scores of a model's reasoning, or of replies that ran out of tokens
 
 
 class Teacher:
@@ -38,14 +34,16 @@ class Teacher:
             raise InputError(f"The objective {model.config.objective!r} cannot learn from a teacher. Use emdr2.")
         if not args.trains_retriever:
             raise InputError("A teacher teaches the retriever and the re-ranker, and this run trains neither.")
-        self._reader = reader = as_reader(given, model.reader, max_answer_length=model.config.max_answer_length)
+        reader = as_reader(given, model.reader, max_answer_length=model.config.max_answer_length)
         if reader is model.reader and args.trains("reader"):
             raise InputError(
                 "A teacher stays frozen, and the model's own reader trains. Freeze it, or give no teacher."
             )
-        known, self._config = reader.identity(), model.config
+        self._reader = with_answer_length(reader, args.asked_answer_length)
+        known, self._config = self._reader.identity(), model.config
         identity = known or {"model": reader.name}
-        self._journal, self._by_f1 = Journal(args.cache_dir, "teachers", known), identity.get("scores") == "F1"
+        self._journal = Journal(args.cache_dir, "teachers", known and [_CACHE_VERSION, known])
+        self._by_f1 = identity.get("scores") == "F1"
         self.name = identity.get("model") or (given if isinstance(given, str) else None)
         is_extra = isinstance(reader, Module) and reader not in model.children()
         self.weight_bytes = sum(p.nbytes for p in cast(Module, reader).parameters()) if is_extra else 0

@@ -1,8 +1,10 @@
 """A decoder-only model gets the passages numbered, in one prompt."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -20,9 +22,10 @@ from emdr2_hf.modeling.generative.method import Likelihoods
 from emdr2_hf.processing.batches import Batch, Example
 from emdr2_hf.processing.chat_inputs import ChatProcessor
 from emdr2_hf.processing.tokens import IGNORED_LABEL, as_asked
-from emdr2_hf.readers.base import Reading
+from emdr2_hf.readers.base import Reading, report_unfinished
 
-_WRITTEN_AT_ONCE = 8  # every step's logits are kept until the answers are scored
+# Every step's logits are kept until the answers are scored.
+_WRITTEN_AT_ONCE, _TOKENS_AT_ONCE = 8, 1024
 
 
 class DecoderOnly:
@@ -40,27 +43,17 @@ class DecoderOnly:
     def answer(self, examples: list[Example], log_prior: Tensor, **options: Any) -> list[Reading]:
         asked = [(as_asked(e.question, self._config.uniform_questions), e.passages) for e in examples]
         prompts, counts = zip(*(self._processor.together(*pair) for pair in asked), strict=True)
-        texts, scores, truncated = [], [], []
-        for start in range(0, len(prompts), _WRITTEN_AT_ONCE):
-            part, scored = prompts[start : start + _WRITTEN_AT_ONCE], {"output_logits": True}
-            output, width = self._write(list(part), options | scored | {"return_dict_in_generate": True})
-            if len(ids := output.sequences[:, width:]) != len(part):
-                raise InputError("This gives one answer per question. For more, use generate().")
-            ends = torch.isin(ids, torch.tensor(self._end_tokens(options), device=ids.device)).long()
-            steps = self._model.compute_transition_scores(
-                output.sequences, output.logits, getattr(output, "beam_indices", None), normalize_logits=True
-            )
-            scores += steps.masked_fill((ends.cumsum(1) > ends)[:, : steps.shape[1]], 0).sum(1).tolist()
-            truncated += (ends.sum(1) == 0).tolist()
-            written = [row[end.cumsum(0) == 0] for row, end in zip(ids, ends, strict=True)]
-            texts += [self._processor.text.tokenizer.decode(row, skip_special_tokens=True).strip() for row in written]
-        is_full = [
-            count == 1 and len(ids) >= self._processor.max_length for ids, count in zip(prompts, counts, strict=True)
-        ]
-        return [
-            Reading(texts[n], scores[n], truncated[n], read=counts[n], cut=example.passages[:1] if is_full[n] else ())
-            for n, example in enumerate(examples)
-        ]
+        readings = []
+        for reading, example, ids, count in zip(
+            self._replies(prompts, options), examples, prompts, counts, strict=True
+        ):
+            is_full = count == 1 and len(ids) >= self._processor.max_length
+            readings.append(replace(reading, read=count, cut=example.passages[:1] if is_full else ()))
+        report_unfinished("The reader", [reading for reading in readings if reading.text is None])
+        return readings
+
+    def write(self, instructions: list[str], most_tokens: int) -> list[Reading]:
+        return self._replies(self._processor.instructions(instructions), {"max_new_tokens": most_tokens})
 
     def likelihoods(self, batch: Batch, log_prior: Tensor, needs: Collection[str]) -> Likelihoods:
         if "attention_logits" in needs:
@@ -70,7 +63,8 @@ class DecoderOnly:
         if learns or "passage_likelihoods" in needs:
             with self.computing(), nullcontext() if learns else without_gradients():
                 questions = zip(batch["input_ids"], mask_lengths(batch["attention_mask"]), labels, strict=True)
-                alone = torch.stack([self._alone(*question) for question in questions])
+                lead = batch["input_ids"].new_tensor(self._empty_reasoning())
+                alone = torch.stack([self._alone(*question, lead) for question in questions])
         if "fused_loss" in needs:
             logits = self.logits(batch, log_prior)
         return Likelihoods(alone, None if logits is None else token_log_probs(logits, labels), logits)
@@ -89,9 +83,21 @@ class DecoderOnly:
     def computing(self) -> AbstractContextManager[None]:
         return computing(self._model.device, self._reader.run_precision or self._config.precision)
 
-    def _alone(self, prompts: Tensor, lengths: list[int], labels: Tensor) -> Tensor:
+    def _empty_reasoning(self) -> list[int]:
+        """What goes between a thinking model's prompt and an answer that it judges. Other models need nothing."""
+        processor = self._processor
+        if len(processor.reasoning_end) or not processor.has_reasoning_token:
+            return list(processor.reasoning_end.tolist())
+        (prompt,) = processor.instructions(["Why?"])  # its first token shows whether it opens a reasoning itself
+        with inference(self._model):
+            ids = torch.from_numpy(prompt).long().to(self._model.device)
+            first = int(self._model(ids[None], use_cache=False).logits[0, -1].argmax())
+        closing = processor.closing_of([first]).tolist()
+        return [first, *closing] if closing else []
+
+    def _alone(self, prompts: Tensor, lengths: list[int], labels: Tensor, lead: Tensor) -> Tensor:
         def row(ids: Tensor) -> Tensor:
-            return token_log_probs(self._answer_logits(ids, labels)[None], labels[None])[0]
+            return token_log_probs(self._answer_logits(torch.cat([ids, lead]), labels)[None], labels[None])[0]
 
         absent = torch.zeros(len(labels), device=labels.device)
         return torch.stack([row(ids[:n]) if n else absent for ids, n in zip(prompts, lengths, strict=True)])
@@ -108,14 +114,42 @@ class DecoderOnly:
         logits = recomputed(run, self._config.low_memory, torch.cat([prompt, answer[:-1]])[None])
         return functional.pad(logits, (0, 0, 0, len(labels) - len(answer)))
 
+    def _replies(self, prompts: Sequence[np.ndarray], options: dict[str, Any]) -> list[Reading]:
+        size = min(_WRITTEN_AT_ONCE, math.ceil(_TOKENS_AT_ONCE / self._length(options)))
+        readings = []
+        for start in range(0, len(prompts), size):
+            readings += self._scored_replies(list(prompts[start : start + size]), options)
+        return readings
+
+    def _scored_replies(self, prompts: list[np.ndarray], options: dict[str, Any]) -> list[Reading]:
+        """A score covers the answer and its end token, and no reasoning."""
+        output, width = self._write(prompts, options | {"output_logits": True, "return_dict_in_generate": True})
+        if len(output.sequences) != len(prompts):
+            raise InputError("This gives one answer per question. For more, use generate().")
+        steps = self._model.compute_transition_scores(
+            output.sequences, output.logits, getattr(output, "beam_indices", None), normalize_logits=True
+        )
+        ends, readings = set(self._end_tokens(options)), []
+        for ids, log_probs in zip(output.sequences[:, width:].tolist(), steps.cpu(), strict=True):
+            reply = list(takewhile(lambda token: token not in ends, ids))
+            truncated = len(reply) == len(ids)
+            text, start = self._processor.answer_in(reply, truncated)
+            readings.append(Reading(text, log_probs[start : len(reply) + 1].sum().item(), truncated))
+        return readings
+
+    def _length(self, options: dict[str, Any]) -> int:
+        """The most tokens that a reply may have."""
+        settings = options.get("generation_config") or self._model.generation_config
+        wanted = [options.get(name, getattr(settings, name)) for name in ("max_new_tokens", "max_length")]
+        return int(next(filter(None, wanted), self._config.max_answer_length))
+
     def _write(self, prompts: list[np.ndarray], options: dict[str, Any]) -> tuple[Any, int]:
         """What `generate` returns, and the length of the prompts in it."""
         options, width, ends = dict(options), max(map(len, prompts)), self._end_tokens(options)
         if (decoding := options.pop("decoding", None) or self._config.decoding) != "fused":
             raise InputError(f"The decoding rule {decoding!r} needs a seq2seq reader.")
-        settings = options.get("generation_config") or self._model.generation_config
-        wanted = (options.pop(name, getattr(settings, name)) for name in ("max_new_tokens", "max_length"))
-        length = next(filter(None, list(wanted)), self._config.max_answer_length)
+        length = self._length(options)
+        options.pop("max_length", None)
         room = position_limit(self._model.config) - width
         ids, mask = torch.full((len(prompts), width), ends[0]), torch.zeros(len(prompts), width, dtype=torch.long)
         for row, prompt in enumerate(prompts):

@@ -40,6 +40,12 @@ class FusionInDecoder:
             for e, text, score, is_cut, shares in rows
         ]
 
+    def write(self, instructions: list[str], most_tokens: int) -> list[Reading]:
+        processor = self._reader.processor
+        batch = on_device(processor.pad([[ids] for ids in processor.instructions(instructions)]), self._model.device)
+        ids = self.generate(batch, None, max_new_tokens=most_tokens, decoding="fused")
+        return [Reading(text.strip()) for text in processor.text.tokenizer.batch_decode(ids, skip_special_tokens=True)]
+
     def logits(self, batch: Batch, log_prior: Tensor | None) -> Tensor:
         ids = batch["decoder_input_ids"] if "decoder_input_ids" in batch else self.decoder_inputs(batch["labels"])
         with self.computing():

@@ -27,6 +27,9 @@ class Method(Protocol):
     def answer(self, examples: list[Example], log_prior: Tensor, **options: Any) -> list[Reading]:
         """Write each question's answer from its passages."""
 
+    def write(self, instructions: list[str], most_tokens: int) -> list[Reading]:
+        """Follow each instruction."""
+
     def likelihoods(self, batch: Batch, log_prior: Tensor, needs: Collection[str]) -> Likelihoods:
         """Judge the answers of a `reader_batch`, computing only what an objective `needs`.
 

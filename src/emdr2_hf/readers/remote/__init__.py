@@ -1,0 +1,1 @@
+"""How `EndpointReader` talks to a server."""
