@@ -47,6 +47,7 @@ def serve_model(
         device: as in `run_on`. By default, a model that is given stays where it is.
         precision: as in `run_on`.
         **loading: keywords of `from_pretrained`, such as `min_confidence`, for a model that is given by name.
+            `max_answer_length` also applies to the `reader`.
 
     Example:
         >>> serve_model("handbook-qa", port=7860)  # doctest: +SKIP
@@ -58,6 +59,9 @@ def serve_model(
     from emdr2_hf.serving.page import with_page
     from emdr2_hf.serving.routes import json_app
 
+    length = loading.get("max_answer_length")
+    if isinstance(model, EMDR2ForOpenQA) and reader is not None:
+        loading.pop("max_answer_length", None)  # it is for the reader alone
     if isinstance(model, EMDR2ForOpenQA) and loading:
         raise InputError(f"{next(iter(loading))!r} is for a model that is given by name. Set it on this one itself.")
 
@@ -66,7 +70,7 @@ def serve_model(
             placed = model.run_on(device or model.device, precision) if device or precision else model
         else:
             placed = EMDR2ForOpenQA.from_pretrained(model, **loading).run_on(device or "auto", precision)
-        ready = answering_with(placed, reader)
+        ready = answering_with(placed, reader, length)
         ready.answer("Does it work?")  # a missing index shows now, and not in a request
         return ready
 

@@ -13,14 +13,13 @@ import torch
 from emdr2_hf._words import counted, duration
 from emdr2_hf.configuration import reranks
 from emdr2_hf.data.columns import column_pairs
-from emdr2_hf.data.passages import load_passages
 from emdr2_hf.data.questions import load_questions
 from emdr2_hf.errors import InputError
 from emdr2_hf.index.corpus import Corpus
 from emdr2_hf.modeling.confidence import UNCHECKED
 from emdr2_hf.training.arguments import RunArguments
 from emdr2_hf.training.checks import problems
-from emdr2_hf.training.inputs import Inputs, Sources, load_inputs, require_trainable
+from emdr2_hf.training.inputs import Inputs, Sources, given_passages, load_inputs, require_trainable
 from emdr2_hf.training.memory import describe_memory, memory_needs
 from emdr2_hf.training.optimizer import only_trained_weights, trained_parts
 from emdr2_hf.training.plan import Plan
@@ -65,7 +64,7 @@ def _file_errors(args: RunArguments, sources: Sources) -> Iterator[str]:
     for name, source in sources.items():
         try:
             if name == "passages":
-                load_passages(source, columns=column_pairs(args.passage_columns))
+                given_passages(source, args)
             else:
                 load_questions(source, columns=column_pairs(args.question_columns))
         except InputError as error:

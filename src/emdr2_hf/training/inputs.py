@@ -13,7 +13,8 @@ from datasets import Dataset
 from emdr2_hf.components.objectives import objectives
 from emdr2_hf.configuration import reranks
 from emdr2_hf.data.columns import column_pairs
-from emdr2_hf.data.passages import load_passages
+from emdr2_hf.data.origins import Origin
+from emdr2_hf.data.passages import Loaded, read_passages
 from emdr2_hf.data.questions import read_questions
 from emdr2_hf.data.records import Source
 from emdr2_hf.errors import InputError
@@ -43,7 +44,7 @@ class Inputs:
     args: RunArguments
     model: Trainable
     questions: dict[str, Dataset]
-    passages: Callable[[], Dataset] | None
+    passages: Callable[[], Loaded] | None
     index: IndexStore | None
     reads_contexts: bool
 
@@ -61,7 +62,13 @@ class Inputs:
         if self.index is not None:
             return self.index.corpus
         assert self.passages is not None
-        return split_to_fit(self.passages().data.table, length_limits(self.model), self.args.split)
+        loaded = self.passages()
+        return split_to_fit(loaded.table, length_limits(self.model), self.args.split, loaded.origin)
+
+
+def given_passages(source: Source, args: RunArguments) -> Loaded:
+    origin = Origin.of(source, column_pairs(args.passage_columns), args.exclude or ())
+    return read_passages(source, origin).reported()
 
 
 def load_inputs(
@@ -73,9 +80,8 @@ def load_inputs(
     """
     questions, passages = _load_questions(args, sources, ranks), None
     if "passages" in sources and not indexed:
-        columns = column_pairs(args.passage_columns)
-        passages = functools.cache(lambda: load_passages(sources["passages"], columns=columns))
-    read = passages() if passages and ranks.is_main else None
+        passages = functools.cache(lambda: given_passages(sources["passages"], args))
+    read = passages().passages if passages and ranks.is_main else None
     ranks.gather(None)
     given = bool(passages or args.index or indexed)
     contexts = not given and args.task == "qa" and _have_contexts(questions)

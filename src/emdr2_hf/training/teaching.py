@@ -18,7 +18,6 @@ from emdr2_hf.errors import InputError
 from emdr2_hf.index.corpus import Corpus
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
 from emdr2_hf.modeling.other_readers import AnyReader, as_reader, with_answer_length
-from emdr2_hf.modeling.other_readers import named_reader as named_reader
 from emdr2_hf.outputs import Passage
 from emdr2_hf.processing.batches import Example
 from emdr2_hf.training.arguments import RunArguments

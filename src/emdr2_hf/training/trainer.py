@@ -17,7 +17,7 @@ from emdr2_hf.evaluation.relevance import notes, with_judges
 from emdr2_hf.evaluation.scoring import predict, score, stage_scores
 from emdr2_hf.index.build import build_index
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
-from emdr2_hf.modeling.other_readers import AnyReader
+from emdr2_hf.modeling.other_readers import AnyReader, named_reader
 from emdr2_hf.persistence.fingerprint import passage_encoder
 from emdr2_hf.retrieval.search import Retrieval
 from emdr2_hf.training.arguments import EMDR2TrainingArguments, RunArguments
@@ -30,7 +30,7 @@ from emdr2_hf.training.ranks import Ranks, Stopped, asked_precision, is_first_pr
 from emdr2_hf.training.results import TrainingResults
 from emdr2_hf.training.run import Run
 from emdr2_hf.training.tasks.base import Trainable, retriever_in
-from emdr2_hf.training.teaching import Teacher, named_reader
+from emdr2_hf.training.teaching import Teacher
 from emdr2_hf.training.tracking import JsonLinesTracker
 from emdr2_hf.training.workspace import Workspace
 
@@ -211,7 +211,9 @@ class EMDR2Trainer:
 
     def _open_teacher(self, inputs: Inputs, ranks: Ranks) -> Teacher | None:
         args, model = inputs.args, inputs.model
-        given = named_reader(args.teacher, args.teacher_endpoint) if self._teacher is None else self._teacher
+        given = self._teacher
+        if given is None:
+            given = named_reader(args.teacher, args.teacher_endpoint, args.request, args.max_requests)
         if given is None or not isinstance(model, EMDR2ForOpenQA):
             return None
         return Teacher(given, model.run_on(ranks.accelerator.device, asked_precision(args)), args)
