@@ -7,6 +7,7 @@ import os
 import re
 import sys
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,16 @@ import numpy as np
 from emdr2_hf._files import reading
 from emdr2_hf._words import counted
 from emdr2_hf.errors import InputError
+from emdr2_hf.index import faiss_kinds
 from emdr2_hf.index.vectors import HEADROOM, Vectors
 
 _MAX_TRAINING_ROWS = 65_536
 _ROWS_PER_LIST = 40
 _LOCK = threading.Lock()
+_NO_VECTORS = (
+    "This kind of faiss index cannot give its vectors back, which hybrid search, filters and edits need. "
+    'Index the passages with hnsw or ivfpq, or end the factory string with ",RFlat".'
+)
 
 
 def available() -> bool:
@@ -99,6 +105,10 @@ def new_index(factory: str, width: int, search_parameters: str | None) -> Any:
         index = faiss.index_factory(width, factory, faiss.METRIC_INNER_PRODUCT)
     except RuntimeError as error:
         raise InputError(f"faiss cannot make a {factory!r} index of width {width}: {cause(error)}") from None
+    if problem := next(_search_problems(index), None):
+        raise InputError(f"A {factory!r} index cannot be used: {problem}. Choose hnsw, ivfpq or another factory.")
+    for part in _parts(index):
+        faiss_kinds.quieten_training(part)
     # faiss's own defaults, one list or 16 candidates, lose most of the neighbours.
     if (inverted := faiss.try_extract_index_ivf(index)) is not None:
         inverted.nprobe = min(inverted.nlist, max(16, inverted.nlist // 8))
@@ -107,6 +117,42 @@ def new_index(factory: str, width: int, search_parameters: str | None) -> Any:
     if search_parameters:
         set_parameters(index, search_parameters)
     return index
+
+
+def _parts(index: Any, only_stored: bool = False) -> Iterator[Any]:
+    """An index and all that it wraps. With `only_stored`, those through which a stored vector is decoded."""
+    faiss = _faiss()
+    part = faiss.downcast_index(index)
+    yield part
+    if isinstance(part, faiss.IndexPreTransform):
+        for place in range(part.chain.size()):
+            yield faiss.downcast_VectorTransform(part.chain.at(place))
+    names = ["index", "storage", "refine_index"]
+    if not only_stored:
+        names += ["base_index", "quantizer"]
+    for name in names:
+        inner = getattr(part, name, None)
+        if isinstance(inner, faiss.Index):
+            yield from _parts(inner, only_stored)
+
+
+def _search_problems(index: Any) -> Iterator[str]:
+    faiss = _faiss()
+    if index.metric_type != faiss.METRIC_INNER_PRODUCT:
+        yield "it ranks by distance, and not by inner product"
+    for part in _parts(index):
+        if isinstance(part, faiss.IndexIDMap | faiss.IndexRowwiseMinMaxBase):
+            yield "it takes no vectors by row"
+        if isinstance(part, faiss.IndexRefine) and not all(map(faiss_kinds.can_refine, _parts(part.refine_index))):
+            yield "faiss cannot refine with lists or with fast-scan codes"
+        if isinstance(part, faiss.IndexIVF) and part.by_residual and faiss.try_extract_index_ivf(part.quantizer):
+            yield "faiss cannot encode residuals against centroids that are themselves in lists"
+
+
+def require_vectors(index: Any) -> None:
+    """Refuse an index, empty or full, that cannot give its vectors back."""
+    if any(map(faiss_kinds.loses_vectors, _parts(index, only_stored=True))):
+        raise InputError(_NO_VECTORS)
 
 
 def set_parameters(index: Any, parameters: str) -> None:
@@ -140,23 +186,36 @@ def fill(index: Any, vectors: Vectors) -> None:
         if rows := training_rows(index, count):
             sample = np.sort(np.random.default_rng(0).choice(count, rows, replace=False))
             index.train(vectors.array[sample].astype(np.float32, copy=False))
-        for block in vectors.blocks():
-            index.add(block.astype(np.float32, copy=False))
     except RuntimeError as error:
         raise InputError(f"faiss cannot build this index from {counted(count, 'passage')}: {cause(error)}") from None
+    for block in vectors.blocks():
+        add(index, block)
+
+
+def add(index: Any, block: np.ndarray) -> None:
+    try:
+        index.add(block.astype(np.float32, copy=False))
+    except RuntimeError as error:
+        raise InputError(f"faiss cannot add {counted(len(block), 'passage')} to this index: {cause(error)}") from None
 
 
 def reconstruct(index: Any, rows: np.ndarray) -> np.ndarray:
     """The vectors of some rows, as far as an approximate index has kept them."""
+    require_vectors(index)
     try:
-        with _LOCK:
-            if (inverted := _faiss().try_extract_index_ivf(index)) is not None and inverted.direct_map.no():
-                inverted.make_direct_map()
+        _prepare_decoding(index)
         return np.asarray(index.reconstruct_batch(rows))
     except RuntimeError as error:
-        raise InputError(
-            f"Filters, edits and hybrid search need vectors that this index lacks: {cause(error)}"
-        ) from None
+        raise InputError(f"{_NO_VECTORS} faiss says: {cause(error)}") from None
+
+
+def _prepare_decoding(index: Any) -> None:
+    """This is done at each use, since pickle and `copy.deepcopy` make indexes too."""
+    with _LOCK:
+        for part in _parts(index, only_stored=True):
+            faiss_kinds.link_decoder(part)
+            if isinstance(part, _faiss().IndexIVF) and part.direct_map.no():
+                part.make_direct_map()
 
 
 def emptied(index: Any) -> Any:
