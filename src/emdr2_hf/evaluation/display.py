@@ -1,5 +1,6 @@
 """Scores as tables and as text for a terminal."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,10 +15,21 @@ def metric_title(name: str) -> str:
     return _TITLES.get(name, name)
 
 
+def is_figure(value: Any) -> bool:
+    """Whether there is a number to show. Tables leave the others blank, and plots leave them out."""
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def score_with_interval(row: Mapping[str, Any], name: str) -> list[float] | None:
+    """A score and the two ends of its interval, if the row has them."""
+    figures = [row["scores"].get(name), *(row["intervals"].get(name) or [None, None])]
+    return figures if all(map(is_figure, figures)) else None
+
+
 def score_table(corner: str, rows: Mapping[str, Mapping[str, float]]) -> str:
     """A Markdown table with one row of percentages for each named set of scores."""
-    names = list(next(iter(rows.values())))
-    body = [[label, *(f"{100 * scores[name]:.1f}" for name in names)] for label, scores in rows.items()]
+    names = list(dict.fromkeys(name for scores in rows.values() for name in scores))
+    body = [[label, *(_percentages("{:.1f}", scores.get(name)) for name in names)] for label, scores in rows.items()]
     return _markdown([[corner, *map(metric_title, names)], *body])
 
 
@@ -28,38 +40,57 @@ def scored_rows(findings: dict[str, Any]) -> dict[str, dict[str, Any]]:
 def findings_tables(findings: dict[str, Any]) -> dict[str, Cells]:
     """The tables of `analyse`'s result, by title."""
     names, count = list(findings["scores"]), findings["questions"]
-
-    def scores(corner: str, names: list[str], rows: dict[str, Any]) -> Cells:
-        def cell(row: dict[str, Any], name: str) -> str:
-            return _percentages("{:.1f} ({:.1f} to {:.1f})", row["scores"][name], *row["intervals"][name])
-
-        body = [[label, *(cell(row, n) if n in row["scores"] else "" for n in names)] for label, row in rows.items()]
-        return [[corner, *map(metric_title, names)], *body]
-
-    def gap(test: dict[str, Any]) -> str:
-        chance = "p < 0.001" if test["p"] < 0.001 else f"p = {test['p']:.3f}"
-        return _percentages("{:+.1f} ({:+.1f} to {:+.1f})", test["difference"], *test["interval"]) + f", {chance}"
-
-    compared = findings["compared"].items()
-    gaps = [[label, *(gap(row["paired"][n]) if n in row["paired"] else "" for n in names)] for label, row in compared]
-    errors = [[kind, f"{row['count']:,}", f"{row['count'] / count:.1%}"] for kind, row in findings["errors"].items()]
     tables = {
-        "Scores": scores(f"{counted(count, 'question')}, 95% intervals", names, scored_rows(findings)),
+        "Scores": _score_cells(f"{counted(count, 'question')}, 95% intervals", names, scored_rows(findings)),
         "Answers by kind": kind_cells(findings["kinds"]),
-        "Paired differences": [["Gain over", *map(metric_title, names)], *gaps],
-        "Stages": scores("Ranked by", [name for name in names if "recall" in name], findings["stages"]),
-        "Errors": [["No exact match", "Questions", "Share"], *errors],
-        "Passages read": scores("K", ["exact_match", "f1"], findings["sweep"]),
+        "Paired differences": _gap_cells(names, findings["compared"]),
+        "Stages": _score_cells("Ranked by", [name for name in names if "recall" in name], findings["stages"]),
+        "Errors": _error_cells(findings["errors"], count),
+        "Passages read": _score_cells("K", ["exact_match", "f1"], findings["sweep"]),
         "Confidence": _threshold_cells(findings["confidence"]) if findings["confidence"] else [],
     }
-    return {title: cells for title, cells in tables.items() if len(cells) > 1}
+    return {title: cells for title, cells in tables.items() if _has_figures(cells)}
+
+
+def _has_figures(cells: Cells) -> bool:
+    return any(any(values) for _, *values in cells[1:])
+
+
+def _score_cells(corner: str, names: list[str], rows: Mapping[str, Any]) -> Cells:
+    cells = [[corner, *map(metric_title, names)]]
+    for label, row in rows.items():
+        found = [score_with_interval(row, name) for name in names]
+        cells.append([label, *(_percentages("{:.1f} ({:.1f} to {:.1f})", *own) if own else "" for own in found)])
+    return cells
+
+
+def _gap_cells(names: list[str], compared: Mapping[str, Any]) -> Cells:
+    cells = [["Gain over", *map(metric_title, names)]]
+    for label, row in compared.items():
+        cells.append([label, *(_gap(row["paired"].get(name)) for name in names)])
+    return cells
+
+
+def _gap(test: dict[str, Any] | None) -> str:
+    if not test:
+        return ""
+    gap = _percentages("{:+.1f} ({:+.1f} to {:+.1f})", test["difference"], *test["interval"])
+    if not gap or not is_figure(test["p"]):
+        return gap
+    return f"{gap}, p < 0.001" if test["p"] < 0.001 else f"{gap}, p = {test['p']:.3f}"
+
+
+def _error_cells(errors: Mapping[str, Any], questions: int) -> Cells:
+    rows = [[kind, f"{row['count']:,}", f"{row['count'] / questions:.1%}"] for kind, row in errors.items()]
+    return [["No exact match", "Questions", "Share"], *rows]
 
 
 def kind_cells(kinds: Mapping[str, Mapping[str, int]]) -> Cells:
     rows = [["Kind of question", "Questions", "Right", "Wrong", "Declined"]]
     for kind, counts in kinds.items():
         total = sum(counts.values())
-        rows.append([kind, f"{total:,}", *(f"{count:,} ({count / total:.0%})" for count in counts.values())])
+        if total:
+            rows.append([kind, f"{total:,}", *(f"{count:,} ({count / total:.0%})" for count in counts.values())])
     return rows
 
 
@@ -79,8 +110,9 @@ def confidence_text(found: dict[str, Any]) -> str:
 
 
 def confidence_note(found: dict[str, Any]) -> str:
+    error = f"{found['calibration_error']:.3f}" if is_figure(found["calibration_error"]) else "unknown"
     return (
-        f"The calibration error is {found['calibration_error']:.3f}, on {counted(found['questions'], 'question')} "
+        f"The calibration error is {error}, on {counted(found['questions'], 'question')} "
         f"that the fit did not see. A phrase is right if its F1 is at least {found['min_f1']:g}."
     )
 
@@ -90,13 +122,15 @@ def _threshold_cells(found: dict[str, Any]) -> Cells:
     if found["unanswerable"]:
         titles["unanswerable_declined"] = f"Declined of {found['unanswerable']:,} unanswerable, %"
     rows = [
-        [f"{row['threshold']:g}", *("" if row[name] is None else f"{100 * row[name]:.1f}" for name in titles)]
+        [f"{row['threshold']:g}", *(_percentages("{:.1f}", row[name]) for name in titles)]
         for row in found["thresholds"]
     ]
     return [["min_confidence", *titles.values()], *rows]
 
 
-def _percentages(template: str, *shares: float) -> str:
+def _percentages(template: str, *shares: Any) -> str:
+    if not all(map(is_figure, shares)):
+        return ""
     return template.format(*(100 * share for share in shares))
 
 

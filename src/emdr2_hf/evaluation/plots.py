@@ -1,4 +1,4 @@
-"""The report's figures, as SVG."""
+"""The report's figures, as SVG. One that would show nothing is None."""
 
 import io
 import json
@@ -8,45 +8,55 @@ from typing import Any
 
 import numpy as np
 
-from emdr2_hf.evaluation.display import metric_title
+from emdr2_hf.evaluation.display import is_figure, metric_title, score_with_interval
 
 _SMOOTHED_POINTS = 50
 
 
-def scores_plot(rows: dict[str, dict[str, Any]]) -> str:
+def scores_plot(rows: dict[str, dict[str, Any]]) -> str | None:
+    """Bars for the scores that the first row has."""
+    names = list(next(iter(rows.values()))["scores"])
+    found = {label: _scores_of(row, names) for label, row in rows.items()}
+    shown = {label: scores for label, scores in found.items() if scores}
+    if not shown:
+        return None
     figure, (axes,) = _figure(1)
-    names, width = list(next(iter(rows.values()))["scores"]), 0.8 / len(rows)
-    bars = []
-    for number, row in enumerate(rows.values()):
-        shown = [name for name in names if name in row["scores"]]
-        places = [names.index(name) + (number + 0.5) * width - 0.4 for name in shown]
-        heights, reach = _with_reach([(row, name) for name in shown])
+    bars, width = [], 0.8 / len(shown)
+    for number, scores in enumerate(shown.values()):
+        places = [names.index(name) + (number + 0.5) * width - 0.4 for name in scores]
+        heights, reach = _with_reach(scores.values())
         bars.append(axes.bar(places, heights, width, yerr=reach, capsize=2))
     axes.set(xticks=range(len(names)), xticklabels=[metric_title(name) for name in names], ylabel="%", ylim=(0, 100))
-    labels = [label.replace("$", r"\$") for label in rows]
-    figure.legend(bars, labels, loc="outside upper center", ncols=min(3, len(rows)), frameon=False)
+    labels = [label.replace("$", r"\$") for label in shown]
+    figure.legend(bars, labels, loc="outside upper center", ncols=min(3, len(shown)), frameon=False)
     return _svg(figure)
 
 
-def sweep_plot(sweep: dict[str, dict[str, Any]]) -> str:
+def sweep_plot(sweep: dict[str, dict[str, Any]]) -> str | None:
+    lines: dict[str, dict[int, list[float]]] = {}
+    for depth, row in sweep.items():
+        for name, figures in _scores_of(row, ["exact_match", "f1"]).items():
+            lines.setdefault(name, {})[int(depth)] = figures
+    if not lines:
+        return None
     figure, (axes,) = _figure(1)
-    depths = [int(k) for k in sweep]
-    for name in ("exact_match", "f1"):
-        axes.errorbar(
-            depths,
-            *_with_reach([(row, name) for row in sweep.values()]),
-            marker="o",
-            capsize=2,
-            label=metric_title(name),
-        )
-    axes.set(xticks=depths, xlabel="Passages read (K)", ylabel="%", ylim=(0, None))
+    for name, points in lines.items():
+        axes.errorbar(list(points), *_with_reach(points.values()), marker="o", capsize=2, label=metric_title(name))
+    axes.set(xticks=[int(depth) for depth in sweep], xlabel="Passages read (K)", ylabel="%", ylim=(0, None))
     axes.legend(frameon=False)
     return _svg(figure)
 
 
-def coverage_plot(curves: dict[str, list[list[float]]]) -> str:
-    figure, (axes,) = _figure(1)
+def coverage_plot(curves: dict[str, list[list[float]]]) -> str | None:
+    shown = {}
     for label, points in curves.items():
+        whole = [point for point in points if all(map(is_figure, point))]
+        if whole:
+            shown[label] = whole
+    if not shown:
+        return None
+    figure, (axes,) = _figure(1)
+    for label, points in shown.items():
         axes.plot(*100 * np.array(points).T, label=f"by {label}")
     axes.set(xlabel="Questions answered, %", ylabel="Right of those, %", xlim=(0, 100), ylim=(0, 102))
     axes.legend(frameon=False, loc="lower left")
@@ -55,11 +65,7 @@ def coverage_plot(curves: dict[str, list[list[float]]]) -> str:
 
 def learning_plot(log: Path) -> str | None:
     """The losses and interim scores in a run's log.jsonl."""
-    series: dict[str, dict[int, float]] = {}
-    for line in map(json.loads, log.read_text(encoding="utf-8").splitlines()):
-        for name, value in line.items():
-            if value is not None:
-                series.setdefault(name, {})[line["step"]] = value
+    series = _logged_series(log)
     losses = [name for name in ("train/reader_loss", "train/retriever_loss") if any(series.get(name, {}).values())]
     scores = [name for name in series if name.startswith("eval/")]
     if not losses:
@@ -80,9 +86,31 @@ def learning_plot(log: Path) -> str | None:
     return _svg(figure)
 
 
-def _with_reach(cells: Iterable[tuple[dict[str, Any], str]]) -> tuple[np.ndarray, np.ndarray]:
+def _logged_series(log: Path) -> dict[str, dict[int, float]]:
+    """Each logged value, by step."""
+    series: dict[str, dict[int, float]] = {}
+    for line in log.read_bytes().splitlines():
+        try:
+            values = json.loads(line)
+        except ValueError:  # a run that was killed may have left half a line
+            continue
+        if not isinstance(values, dict) or not is_figure(values.get("step")):
+            continue
+        for name, value in values.items():
+            if is_figure(value):
+                series.setdefault(name, {})[values["step"]] = value
+    return series
+
+
+def _scores_of(row: dict[str, Any], names: list[str]) -> dict[str, list[float]]:
+    """Those of the named scores that the row has, each with its interval."""
+    found = {name: score_with_interval(row, name) for name in names}
+    return {name: figures for name, figures in found.items() if figures}
+
+
+def _with_reach(scores: Iterable[list[float]]) -> tuple[np.ndarray, np.ndarray]:
     """Percentages, and how far their intervals reach down and up."""
-    mean, low, high = 100 * np.array([[row["scores"][name], *row["intervals"][name]] for row, name in cells]).T
+    mean, low, high = 100 * np.array(list(scores)).T
     return mean, np.abs([mean - low, high - mean])
 
 

@@ -90,7 +90,6 @@ class EvaluationReport:
         extras = {"Errors": "".join(_examples(kind, found["examples"]) for kind, found in self.errors.items())}
         if drawing:
             extras["Scores"] = _image(plots.scores_plot(scored_rows(findings)), "The scores as bars")
-        if drawing and self.sweep:
             extras["Passages read"] = _image(plots.sweep_plot(findings["sweep"]), "EM and F1 by K")
         if self.confidence:
             plot = _image(plots.coverage_plot(self.confidence["curves"]), "Accuracy by coverage") if drawing else ""
@@ -113,7 +112,9 @@ def _table(cells: Cells) -> str:
     return f"<table>{row('th', cells[0])}{''.join(row('td', values) for values in cells[1:])}</table>"
 
 
-def _image(svg: str, description: str) -> str:
+def _image(svg: str | None, description: str) -> str:
+    if svg is None:
+        return ""
     return f'<img alt="{description}" src="data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}">'
 
 
