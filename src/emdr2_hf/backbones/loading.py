@@ -22,6 +22,7 @@ from transformers import (
 from transformers.utils import cached_file
 
 from emdr2_hf._words import counted
+from emdr2_hf.backbones.kernels import drop_kernel_choices, without_kernels
 from emdr2_hf.errors import InputError
 from emdr2_hf.hub.folders import hub_options, require_folder_or_repository
 from emdr2_hf.hub.vetting import drop_code_references
@@ -139,6 +140,7 @@ def load_config(name: str, options: dict[str, Any]) -> PreTrainedConfig:
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot load the model {name}: {error}") from error
     drop_code_references(vars(config))
+    drop_kernel_choices(config)
     return config
 
 
@@ -155,11 +157,12 @@ def load_tokenizer(name: str, options: dict[str, Any]) -> PreTrainedTokenizerBas
 
 
 def load_weights(auto: Any, name: str, **options: Any) -> PreTrainedModel:
+    options = without_kernels({"dtype": "float32"} | options)
     # transformers would report the unused heads, and advise on Flan-T5's untied one. Missing weights matter.
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity(max(verbosity, transformers.logging.ERROR))
     try:
-        model, report = auto.from_pretrained(name, output_loading_info=True, **({"dtype": "float32"} | options))
+        model, report = auto.from_pretrained(name, output_loading_info=True, **options)
     finally:
         transformers.logging.set_verbosity(verbosity)
     if missing := sorted(report["missing_keys"]):

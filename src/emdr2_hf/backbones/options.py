@@ -5,15 +5,17 @@ from pathlib import Path
 from typing import Any
 
 from emdr2_hf._words import counted
+from emdr2_hf.backbones.kernels import refuse_kernels
 from emdr2_hf.errors import InputError, require_known
 
 _PLACES = ("revision", "subfolder")
-_LOADING = ("token", "cache_dir", "local_files_only", "force_download", "dtype", "device_map", *_PLACES)
+_LOADING = ("token", "cache_dir", "local_files_only", "force_download", "dtype", "device_map", "use_kernels", *_PLACES)
 BACKBONES = ("retriever", "reranker", "reader", "span_reader")
 
 
 def sort_keywords(keywords: dict[str, Any], settings: tuple[str, ...]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The config's settings, and the loading options."""
+    refuse_kernels(keywords)
     for key in keywords:
         require_known("setting", key, settings + _LOADING)
     options = {key: value for key, value in keywords.items() if key in _LOADING and value is not None}

@@ -7,6 +7,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from emdr2_hf._files import StrPath
+from emdr2_hf.backbones.kernels import refuse_kernel_choices, refuse_kernels
 from emdr2_hf.configuration import settings_of
 from emdr2_hf.devices import pick_device, warn_of_fp16
 from emdr2_hf.errors import require_known
@@ -30,6 +31,7 @@ class EMDR2PreTrainedModel(PreTrainedModel):
     _keys_to_ignore_on_load_missing = (r"mixture$", r"term_factors\.")  # a model can be loaded with further terms
 
     def __init__(self, config: PreTrainedConfig) -> None:
+        refuse_kernel_choices(config)
         super().__init__(config)
         self.history = History()
         self.run_precision: str | None = None
@@ -104,6 +106,10 @@ class EMDR2PreTrainedModel(PreTrainedModel):
                 part.run_precision = precision
         warn_of_fp16(self.dtype, precision)
         return self
+
+    def set_use_kernels(self, use_kernels: bool, *args: Any, **kwargs: Any) -> None:
+        """Refuse to turn on transformers' kernels from the Hub."""
+        refuse_kernels({"use_kernels": use_kernels})
 
     def gradient_checkpointing_enable(self, *args: Any, **kwargs: Any) -> None:
         """Turn on `low_memory`, which recomputes a few passages at a time. transformers' options are not used."""

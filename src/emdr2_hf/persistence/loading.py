@@ -11,6 +11,7 @@ from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel
 from emdr2_hf._files import StrPath, current, read_json, read_whole, reading
 from emdr2_hf._words import counted
 from emdr2_hf.backbones.assembly import attach_reranker
+from emdr2_hf.backbones.kernels import without_kernels
 from emdr2_hf.backbones.lora import add_lora
 from emdr2_hf.configuration import AUTO_OVERRIDES, require_consistent
 from emdr2_hf.devices import warn_of_fp16
@@ -47,6 +48,7 @@ def load_model(
     accept_mismatch: bool = False,
 ) -> Any:
     """`from_pretrained`. An `index` of None is the folder's own."""
+    kwargs = without_kernels(kwargs)
     patterns = [CARD_FILE, *model_files(kwargs.get("variant")), *(MODEL_INDEX_FILES if index is None else ())]
     root = local_folder(source, patterns, kwargs.pop("subfolder", ""), **hub_options(kwargs))
     wants_report, reranker = kwargs.pop("output_loading_info", False), kwargs.pop("reranker", None)
