@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 
@@ -38,6 +39,23 @@ def pick_precision(device: torch.device, name: str | None = "auto") -> str:
         features = torch.cpu.get_capabilities()
         return "bf16" if features.get("avx512_bf16") or features.get("amx_bf16") else "fp32"
     return "fp32"
+
+
+def has_own_memory(device: torch.device) -> bool:
+    """True of a card, and false of a CPU and of Apple's GPUs, which use the machine's RAM."""
+    return hasattr(torch.get_device_module(device), "mem_get_info")
+
+
+def card_properties(device: torch.device) -> Any:
+    """The `name` and `total_memory`, among others, of a device that has its own memory."""
+    return torch.get_device_module(device).get_device_properties(device)
+
+
+def free_card_memory(device: torch.device) -> int:
+    """The driver counts as taken what torch has cached and could use again."""
+    module = torch.get_device_module(device)
+    free, _ = module.mem_get_info(device)
+    return int(free + module.memory_reserved(device) - module.memory_allocated(device))
 
 
 def warn_of_fp16(dtype: torch.dtype, precision: str | None = None) -> None:
@@ -86,6 +104,29 @@ def without_gradients() -> Iterator[None]:
     finally:
         if recording:
             torch.clear_autocast_cache()
+
+
+class RandomState:
+    """The generators of the CPU and of a device, as they are when this is made."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._of_cpu = device, torch.get_rng_state()
+        self._own = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._of_cpu)
+        if self._own is not None:
+            torch.get_device_module(self._device).set_rng_state(self._own, self._device)
+
+    @contextmanager
+    def replayed(self) -> Iterator[None]:
+        """Draw the same numbers again, and then go on as if none had been drawn."""
+        present = RandomState(self._device)
+        self.restore()
+        try:
+            yield
+        finally:
+            present.restore()
 
 
 class _WithoutCudnnAttention:

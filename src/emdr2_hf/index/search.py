@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from emdr2_hf.devices import card_properties, free_card_memory, has_own_memory
 from emdr2_hf.errors import warn
 from emdr2_hf.index import faiss_search
-from emdr2_hf.index.resources import free_gpu_memory
 from emdr2_hf.registry import Registry
 
 Search = Callable[[Tensor, int], tuple[Tensor, Tensor]]
@@ -27,6 +27,11 @@ def merge_hits(parts: Sequence[tuple[Tensor, Tensor]], k: int) -> tuple[Tensor, 
     scores, rows = (torch.cat(tensors, 1) for tensors in zip(*parts, strict=True))
     scores, order = scores.sort(descending=True, stable=True)
     return scores[:, :k], rows.gather(1, order[:, :k])
+
+
+def _can_search(device: torch.device) -> bool:
+    """Exact search needs double precision, which some of Intel's cards say that they lack."""
+    return has_own_memory(device) and getattr(card_properties(device), "has_fp64", True)
 
 
 @search_backends.register("torch")
@@ -53,10 +58,10 @@ class ExactSearch:
     def _matrix(self, device: torch.device) -> Tensor:
         """The vectors on the queries' GPU if they fit there, else on the CPU, from where faiss may spread them."""
         on_cpu = self._matrices[torch.device("cpu")]
-        if device.type != "cuda":
+        if not _can_search(device):
             return on_cpu
         if device not in self._matrices:
-            fits = on_cpu.nbytes < 0.8 * free_gpu_memory(device)
+            fits = on_cpu.nbytes < 0.8 * free_card_memory(device)
             if not fits and not (self._faiss and self._faiss.placements(device)):
                 warn(f"The index does not fit on {device}, so it is searched on the CPU.")
             self._matrices[device] = on_cpu.to(device) if fits else on_cpu

@@ -88,8 +88,7 @@ def _time_estimate(inputs: Inputs, corpus: Corpus | None, plan: Plan) -> dict[st
     def timed(work: Callable[[], Any]) -> float:
         started = time.perf_counter()
         work()
-        if model.device.type == "cuda":
-            torch.cuda.synchronize()
+        torch.get_device_module(model.device).synchronize()
         return time.perf_counter() - started
 
     reranked = min(model.config.rerank_top_k, len(corpus or ())) * reranks(model.config.retriever)

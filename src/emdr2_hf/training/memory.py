@@ -11,8 +11,9 @@ import torch
 from transformers import PreTrainedModel
 
 from emdr2_hf.configuration import vector_width
+from emdr2_hf.devices import free_card_memory, has_own_memory
 from emdr2_hf.index.corpus import Corpus
-from emdr2_hf.index.resources import available_ram, free_gpu_memory, size_text
+from emdr2_hf.index.resources import available_ram, size_text
 from emdr2_hf.interfaces import length_limits
 from emdr2_hf.modeling.fast.chunks import budget_of
 from emdr2_hf.processing.lengths import sampled_lengths
@@ -57,7 +58,7 @@ def within_memory(inputs: Inputs, corpus: Corpus | None, ranks: Ranks, teacher_b
         more = sum(size for name, size in needs.items() if name not in _HELD_ALREADY)
         return needs, all(ranks.gather(more <= _free_bytes(device)))
 
-    if device.type == "cuda" and inputs.args.reads and not inputs.args.micro_batch_size:
+    if has_own_memory(device) and inputs.args.reads and not inputs.args.micro_batch_size:
         room = _USED_OF_A_GPU * min(ranks.gather(_free_bytes(device)))
         inputs.args.micro_batch_size = ranks.on_main(lambda: largest_pass(inputs, corpus, ranks.count, room))
     needs, fits = estimate()
@@ -87,8 +88,8 @@ def largest_pass(inputs: Inputs, corpus: Corpus | None, processes: int, room: fl
 
 
 def _free_bytes(device: torch.device) -> float:
-    if device.type == "cuda":
-        return free_gpu_memory(device)
+    if has_own_memory(device):
+        return free_card_memory(device)
     return available_ram() / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 

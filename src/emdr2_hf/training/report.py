@@ -9,7 +9,7 @@ from huggingface_hub import EvalResult
 from emdr2_hf._files import write_json
 from emdr2_hf._words import counted
 from emdr2_hf.configuration import settings_of
-from emdr2_hf.devices import pick_precision
+from emdr2_hf.devices import card_properties, has_own_memory, pick_precision
 from emdr2_hf.hub.card import as_code
 from emdr2_hf.modeling.retriever import EMDR2Retriever
 from emdr2_hf.persistence.fingerprint import weights_digest
@@ -81,7 +81,7 @@ def _facts(
     results: TrainingResults, model: Trainable, args: RunArguments, sources: dict[str, str | None], processes: int
 ) -> dict[str, object]:
     config, device = model.config, model.device
-    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
+    hardware = card_properties(device).name if has_own_memory(device) else device.type.upper()
     weights = sum(parameter.nbytes for parameter in model.parameters())
     facts: dict[str, object] = {
         "Size": f"{model.num_parameters() / 1e6:.1f} million parameters, {weights / 1e6:,.0f} MB",

@@ -1,8 +1,10 @@
 """Passes of a size that suits the device, with little padding: texts are sorted by length, and taken in chunks."""
 
 import ctypes
+import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from emdr2_hf.devices import without_cudnn_attention
+from emdr2_hf.devices import RandomState, card_properties, has_own_memory, without_cudnn_attention
 from emdr2_hf.errors import InputError
 
 # Autograd's small records come to lie between a chunk's freed activations, and glibc can then reuse little of that
@@ -39,7 +41,7 @@ def gpu_budget(memory: int) -> Budget:
 def budget_of(device: torch.device) -> Budget:
     if device.type == "cpu":
         return CPU_BUDGET
-    return gpu_budget(torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 2**33)
+    return gpu_budget(card_properties(device).total_memory if has_own_memory(device) else 2**33)
 
 
 def mask_lengths(mask: Tensor) -> Any:
@@ -83,14 +85,17 @@ def on(device: torch.device, values: np.ndarray | Sequence[Any]) -> Tensor:
 
 def recomputed(function: Callable[..., Tensor], enabled: bool, *tensors: Tensor) -> Tensor:
     """`function(*tensors)`. If enabled, backward makes its activations again, with the same dropout."""
-    if enabled and torch.is_grad_enabled():
+    if not (enabled and torch.is_grad_enabled()):
+        return function(*tensors)
+    # `checkpoint` would keep the generator of CUDA, but not that of Apple's GPUs.
+    start, passes = RandomState(tensors[0].device), itertools.count()
 
-        def lean(*tensors: Tensor) -> Tensor:
-            if _TRIM and tensors[0].is_cpu:
-                _TRIM(0)
-            with without_cudnn_attention:  # backward must choose the kernels that forward chose
-                return function(*tensors)
+    def lean(*tensors: Tensor) -> Tensor:
+        if _TRIM and tensors[0].is_cpu:
+            _TRIM(0)
+        same_dropout = start.replayed() if next(passes) else nullcontext()
+        with same_dropout, without_cudnn_attention:  # backward must choose the kernels that forward chose
+            return function(*tensors)
 
-        result: Tensor = checkpoint(lean, *tensors, use_reentrant=False)
-        return result
-    return function(*tensors)
+    result: Tensor = checkpoint(lean, *tensors, use_reentrant=False, preserve_rng_state=False)
+    return result

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from emdr2_hf.devices import without_cudnn_attention
+from emdr2_hf.devices import RandomState, without_cudnn_attention
 from emdr2_hf.modeling.fast.chunks import on
 from emdr2_hf.modeling.fast.texts import Texts
 
@@ -40,7 +40,7 @@ class _Selective(torch.autograd.Function):
             return texts.run(texts.chunks())
         # Dropout's masks come again only for the same chunk, so each passage is one.
         alone = [[text] for chunk in texts.chunks() for text in chunk]
-        return texts.run(alone, lambda chunk: ctx.states.update({chunk[0]: _random_states(texts.device)}))
+        return texts.run(alone, lambda chunk: ctx.states.update({chunk[0]: RandomState(texts.device)}))
 
     @staticmethod
     @once_differentiable
@@ -54,21 +54,10 @@ class _Selective(torch.autograd.Function):
         torch.clear_autocast_cache()
         with torch.enable_grad(), torch.autocast(*ctx.autocast), without_cudnn_attention:
             if ctx.states:
-                now, alone = _random_states(device), [[text] for chunk in chunks for text in chunk]
-                results = texts.run(alone, lambda chunk: _restore(device, ctx.states[chunk[0]]))
-                _restore(device, now)
+                now, alone = RandomState(device), [[text] for chunk in chunks for text in chunk]
+                results = texts.run(alone, lambda chunk: ctx.states[chunk[0]].restore())
+                now.restore()
             else:
                 results = texts.run(chunks)
         kept = gradient[on(device, rows)] * torch.from_numpy(factor[owners[rows], None]).to(gradient)
         return None, None, *torch.autograd.grad(results, ctx.weights, kept, allow_unused=True)
-
-
-def _random_states(device: torch.device) -> tuple[Tensor, Tensor | None]:
-    own = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
-    return torch.get_rng_state(), own
-
-
-def _restore(device: torch.device, states: tuple[Tensor, Tensor | None]) -> None:
-    torch.set_rng_state(states[0])
-    if states[1] is not None:
-        torch.get_device_module(device).set_rng_state(states[1], device)
