@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 FLOORS ?= .venv-floors
 
-.PHONY: install demo test test-floors lint
+.PHONY: install demo test test-device test-floors lint
 
 install: .venv/.installed
 
@@ -20,6 +20,10 @@ demo: install
 
 test: install
 	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+# The tests of a GPU, on a simulated device that refuses tensors of the CPU as CUDA does.
+test-device: install
+	$(BIN)/python -m pytest -n 2 --gpu-rehearsal tests/gpu
 
 # The suite with the lowest version of each dependency that setup.cfg admits.
 test-floors:

@@ -14,6 +14,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+import simulated_device
 import tiny
 from emdr2_hf import EMDR2ForOpenQA, presets
 from emdr2_hf.cli.main import main
@@ -25,12 +26,16 @@ torch.set_num_threads(1)  # the models are too small to gain from more
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="let the tests see CUDA devices; meant for tests/gpu")
-    parser.addoption("--gpu-rehearsal", action="store_true", help="run tests/gpu with the CPU in a GPU's place")
+    parser.addoption(
+        "--gpu-rehearsal", action="store_true", help="run tests/gpu, and nothing else, on a simulated device"
+    )
 
 
 def pytest_configure(config):
     if not config.getoption("--gpu"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if config.getoption("--gpu-rehearsal"):
+        simulated_device.install()
 
 
 def pytest_collection_finish():
@@ -45,7 +50,7 @@ def gpu(pytestconfig):
         return "cuda"
     if not pytestconfig.getoption("--gpu-rehearsal"):
         pytest.skip("needs --gpu or --gpu-rehearsal")
-    return "cpu"
+    return simulated_device.NAME
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,8 @@
-"""A model on a CUDA device against the same on the CPU. Run with `pytest --gpu tests/gpu`."""
+"""A model on a device against the same on the CPU. Run with `pytest --gpu tests/gpu`, or `make test-device`."""
 
+import copy
+
+import numpy as np
 import pytest
 import torch
 
@@ -19,6 +22,7 @@ KINDS = [
     {"objective": "rag_token"},
     {"objective": "emdr2_token", "passage_mass": 0.9},
     {"gradient_mass": 0.999, "reranker": "cross"},
+    {"retriever_lora_rank": 2, "reader_lora_rank": 2, "low_memory": True},
 ]
 
 
@@ -30,15 +34,17 @@ def step(model, batch):
     """The loss, and all gradients as one vector on the CPU."""
     loss = model(**on_device(batch, model.device)).loss
     loss.backward()
-    return loss.item(), torch.cat([p.grad.flatten().cpu() for p in model.parameters()])
+    return loss.item(), torch.cat([p.grad.flatten().cpu() for p in model.parameters() if p.requires_grad])
 
 
 @pytest.mark.parametrize("settings", KINDS, ids=str)
 @pytest.mark.parametrize(("precision", "error"), [("fp32", 1e-3), ("bf16", 0.15)])
 def test_a_step_gives_the_cpus_loss_and_gradients(gpu, make_model, settings, precision, error):
-    batch = batch_of(on_cpu := make_model(**settings))  # in bf16, a search may find other passages
+    on_cpu = make_model(**settings)
+    on_gpu = copy.deepcopy(on_cpu).run_on(gpu, precision)
+    batch = batch_of(on_cpu)  # in bf16, a search may find other passages
     loss, gradient = step(on_cpu, batch)
-    found_loss, found = step(make_model(precision=precision, **settings).to(gpu), batch)
+    found_loss, found = step(on_gpu, batch)
     assert found_loss == pytest.approx(loss, rel=error / 5)
     assert (found - gradient).norm() < error * gradient.norm()
 
@@ -106,6 +112,41 @@ def test_other_kinds_of_model_answer_as_on_the_cpu(gpu, make_model, settings):
     ]
 
 
+@pytest.mark.parametrize("span_reader", ["span", "span-roberta"])
+def test_a_preset_answers_as_on_the_cpu(gpu, tiny_preset, backbone, span_reader):
+    model = EMDR2ForOpenQA.from_preset("small", span_reader=backbone(span_reader), max_answer_length=6)
+    model.index_passages(PASSAGES)
+    expected = model.answer(ASKED[:4], min_confidence=0)
+    found = model.to(gpu).answer(ASKED[:4], min_confidence=0)
+    assert_same_answers(found, expected)
+    assert [a.confidence for a in found] == pytest.approx([a.confidence for a in expected], abs=1e-2)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_span_reader_marks_a_number(gpu, tiny_preset, backbone, precision):
+    model = EMDR2ForOpenQA.from_preset("small", span_reader=backbone("numbers"), max_answer_length=4)
+    model.run_on(gpu, precision).index_passages(["The deposit for a boat is 120 euros.", "The owl eats moths."])
+    assert model.answer("What is the deposit for a boat?", min_confidence=0).text == "120"
+
+
+@pytest.mark.parametrize("reader", ["span", "chat", "bart"])
+def test_a_reader_that_is_given_by_name_answers_as_on_the_cpu(gpu, model, backbone, reader):
+    expected = model.answer(ASKED[:2], reader=backbone(reader))
+    found = model.to(gpu).answer(ASKED[:2], reader=backbone(reader))
+    assert [a.text for a in found] == [a.text for a in expected]
+
+
+def test_baselines_join_the_model_and_score_as_on_the_cpu(gpu, make_model, backbone):
+    model = make_model(lexical="bm25", reranker="cross", span_reader="span", max_answer_length=4)
+    for part, name in ((model.retriever, "minilm"), (model.reader, "flan"), (model.span_reader, "span")):
+        part.config.base_models = [backbone(name)]
+    model.retriever.config.reranker_base = {"name": backbone("cross")}
+    expected = evaluate_model(model, QUESTIONS[:4], baselines=["untrained", "stack"])
+    found = evaluate_model(model.to(gpu), QUESTIONS[:4], baselines=["untrained", "stack"])
+    for name, row in expected.compared.items():
+        assert found.compared[name]["scores"] == pytest.approx(row["scores"])
+
+
 def test_a_filter_an_edit_and_the_scores_are_the_cpus(gpu, make_model):
     def used(model):
         model.add_passages(PASSAGES[8:])
@@ -122,6 +163,12 @@ def test_exact_search_gives_the_cpus_rows(gpu, dtype):
     vectors = clustered(140_000)
     index, queries = index_of(vectors, dtype=dtype), torch.from_numpy(vectors[::5000])
     assert rows_found(index, queries.to(gpu), 50) == rows_found(index, queries, 50)
+
+
+def test_ties_beyond_the_spare_hits_are_broken_by_row(gpu):
+    vectors = np.repeat(clustered(4), 50, axis=0)
+    queries = torch.from_numpy(vectors[[60, 199]]).to(gpu)
+    assert rows_found(index_of(vectors), queries, 3) == [[50, 51, 52], [150, 151, 152]]
 
 
 @pytest.mark.parametrize("kind", [{"dtype": "float32"}, {"dtype": "float16"}, {"factory": "hnsw"}], ids=str)
