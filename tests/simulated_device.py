@@ -12,7 +12,7 @@ from numbers import Number
 from types import SimpleNamespace
 
 import torch
-from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+from torch.utils import backend_registration
 
 NAME = "sim"
 MEMORY = 2**33
@@ -36,7 +36,7 @@ _IN_32_BITS = (
 @functools.cache
 def install():
     """Make it this process's accelerator, for good. This must come before the first backward pass."""
-    _setup_privateuseone_for_python_backend(NAME, _DeviceModule())
+    backend_registration._setup_privateuseone_for_python_backend(NAME, _DeviceModule())
     library = torch.library.Library("aten", "IMPL")
     for name in _backend_operators():
         library.impl(name, _kernel(_operator(name)), "PrivateUse1")

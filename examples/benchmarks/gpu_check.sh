@@ -5,7 +5,8 @@
 #   gpu_check.sh run WHEELS RESULTS [PART ...]   there: install it for now, and run "tests", "speed" and "training"
 #
 # The machine needs torch, transformers, accelerate, peft, pyarrow, pandas, scipy, matplotlib, psutil, xxhash, pytest,
-# pytest-xdist and hypothesis. Without a GPU, `run` rehearses on tiny models. Each part ends within ten minutes.
+# pytest-xdist and hypothesis. Without a GPU, `run` rehearses on tiny models, and the tests use a simulated
+# device. Each part ends within ten minutes.
 set -uo pipefail
 root=$(cd "$(dirname "$0")/../.." && pwd)
 python=${PYTHON:-python3}
@@ -14,11 +15,11 @@ if [ "${1:-}" = fetch ] && [ $# -ge 2 ]; then
     exec "$python" -m pip download --quiet --no-deps --only-binary=:all: --python-version "${3:-3.12}" --dest "$2" \
         --platform manylinux_2_28_x86_64 --platform manylinux_2_17_x86_64 --platform manylinux2014_x86_64 \
         datasets==4.8.5 dill==0.4.1 multiprocess==0.70.19 evaluate==0.4.6 faiss-cpu \
-        bm25s PyStemmer selectolax sentencex openpyxl et_xmlfile \
+        bm25s py3langid PyStemmer selectolax sentencex openpyxl et_xmlfile \
         chardet ironcalc markdown-it-py mdurl markdownify beautifulsoup4 soupsieve six
 fi
 if [ "${1:-}" != run ] || [ $# -lt 3 ]; then
-    sed -n '2,8s/^# \{0,1\}//p' "$0" >&2
+    sed -n '2,9s/^# \{0,1\}//p' "$0" >&2
     exit 2
 fi
 
@@ -62,7 +63,7 @@ rm -f "$results"/{doctor,tests,models,speed,training}.log
 # Nothing is timed yet, so these share the machine.
 if wanted tests; then
     stage doctor 200 -m emdr2_hf doctor &
-    stage tests 200 -m pytest -q $tests tests/gpu -n auto --maxprocesses 10 -p no:cacheprovider --tb=short --disable-warnings &
+    stage tests 500 -m pytest -q $tests tests/gpu -n auto --maxprocesses 10 -p no:cacheprovider --tb=short --disable-warnings &
 fi
 wanted speed && for shape in $(printf '%s\n' $small $paper $released | uniq); do
     stage "models-$shape" 200 examples/benchmarks/random_models.py "$shape" "$work/$shape" &
