@@ -108,7 +108,16 @@ class EMDR2PreTrainedModel(PreTrainedModel):
         return self
 
     def set_use_kernels(self, use_kernels: bool, *args: Any, **kwargs: Any) -> None:
-        """Refuse to turn on transformers' kernels from the Hub."""
+        """Keep transformers' kernels from the Hub off.
+
+        Args:
+            use_kernels: True raises `InputError`.
+            *args: transformers' options, which are not used.
+            **kwargs: the same.
+
+        Example:
+            >>> model.set_use_kernels(False)
+        """
         refuse_kernels({"use_kernels": use_kernels})
 
     def gradient_checkpointing_enable(self, *args: Any, **kwargs: Any) -> None:
