@@ -16,7 +16,7 @@ import psutil
 import torch
 
 from emdr2_hf import EMDR2ForOpenQA
-from emdr2_hf.index.resources import free_gpu_memory
+from emdr2_hf.devices import free_card_memory
 
 CPU = torch.device("cpu")
 
@@ -71,7 +71,7 @@ def peak_bytes(device: torch.device = CPU) -> int:
 
 
 def free_bytes(device: torch.device) -> int:
-    return free_gpu_memory(device) if device.type == "cuda" else psutil.virtual_memory().available
+    return free_card_memory(device) if device.type == "cuda" else psutil.virtual_memory().available
 
 
 def hardware(device: torch.device = CPU) -> str:

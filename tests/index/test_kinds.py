@@ -124,3 +124,19 @@ def test_a_kind_that_cannot_rank_is_refused_before_any_passage_is_embedded(facto
     with pytest.raises(InputError, match=message):
         index_of(VECTORS, embedded.append, factory=factory)
     assert embedded == []
+
+
+@pytest.mark.parametrize("factory", WITHOUT_VECTORS)
+def test_a_hybrid_model_refuses_a_kind_without_vectors_before_it_embeds(make_model, monkeypatch, factory):
+    model = make_model(lexical="bm25", passages=None)
+    monkeypatch.setattr(model.retriever, "embed_passages", lambda passages: pytest.fail("it embedded"))
+    with pytest.raises(InputError, match="cannot give its vectors back"):
+        model.index_passages(ROWS, factory=factory)
+
+
+def test_an_edit_that_faiss_refuses_leaves_the_index_as_it_was(make_model):
+    model = make_model(passages=None)
+    index = model.index_passages(ROWS, factory="NSG16,Flat")
+    with pytest.raises(InputError, match="cannot add 50 passages"):
+        model.remove_passages([row["id"] for row in ROWS[50:]])
+    assert model.index is index

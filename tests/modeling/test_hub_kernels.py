@@ -4,10 +4,11 @@ import json
 import shutil
 
 import pytest
+import torch
 import transformers
 
-from emdr2_hf import EMDR2FiDReader, EMDR2ForOpenQA, EMDR2Retriever, InputError
-from tiny import ASKED
+from emdr2_hf import EMDR2FiDReader, EMDR2ForOpenQA, EMDR2Retriever, InputError, span_taggers
+from tiny import ASKED, token_classifier
 
 KERNEL = "kernels-community/flash-attn2"
 
@@ -41,6 +42,11 @@ def test_no_model_that_is_assembled_loaded_or_named_asks(make_model, backbone, e
 
 def test_no_model_of_a_run_asks(train, backbone, kernelized):
     train(f"--teacher {backbone('chat')} --async-refresh --max-steps 3")
+    assert kernelized == []
+
+
+def test_the_tagger_does_not_ask(tmp_path, kernelized):
+    span_taggers.get("ner")(token_classifier(tmp_path), torch.device("cpu"))
     assert kernelized == []
 
 

@@ -31,7 +31,10 @@ def entities_dates_and_numbers(model: str, device: torch.device) -> Tagger:
     """The entities of a token-classification model, and `patterns`."""
     from transformers import pipeline  # it takes seconds to import
 
-    entities = pipeline("token-classification", model, device=device, aggregation_strategy="first")
+    loading = {"use_kernels": False}  # as for every other model
+    entities = pipeline(
+        "token-classification", model, device=device, aggregation_strategy="first", model_kwargs=loading
+    )
     patterns = dates_and_numbers(model, device)
 
     def tag(sentences: list[str]) -> list[list[tuple[int, int]]]:

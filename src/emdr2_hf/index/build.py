@@ -32,11 +32,12 @@ _RECALL_DEPTH = 10
 
 @dataclass(frozen=True)
 class PassageEncoder:
-    """`embed` maps titles and texts to a [passages, width] array."""
+    """`embed` maps titles and texts to a [passages, width] array. `reads_vectors` is set for hybrid search."""
 
     embed: Callable[[list[str], list[str]], np.ndarray]
     width: int
     fingerprint: dict[str, Any]
+    reads_vectors: bool = False
 
 
 def build_index(
@@ -81,6 +82,8 @@ def build_index(
     if factory:
         factory = faiss_search.factory_string(factory, *manifest.shape)
         approximate = faiss_search.new_index(factory, manifest.width, search_parameters)
+        if encoder.reads_vectors:
+            faiss_search.require_vectors(approximate)
         size = manifest.count * faiss_search.bytes_per_vector(approximate, factory)
         sample = 4 * manifest.width * faiss_search.training_rows(approximate, manifest.count)
         ram, disk = size + sample + (0 if path else vector_bytes), disk + size

@@ -122,5 +122,5 @@ def edited(old: IndexStore, edit: Edit, kinds: list[Keywords], encoder: PassageE
         return IndexStore(corpus, manifest, Vectors.collect(blocks(), manifest.shape, manifest.dtype))
     approximate = faiss_search.emptied(old.content)
     for block in blocks():
-        approximate.add(block.astype(np.float32, copy=False))
+        faiss_search.add(approximate, block)
     return IndexStore(corpus, manifest, approximate)

@@ -5,7 +5,6 @@ import shutil
 from pathlib import Path
 
 import psutil
-import torch
 
 from emdr2_hf.errors import InputError
 
@@ -35,11 +34,6 @@ def available_ram() -> int:
     limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
     available = int(psutil.virtual_memory().available)
     return min(available, int(limit)) if limit.isdigit() else available
-
-
-def free_gpu_memory(device: torch.device) -> int:
-    """The driver counts as taken what torch has cached and could use again."""
-    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
 def size_text(size: float) -> str:

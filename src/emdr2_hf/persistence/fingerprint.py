@@ -48,7 +48,9 @@ def passage_encoder(retriever: Retriever) -> PassageEncoder:
         passages = [Passage(id="", title=title, text=text) for title, text in zip(titles, texts, strict=True)]
         return retriever.embed_passages(passages).cpu().numpy()
 
-    return PassageEncoder(embed, vector_width(retriever.config), Fingerprint(retriever).before_cast)
+    config = retriever.config
+    is_hybrid = bool(config.lexical or config.scorers)
+    return PassageEncoder(embed, vector_width(config), Fingerprint(retriever).before_cast, reads_vectors=is_hybrid)
 
 
 @contextmanager
