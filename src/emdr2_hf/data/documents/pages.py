@@ -12,6 +12,7 @@ from emdr2_hf.data import limits
 from emdr2_hf.data.documents import writing
 from emdr2_hf.data.text_files import TextFile
 
+LABEL = "data-shown-label"  # the attribute by which a reader that writes HTML says what stands before an <li>
 _UNSEEN = ["script", "style", "template", "noscript", "svg", "iframe", "select", "title"]
 _AROUND_THE_CONTENT = (
     "nav, [role=navigation], [role=contentinfo], [role=search], footer:not(blockquote *, article *, section *), "
@@ -86,6 +87,8 @@ class _Converter(MarkdownConverter):
 
     def convert_li(self, el: Any, text: str, parent_tags: set[str]) -> str:
         """The parser counts a list's items. The library would count them again for each one."""
+        if el.get(LABEL) and text.strip():
+            return writing.item(el[LABEL], text)
         start = str(el.parent.get("start", "1"))
         marker = f"{start if re.fullmatch('[0-9]{1,9}', start) else 1}. " if el.parent.name == "ol" else "- "
         return f"{marker}{textwrap.indent(text.strip(), ' ' * len(marker)).lstrip()}\n" if text.strip() else ""

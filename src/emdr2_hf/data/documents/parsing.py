@@ -1,5 +1,6 @@
 """Markdown as plain text, with the outline that splitting follows."""
 
+import html
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from emdr2_hf.data.documents.pages import fragment_markdown
 from emdr2_hf.data.documents.writing import VERBATIM
 
 _MARK = re.compile(r"<!-- (page|slide) ([0-9]{1,9}) -->\s*")
+_LABEL = re.compile(r"<!-- label (.+) -->\s*")
 _LEAD_IN = 120  # characters; so short a paragraph before a list, a table or code introduces it
 _LONGEST_HEADING = 200  # characters; a rule directly under a paragraph makes that a heading
 _CONTAINERS = ("bullet_list", "ordered_list", "blockquote")
@@ -138,6 +140,8 @@ def _blocks(tokens: list[Token], place: str, outer: int = 0) -> Iterator[_Block]
             number = counts[-1]
             marker = "" if token.nesting < 0 else "- " if number is None else f"{number}. "
             counts[-1] = number + 1 if number is not None and marker else number
+        elif kind == "html_block" and marker and (label := _LABEL.fullmatch(token.content)):
+            marker = f"{html.unescape(label[1])} "
         found, position = _leaves(tokens, position, place, bool(marker), nesting)
         for block in found:
             if block.kind == "heading" and counts:

@@ -1,6 +1,8 @@
 """The pieces of Markdown that readers write. What goes in comes out of the parser as the same text."""
 
+import html
 import re
+import textwrap
 
 import yaml
 
@@ -23,6 +25,18 @@ def heading(level: int, text: str) -> str:
 def fenced(text: str, language: str = VERBATIM) -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}{language}\n{text}\n{fence}\n\n"
+
+
+def link(markdown: str, target: str) -> str:
+    """Inline Markdown that leads to an address."""
+    address = re.sub(r"[\\<>&|]", r"\\\g<0>", " ".join(target.split()))
+    return f"[{markdown}](<{address}>)"
+
+
+def item(label: str, markdown: str) -> str:
+    """An item of a list that shows its own label, such as "b)" or "2.1", which Markdown's lists cannot."""
+    comment = f"<!-- label {html.escape(' '.join(label.split()))} -->"
+    return f"- {comment}\n{textwrap.indent(markdown.strip(), '  ')}\n"
 
 
 def table(rows: list[list[str]]) -> str:
