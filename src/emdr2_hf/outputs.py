@@ -31,11 +31,20 @@ class Passage:
 
     @property
     def location(self) -> str:
-        """Where it is, as in "hr/leave.pdf, page 3: Leave > Parents". Empty if its `metadata` does not say."""
-        file, headings = self.metadata.get("file"), self.metadata.get("headings")
-        numbers = (f"{unit} {self.metadata[unit]}" for unit in ("page", "slide") if self.metadata.get(unit))
-        path = " > ".join(map(str, headings)) if isinstance(headings, list) else ""
-        return ": ".join(filter(None, [", ".join([*[str(file)] * bool(file), *numbers]), path]))
+        """Where it is, as in "hr/leave.pdf, page 3: Leave > Parents" or "prices.xlsx, sheet Boats, rows 4-20".
+
+        Empty if its `metadata` does not say.
+        """
+        places = [str(self.metadata.get("file") or "")]
+        places += [f"{unit} {self.metadata[unit]}" for unit in ("page", "slide", "sheet") if self.metadata.get(unit)]
+        match self.metadata.get("rows"):
+            case [int(first), int(last)]:
+                places.append(f"row {first}" if first == last else f"rows {first}-{last}")
+        headings = self.metadata.get("headings")
+        path = list(map(str, headings)) if isinstance(headings, list) else []
+        if path and path[0] == self.metadata.get("sheet"):
+            del path[0]
+        return ": ".join(filter(None, [", ".join(filter(None, places)), " > ".join(path)]))
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values that `json.dumps` accepts."""
@@ -94,6 +103,22 @@ class Answer:
         logits = [passage.scores["reranker"] for passage in self.passages if "reranker" in passage.scores]
         return max(logits or [p.score for p in self.passages if p.scores and p.score is not None], default=None)
 
+    @property
+    def links(self) -> list[dict[str, str]]:
+        """The `text` and `url` of the links in the answer's own words, and then of the others in its evidence."""
+        passages = {passage.id: passage for passage in self.passages}
+        own, others = [], []
+        for quote in self.evidence:
+            passage = passages.get(quote.passage_id, NO_PASSAGE)
+            for link in _links(passage):
+                pair = (link["text"], link["url"])
+                if self.kind == "section":
+                    own.append(pair)
+                elif _overlaps(link, (quote.start, quote.end)):
+                    is_own = any(_overlaps(link, span) for span in passage.answer_offsets)
+                    (own if is_own else others).append(pair)
+        return [{"text": text, "url": url} for text, url in dict.fromkeys(own + others)]
+
     def to_dict(self) -> dict[str, Any]:
         """Plain values that `json.dumps` accepts."""
         return {
@@ -105,8 +130,9 @@ class Answer:
             "relevance": _plain(self.relevance),
             "truncated": self.truncated,
             "evidence": [asdict(quote) for quote in self.evidence],
+            "links": self.links,
             "alternatives": [
-                {"answer": other.text, "evidence": [asdict(quote) for quote in other.evidence]}
+                {"answer": other.text, "evidence": [asdict(quote) for quote in other.evidence], "links": other.links}
                 for other in self.alternatives
             ],
             "unsupported": self.unsupported,
@@ -125,6 +151,21 @@ def neighbors(passage: Passage) -> tuple[str, str]:
 def candidates(answer: Answer) -> tuple[Any, ...]:
     """All that the readers proposed, with their signals, to which a calibration is fitted."""
     return answer._candidates  # noqa: SLF001
+
+
+def _links(passage: Passage) -> list[dict[str, Any]]:
+    """A table of passages may have a column of this name that holds something else."""
+    links = passage.metadata.get("links")
+    types = {"text": str, "url": str, "start": int, "end": int}
+    return [
+        link
+        for link in (links if isinstance(links, list) else [])
+        if isinstance(link, dict) and all(isinstance(link.get(key), kind) for key, kind in types.items())
+    ]
+
+
+def _overlaps(link: dict[str, Any], span: tuple[int, int]) -> bool:
+    return bool(link["start"] < span[1] and span[0] < link["end"])
 
 
 def _plain(value: Any) -> Any:

@@ -49,7 +49,7 @@ CASES = [
     ("a.md", "# The code is 4711", [("The code is 4711", "The code is 4711")]),
     ("a.md", "## Install\nRun.\n# Licence\nFree.", [("a > Install", "Run."), ("Licence", "Free.")]),
     ("a.md", "So it is. " * 30 + "\n---\nMore.", [("a", "So it is. " * 29 + "So it is.\n\nMore.")]),
-    ("a.md", "cp <source> <dest>, <del>20</del> 30[^1]\n\n<your-name>\n\n[^1]: Unpaid.", [("a", "cp <source> <dest>, ~~20~~ 30[^1]\n\n<your-name>\n\n[^1]: Unpaid.")]),
+    ("a.md", "cp <source> <dest>, <del>20</del> 30[^1]\n\n<your-name>\n\n[^1]: Unpaid.", [("a", "cp <source> <dest>, ~~20~~ 30 [footnote: Unpaid.]\n\n<your-name>")]),
     ("a.md", '!!! warning "Mind"\n    See [it](b.md).\n\n<br>\n## Next\n:::tip\nGo.\n:::', [("a", "warning Mind\n\nSee it."), ("a > Next", "Go.")]),
     ("a.md", '---\na: b\n---\nAsk {% slack_channel "admins" %} for access.{% image "a/b.png" "c" %}{% page "/d" %}', [("a", "Ask admins for access.")]),
     ("a.md", '---\na: b\n---\n{% comment %}No.{% endcomment %}{% include n content="Five days." %}\n{% highlight sh %}\n# go\n{% endhighlight %}', [("a", "Five days.\n\n# go")]),

@@ -11,6 +11,8 @@ import sentencex
 Span = tuple[int, int]
 Measure = Callable[[list[Span]], list[float]]  # the share of the room that each span of a text takes
 
+# What stands before an item of a list: a bullet, or a label such as "3.", "b)", "(iv)" or "2.1".
+ITEM_LABEL = r"(?:[-*+]|\(?(?:\d+|[A-Za-z]|[ivx]{2,5}|[IVX]{2,5})[.)]|\d+(?:\.\d+)+\.?)"
 _TARGET = 0.85  # a margin, since parts of equal length do not have equal numbers of tokens
 
 

@@ -2,13 +2,14 @@
 
 import bisect
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from emdr2_hf.data.documents.outline import OUTLINE, Section, unpacked
+from emdr2_hf.data import extents
+from emdr2_hf.data.documents.outline import OUTLINE, Link, Section, unpacked
 from emdr2_hf.data.sentences import Span, prose_parts, trimmed
 from emdr2_hf.data.tables import BATCH_ROWS, join_tables, rows_table
 from emdr2_hf.errors import InputError
@@ -28,7 +29,7 @@ class _Part:
     title: str
     span: Span
     header: str = ""  # of the table that it begins in, with a line break
-    section: Section | None = None
+    columns: dict[str, Any] = field(default_factory=dict)  # those that its place in the document gives
 
 
 def split_documents(passages: pa.Table, fullness: Fullness) -> pa.Table:
@@ -44,12 +45,15 @@ def split_documents(passages: pa.Table, fullness: Fullness) -> pa.Table:
         ]
         shares = _shares(fullness, [cutter.title for _, cutter in cutters], [cutter.whole for _, cutter in cutters])
         for (number, cutter), share in zip(cutters, shares, strict=True):
-            if share > 1 or cutter.section:
+            if cutter.section:
                 parts.setdefault(number, []).extend(cutter.parts(share))
-    passages = without_outlines(passages)
+            elif share > 1:
+                parts[number] = _with_links(cutter.parts(share), extents.stored_links(passages, number))
+    filled = {name for own in parts.values() for part in own for name in part.columns}
+    passages = extents.with_room_for(_drop_outlines(passages), filled)
     if not parts:
         return passages
-    batches = (_split_batch(passages, start, parts) for start in range(0, len(passages), BATCH_ROWS))
+    batches = (_split_batch(passages, start, parts, filled) for start in range(0, len(passages), BATCH_ROWS))
     table = join_tables("the split passages", batches).data.table
     counts = pc.value_counts(table["id"])
     if repeated := counts.field("values").filter(pc.greater(counts.field("counts"), 1)).to_pylist():
@@ -58,7 +62,24 @@ def split_documents(passages: pa.Table, fullness: Fullness) -> pa.Table:
 
 
 def without_outlines(passages: pa.Table) -> pa.Table:
+    """Documents that stay whole keep their links."""
+    if OUTLINE not in passages.column_names:
+        return passages
+    links = []
+    for text, outline in zip(passages["text"], passages[OUTLINE], strict=True):
+        sections = unpacked(text.as_py(), outline.as_py()) if outline.is_valid else None
+        links.append(extents.all_links(sections or []))
+    return extents.with_links(_drop_outlines(passages), links)
+
+
+def _drop_outlines(passages: pa.Table) -> pa.Table:
     return passages.drop_columns([OUTLINE]) if OUTLINE in passages.column_names else passages
+
+
+def _with_links(parts: list[_Part], links: list[Link]) -> list[_Part]:
+    if not links:
+        return parts
+    return [replace(part, columns={"links": extents.links_within(links, part.span) or None}) for part in parts]
 
 
 class _Cutter:
@@ -79,7 +100,20 @@ class _Cutter:
         if share > 1:
             units = list(self._units(spans[0], share))
             spans = self._packed(units) if self._own.cuts else [span for span, _ in units]
-        return [_Part(self.title, span, self._header(span[0])[0], self.section) for span in spans]
+        return [self._part(span, is_first=not number) for number, span in enumerate(spans)]
+
+    def _part(self, span: Span, is_first: bool) -> _Part:
+        if not self.section:
+            return _Part(self.title, span)
+        header = self._header(span[0])[0]
+        links = extents.heading_links(self.section) if is_first else []
+        if header:
+            start = self._table_at(span[0])[0]
+            links += extents.links_within(self.section.links, (start, start + len(header)))
+        links += extents.links_within(self.section.links, span, len(header))
+        held = {"links": links, "rows": extents.rows_within(self.section, span)}
+        columns = {"headings": self.section.headings or None, **self.section.place}
+        return _Part(self.title, span, header, columns | {name: value for name, value in held.items() if value})
 
     def _units(self, span: Span, share: float) -> Iterator[tuple[Span, float]]:
         """The largest paragraphs, lists, items and rows that fit."""
@@ -119,14 +153,17 @@ class _Cutter:
 
     def _header(self, offset: int) -> tuple[str, float]:
         """What a part that begins here repeats, and its share of the room."""
-        tables = self._own.tables
-        start, header_end, end = tables[bisect.bisect(tables, offset, key=_first) - 1] if tables else (0, 0, 0)
+        start, header_end, end = self._table_at(offset)
         if not header_end < offset < end:
             return "", 0.0
         header = self._text[start : header_end + 1]
         if start not in self._headers:
             (self._headers[start],) = _shares(self._fullness, [self.title], [header])
         return (header, self._headers[start]) if self._headers[start] <= _LONGEST_HEADER else ("", 0.0)
+
+    def _table_at(self, offset: int) -> tuple[int, int, int]:
+        tables = self._own.tables
+        return tables[bisect.bisect(tables, offset, key=_first) - 1] if tables else (0, 0, 0)
 
 
 def _first(entry: tuple[int, ...]) -> int:
@@ -144,12 +181,11 @@ def _shares(fullness: Fullness, titles: list[str], texts: list[str]) -> list[flo
     ]
 
 
-def _split_batch(passages: pa.Table, start: int, parts: dict[int, list[_Part]]) -> pa.Table:
+def _split_batch(passages: pa.Table, start: int, parts: dict[int, list[_Part]], filled: set[str]) -> pa.Table:
+    """`filled` names the columns to which some part gives a value."""
     batch = passages.slice(start, BATCH_ROWS)
     sources, rows = [], list[dict[str, Any]]()
-    known = [
-        name for name in ("id", "title", "text", "doc_id", "headings", "page", "slide") if name in batch.schema.names
-    ]
+    known = [name for name in batch.column_names if name in ("id", "title", "text", "doc_id") or name in filled]
     for row, record in enumerate(batch.select(known).to_pylist()):
         own = parts.get(start + row) or [_Part(record["title"], (0, len(record["text"])))]
         for number, part in enumerate(own):
@@ -165,7 +201,7 @@ def _split_batch(passages: pa.Table, start: int, parts: dict[int, list[_Part]]) 
                     "doc_start": part.span[0],
                     "doc_end": part.span[1],
                 }
-                | ({"headings": part.section.headings or None} | part.section.place if part.section else {})
+                | part.columns
             )
     new = rows_table("the split passages", rows)
     kept = batch.select([name for name in batch.column_names if name not in new.column_names]).take(sources)

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import chain
 
-from emdr2_hf.data.sentences import Span, sentence_spans, trimmed
+from emdr2_hf.data.sentences import ITEM_LABEL, Span, sentence_spans, trimmed
 from emdr2_hf.index.keywords import Analysis
 from emdr2_hf.outputs import Passage, Quote
 
@@ -16,7 +16,7 @@ _ANSWER, _QUESTION, _LITERAL, _PASSAGE = 4.0, 3.0, 1.0, 0.5
 _MOST, _FURTHER_SHARE = 5, 0.15
 _ROW = re.compile(r"(?m)^[ \t]*\|.*\|$")
 _WITHIN_A_WORD = re.compile(r"[.!?]\w")  # as in NEWS.Debian
-_ITEM = re.compile(r"(?m)^[ \t]*(?:\||(?:[-*+]|\d+[.)])(?= ))")  # the start of a table's row, or of a list's item
+_ITEM = re.compile(rf"(?m)^[ \t]*(?:\||{ITEM_LABEL}(?= ))")  # the start of a table's row, or of a list's item
 
 
 def find_quotes(

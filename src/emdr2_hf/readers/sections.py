@@ -3,13 +3,14 @@
 import re
 from itertools import pairwise
 
+from emdr2_hf.data.sentences import ITEM_LABEL
 from emdr2_hf.index.corpus import Corpus
 from emdr2_hf.outputs import Passage
 
 _USUAL_WORDS = 250  # up to so many, a list gets the rest of its section around it
 _LONGEST_LIST = 8  # passages
-_ITEM = re.compile(r"(?m)^ *(?:[-*+]|\d+[.)]) ")
-_IN_A_LIST = re.compile(r"(?:[-*+]|\d+[.)]) |  ")
+_ITEM = re.compile(rf"(?m)^ *{ITEM_LABEL} ")
+_IN_A_LIST = re.compile(rf"{ITEM_LABEL} |  ")
 Section = tuple[list[Passage], bool]  # its parts in order, and whether a list goes on beyond them
 
 

@@ -51,9 +51,10 @@ def _answered(answer: Answer) -> list[str]:
         *_said("A: ", answer),
         *(f"   {note}" for note in [sureness(answer), *cautions(answer)]),
         *_sources(answer),
+        *_links(answer),
     ]
     for other in answer.alternatives:
-        lines += [*_said("Another source differs: ", other), *_sources(other)]
+        lines += [*_said("Another source differs: ", other), *_sources(other), *_links(other)]
     return lines
 
 
@@ -70,6 +71,10 @@ def _sources(answer: Answer) -> list[str]:
         lead = "" if quote.holds_answer else "Closest sentence, without the answer's words: "
         lines += [f'   {lead}"{" ".join(quote.text.split())}"', f"   From {_place(quote, answer)}"]
     return lines
+
+
+def _links(answer: Answer) -> list[str]:
+    return [f"   Link: {link['text']} <{link['url']}>" for link in answer.links]
 
 
 def _place(quote: Quote, answer: Answer) -> str:

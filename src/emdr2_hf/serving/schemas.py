@@ -61,9 +61,15 @@ class Quote(BaseModel):
     holds_answer: bool = Field(description="Whether it has the answer word for word")
 
 
+class Link(BaseModel):
+    text: str
+    url: str = Field(description="As the document has it, so it may be relative to the document")
+
+
 class Alternative(BaseModel):
     answer: str
     evidence: list[Quote]
+    links: list[Link]
 
 
 class Answer(BaseModel):
@@ -75,6 +81,7 @@ class Answer(BaseModel):
     relevance: float | None
     truncated: bool
     evidence: list[Quote]
+    links: list[Link] = Field(description="Those in the answer's words, and then the others in its evidence")
     alternatives: list[Alternative] = Field(description="Other documents' different answers")
     unsupported: list[str] = Field(description="A written answer's numbers, names and addresses that no passage holds")
     passages: list[Passage]

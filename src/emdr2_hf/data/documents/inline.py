@@ -1,25 +1,52 @@
-"""Markdown's inline syntax as the text that a reader sees."""
+"""Markdown's inline syntax as the text that a reader sees, with its links."""
 
+import bisect
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from markdown_it.token import Token
-from selectolax.lexbor import LexborHTMLParser
 
-from emdr2_hf.data.documents.pages import raised
+from emdr2_hf.data.documents import addresses
+from emdr2_hf.data.documents.embedded import line_html
+from emdr2_hf.data.documents.outline import Link
+from emdr2_hf.data.documents.pages import fragment_markdown
+from emdr2_hf.data.documents.syntax import PARSER
 
-# Anything else in angle brackets, such as <name> or List<String>, is text. So is one of these that is never closed.
-_INVISIBLE = re.compile(
-    r"</?(a|abbr|b|big|center|cite|code|del|details|div|em|font|i|ins|kbd|mark|nobr|picture|q|s|samp|small|source|span|"
-    r"strike|strong|sub|summary|sup|tt|u|var|wbr)(?=[\s/>])",
-    re.IGNORECASE,
-)
-_GAP = re.compile(r"</?(?:br|p|li|ul|ol|hr|dl|dt|dd|table|tr|td|th|pre)[\s/>]", re.IGNORECASE)
+_SYNTAX = re.compile(r"[\\`*_[<&\xad]")
 
 
-def inline_text(token: Token) -> str:
-    lines = "".join(_pieces(token.children or [])).replace("\xad", "").split("\n")
-    return "\n".join(filter(None, (re.sub(r"[ \t]{2,}", " ", line).strip() for line in lines)))
+@dataclass
+class Source:
+    """What a document's lines need to know of the whole."""
+
+    place: str
+    definitions: dict[str, Any] = field(default_factory=dict)  # of its reference links, as the parser keeps them
+    sheets: list[str] = field(default_factory=list)  # of styles
+
+
+def paragraph_text(token: Token, source: Source) -> tuple[str, list[Link]]:
+    text, links = _read(token.children or [], source)
+    if token.meta.get("struck") and text.strip():
+        text, links = f"~~{text}~~", moved(links, len("~~"))
+    lines = (re.sub(r"[ \t]{2,}", " ", line).strip() for line in text.split("\n"))
+    return _respaced(text, links, "\n".join(filter(None, lines)))
+
+
+def heading_text(token: Token, source: Source) -> tuple[str, list[Link]]:
+    text, links = _read(token.children or [], source)
+    return _respaced(text, links, " ".join(text.split()))
+
+
+def cell_text(markdown: str, source: Source) -> tuple[str, list[Link]]:
+    if not _SYNTAX.search(markdown):
+        return " ".join(markdown.split()), []
+    return heading_text(PARSER.parseInline(markdown, source.definitions)[0], source)
+
+
+def moved(links: list[Link], by: int) -> list[Link]:
+    return [(start + by, end + by, words, target) for start, end, words, target in links]
 
 
 def only_points_here(token: Token) -> bool:
@@ -30,28 +57,40 @@ def only_points_here(token: Token) -> bool:
     return whole and str(links[0].attrs["href"]).startswith("#")
 
 
-def _pieces(tokens: Sequence[Token]) -> Iterator[str]:
-    before, closing = "", {token.content.lower() for token in tokens if token.type == "html_inline"}
+def _read(tokens: Sequence[Token], source: Source) -> tuple[str, list[Link]]:
+    """Before its white space is tidied."""
+    if any(token.type == "html_inline" for token in tokens):
+        markdown = fragment_markdown(line_html(tokens), source.place, source.sheets)
+        tokens = PARSER.parseInline(markdown)[0].children or []
+    pieces, links, length, start, target = [], [], 0, 0, ""
     for token in tokens:
-        if token.type == "image":
-            yield from _pieces(token.children or [])
-        elif token.type == "html_inline":
-            yield _tag_text(token.content, closing)
-        else:
-            text = {"softbreak": " ", "hardbreak": "\n"}.get(token.type, token.content)
-            yield raised(text) if before == "<sup>" else text
-        if token.type not in ("link_open", "strong_open", "em_open"):
-            before = token.content.lower()
+        if token.type == "link_open":
+            start, target = length, addresses.target(str(token.attrs["href"]))
+        elif token.type == "link_close" and target:
+            links.append((start, length, "", target))
+            target = ""
+        pieces.append("".join(_words(token)).replace("\xad", ""))
+        length += len(pieces[-1])
+    return "".join(pieces), links
 
 
-def is_placeholder(html: str) -> bool:
-    """Whether a block of HTML begins with something such as <your-name>, which is no tag."""
-    return bool(re.match(r"<[A-Za-z]+[-_][\w-]+>", html)) and "</" not in html
+def _words(token: Token) -> Iterator[str]:
+    if token.type == "image":
+        for child in token.children or []:
+            yield from _words(child)
+    else:
+        yield {"softbreak": " ", "hardbreak": "\n"}.get(token.type, token.content)
 
 
-def _tag_text(tag: str, closing: set[str]) -> str:
-    if re.match(r"(?i)<img\s", tag) and (image := LexborHTMLParser(tag).css_first("img")):
-        return image.attributes.get("alt") or ""
-    if (known := _INVISIBLE.match(tag)) and (tag != f"<{known[1]}>" or f"</{known[1].lower()}>" in closing):
-        return "~~" * (known[1].lower() in ("del", "s", "strike"))  # as Markdown itself marks what no longer holds
-    return "" if tag.startswith(("<!--", "<wbr")) else " " if _GAP.match(tag) else tag
+def _respaced(old: str, links: list[Link], new: str) -> tuple[str, list[Link]]:
+    """The new text, which differs only in white space, and the links that have words, at their places in it."""
+    if not links:
+        return new, []
+    before, after = ([found.start() for found in re.finditer(r"\S", text)] for text in (old, new))
+    placed = []
+    for start, end, _, target in links:
+        first, last = bisect.bisect_left(before, start), bisect.bisect_left(before, end) - 1
+        if first <= last:
+            start, end = after[first], after[last] + 1
+            placed.append((start, end, " ".join(new[start:end].split()), target))
+    return new, placed

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import xxhash
 
 OUTLINE = "doc_outline"  # the column that carries it from loading to splitting
+Link = tuple[int, int, str, str]  # its start, its end, its words and its target
 
 
 @dataclass
@@ -16,9 +17,12 @@ class Section:
     end: int
     headings: list[str] = field(default_factory=list)
     titled: bool = True  # whether the document's title comes before the headings
-    place: dict[str, int] = field(default_factory=dict)  # its "page" or "slide"
+    place: dict[str, int | str] = field(default_factory=dict)  # its "page", "slide" or "sheet"
     cuts: list[tuple[int, int]] = field(default_factory=list)  # offsets, in order, with ranks; the lowest is the best
     tables: list[tuple[int, int, int]] = field(default_factory=list)  # the start, the header's end, and the end
+    rows: list[tuple[int, int, int]] = field(default_factory=list)  # of a sheet: each one's start, end and number
+    links: list[Link] = field(default_factory=list)  # in order
+    heading_links: list[Link] = field(default_factory=list)  # with offsets in their heading
 
 
 def packed(text: str, sections: list[Section]) -> str:

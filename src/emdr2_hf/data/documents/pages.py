@@ -2,59 +2,85 @@
 
 import re
 import textwrap
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from markdownify import MarkdownConverter
-from selectolax.lexbor import LexborHTMLParser
+from selectolax.lexbor import LexborHTMLParser, LexborNode
 
+from emdr2_hf._words import counted
 from emdr2_hf.data import limits
-from emdr2_hf.data.documents import writing
-from emdr2_hf.data.text_files import TextFile
+from emdr2_hf.data.documents import addresses, writing
+from emdr2_hf.data.documents.web import shown
+from emdr2_hf.data.documents.web.lists import LABEL
+from emdr2_hf.data.documents.web.looks import SHOWN_AS
+from emdr2_hf.data.documents.web.notes import NOTE, move_notes
+from emdr2_hf.data.text_files import TextFile, declared_encoding, decoded, read_bytes
+from emdr2_hf.errors import warn
 
-LABEL = "data-shown-label"  # the attribute by which a reader that writes HTML says what stands before an <li>
-_UNSEEN = ["script", "style", "template", "noscript", "svg", "iframe", "select", "title"]
-_AROUND_THE_CONTENT = (
-    "nav, [role=navigation], [role=contentinfo], [role=search], footer:not(blockquote *, article *, section *), "
-    "header:not(main *, article *, section *, :has(h2, h3)), [hidden]:not([role=tabpanel]), .sidebar:not(main *), "
-    ".linenos, .headerlink, .footer, #footer, .navbar, .breadcrumb, .breadcrumbs"
-)
 _WIDEST_SPAN = 1000  # as in browsers
+_HEADINGS = ["h1", "h2", "h3", "h4", "h5", "h6"]
+_BLOCKS = [*_HEADINGS, "p", "div", "li", "table", "pre", "blockquote", "section", "article", "figure", "dl", "hr"]
+_BLOCKS += ["address", "aside", "details", "header", "footer", "center", "form", "fieldset"]
+_STRUCK = {"del", "s", "strike"}
+_WORDS = re.compile(r"(?s)\S(?:.*\S)?")  # a text without the white space around it
+_SLASHES = ("/", "\u2044")
 
 
 def read_html(path: Path) -> str:
-    return page_markdown(TextFile(path).read(), str(path))
+    data = read_bytes(path)
+    encoding = declared_encoding(data)
+    html = decoded(data, encoding, str(path)) if encoding else TextFile(path).read()
+    return page_markdown(html, str(path))
 
 
 def page_markdown(html: str, place: str) -> str:
     """A whole page: its title, and its content without menus and footers."""
     page = LexborHTMLParser(html)
-    title = page.css_first("title:not(svg *)")
-    name = title.text() if title else ""
-    for node in reversed(page.css(_AROUND_THE_CONTENT)):
-        if node.tag != "body" and not node.css_first("main, [role=main], h1"):
-            node.decompose()
-    page.strip_tags(_UNSEEN, recursive=True)
-    content = page.css_first("main:not([hidden]), [role=main]") or page.body
-    return writing.titled(name, _Converter(place).convert(content.html or "") if content else "")
+    title = title_of(page)
+    move_notes({"": page}, place)
+    shown.remove_unseen(page)
+    shown.remove_surroundings(page)
+    content = page.css_first("main, [role=main]") or page.body or page.root
+    return writing.titled(title, content_markdown(content, place))
 
 
-def fragment_markdown(html: str, place: str) -> str:
+def fragment_markdown(html: str, place: str, sheets: Sequence[str] = ()) -> str:
+    """All that a piece of HTML shows, under its own style sheets and the given ones."""
     page = LexborHTMLParser(f"<body>{html}")
-    page.strip_tags(_UNSEEN, recursive=True)
-    return str(_Converter(place).convert(page.html or ""))
+    move_notes({"": page}, place)
+    shown.remove_unseen(page, sheets)
+    return content_markdown(page.body, place)
+
+
+def title_of(page: LexborHTMLParser) -> str:
+    title = page.css_first("title:not(svg *)")
+    return title.text() if title else ""
+
+
+def content_markdown(content: LexborNode | None, place: str) -> str:
+    """Of a page from which what is unseen has been removed."""
+    if content is None:
+        return ""
+    if unread := shown.simplify(content):
+        warn(f"{place}: skipped {counted(unread, 'embedded frame or drawing', 'embedded frames or drawings')}.")
+    return str(_Converter(place).convert(content.html or ""))
 
 
 def raised(text: str) -> str:
     """A superscript, which must not run into the number before it."""
-    return text if re.fullmatch(r"st|nd|rd|th|[®™©]|\s*", text) else f"^{text}"
+    if re.fullmatch(r"st|nd|rd|th|[®™©]|\s*", text):
+        return text
+    is_compound = re.fullmatch(r"[^[(]*\w\s*\\?[-+\u2212*/]\s*\w[^])]*", text)
+    return f"^({text.strip()})" if is_compound else f"^{text}"
 
 
 class _Converter(MarkdownConverter):
-    """Without links and emphasis. The library's tables lose the columns after a cell that spans rows."""
+    """The library's tables lose the columns after a cell that spans rows."""
 
     def __init__(self, place: str) -> None:
-        plain = ["a", "b", "strong", "i", "em", "video", "tr"]
+        plain = ["b", "strong", "i", "em", "tr", *_STRUCK]
         super().__init__(heading_style="atx", escape_misc=True, strip=plain)
         self._place, self._size = place, 0
 
@@ -63,35 +89,72 @@ class _Converter(MarkdownConverter):
             if table.find(["table", "h1", "h2"]) or (table.pre and len(_rows(table)) == 1):  # it lays out the page
                 for part in [table, *(cell for row in _rows(table) for cell in (row, *_cells(row)))]:
                     part.name = "div"
+        for code in soup.find_all(["code", "kbd", "samp"]):
+            code.name = "span"  # its text is escaped like any other, and may hold links
+        for link in soup.find_all("a", href=True):
+            if not link.has_attr(NOTE) and link.find(_BLOCKS):
+                _link_first_words(link, soup)
         return super().convert_soup(soup)
+
+    def process_tag(self, node: Any, parent_tags: Any = None) -> str:
+        look = node.get(SHOWN_AS)
+        if node.has_attr(NOTE):
+            node.name = "span"
+            return writing.footnote(super().process_tag(node, (parent_tags - _STRUCK) | {"_inline"}))
+        if look in ("sup", "sub"):
+            node.name = look
+        return str(super().process_tag(node, parent_tags | {"del"} if look == "del" else parent_tags))
+
+    def process_text(self, el: Any, parent_tags: Any = None) -> str:
+        """Each piece is struck out alone, since what is struck may be rows or whole paragraphs."""
+        text = str(super().process_text(el, parent_tags))
+        return _WORDS.sub(r"~~\g<0>~~", text) if parent_tags & _STRUCK else text
+
+    def escape(self, text: str, parent_tags: set[str]) -> str:
+        return str(super().escape(text, parent_tags)).replace("!", r"\!")  # before a link, it would make a picture
 
     def convert_block(self, el: Any, text: str, parent_tags: set[str]) -> str:
         return f"\n\n{text.strip()}\n\n"
 
     convert_address = convert_aside = convert_details = convert_summary = convert_figure = convert_block
     convert_header = convert_footer = convert_dd = convert_dt = convert_legend = convert_center = convert_block
+    convert_form = convert_fieldset = convert_nav = convert_main = convert_dialog = convert_block
+
+    def convert_button(self, el: Any, text: str, parent_tags: set[str]) -> str:
+        return f" {text} "
+
+    def convert_a(self, el: Any, text: str, parent_tags: set[str]) -> str:
+        target = addresses.target(el.get("href") or "")
+        if not target or "_noformat" in parent_tags:
+            return text
+        return _WORDS.sub(lambda words: writing.link(re.sub(r"\n\s*\n", "\n", words[0]), target), text)
 
     def convert_img(self, el: Any, text: str, parent_tags: set[str]) -> str:
         return f" {writing.escaped(el.get('alt') or '')} "
 
-    def convert_code(self, el: Any, text: str, parent_tags: set[str]) -> str:
-        return text if "_noformat" in parent_tags else writing.escaped(text)
-
-    convert_kbd = convert_samp = convert_code
-
     def convert_sup(self, el: Any, text: str, parent_tags: set[str]) -> str:
-        return raised(text)
+        if el.find(attrs={NOTE: True}):
+            return text
+        after = _text_of(el.next_sibling)
+        if after.strip() in _SLASHES and getattr(el.next_sibling.next_sibling, "name", "") == "sub":
+            return f" {text}"  # a fraction's numerator
+        return _apart_from(raised(text), after)
+
+    def convert_sub(self, el: Any, text: str, parent_tags: set[str]) -> str:
+        """H2O is sought as it is typed, so only a subscript that would run into a number gets a sign."""
+        follows_a_number = _text_of(el.previous_sibling)[-1:].isdigit() and text[:1].isalnum()
+        return _apart_from(f"_{text}" if follows_a_number else text, _text_of(el.next_sibling))
 
     def convert_pre(self, el: Any, text: str, parent_tags: set[str]) -> str:
         return writing.escaped(text) if "_inline" in parent_tags else "\n\n" + writing.fenced(text.strip("\n"), "")
 
     def convert_li(self, el: Any, text: str, parent_tags: set[str]) -> str:
-        """The parser counts a list's items. The library would count them again for each one."""
-        if el.get(LABEL) and text.strip():
-            return writing.item(el[LABEL], text)
-        start = str(el.parent.get("start", "1"))
-        marker = f"{start if re.fullmatch('[0-9]{1,9}', start) else 1}. " if el.parent.name == "ol" else "- "
-        return f"{marker}{textwrap.indent(text.strip(), ' ' * len(marker)).lstrip()}\n" if text.strip() else ""
+        label = el.get(LABEL)
+        if not text.strip():
+            return ""
+        if label and "_inline" in parent_tags:
+            return f"{writing.escaped(label)} {text.strip()}\n"
+        return writing.item(label, text) if label else f"- {textwrap.indent(text.strip(), '  ').lstrip()}\n"
 
     def convert_td(self, el: Any, text: str, parent_tags: set[str]) -> str:
         el["data-markdown"] = text
@@ -115,6 +178,23 @@ class _Converter(MarkdownConverter):
                     line |= {column + n: own if not n or not number else "" for n in range(width)}
         cells = [[line.get(n, "") for n in range(max(line) + 1)] for line in grid if line]
         return f"\n\n{text.strip()}\n\n{writing.table(cells)}"
+
+
+def _link_first_words(link: Any, soup: Any) -> None:
+    """Markdown has no link around blocks, as on a card. Its first words outside a heading get the link."""
+    link.name = "div"
+    texts = [text for text in link.strings if text.strip()]
+    if texts:
+        first = next((text for text in texts if text.parent.name not in _HEADINGS), texts[0])
+        first.wrap(soup.new_tag("a", href=link["href"]))
+
+
+def _text_of(node: Any) -> str:
+    return "" if node is None else str(node.get_text())
+
+
+def _apart_from(text: str, after: str) -> str:
+    return f"{text} " if text[-1:].isdigit() and re.match(r"[.,]?\d", after) else text
 
 
 def _rows(table: Any) -> list[Any]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from emdr2_hf.data import limits
-from emdr2_hf.data.documents import front_matter, markup, office, pages, pdf, rst
+from emdr2_hf.data.documents import books, front_matter, mail, markup, notebooks, office, pages, pdf, rst
 from emdr2_hf.data.documents.outline import OUTLINE, packed
 from emdr2_hf.data.documents.parsing import parse
 from emdr2_hf.errors import InputError
@@ -20,12 +20,15 @@ _OWN: dict[str, Callable[[Path], str]] = {
     ".rst": rst.read_rst,
     ".html": pages.read_html,
     ".htm": pages.read_html,
+    ".ipynb": notebooks.read_notebook,
+    ".epub": books.read_epub,
+    ".eml": mail.read_eml,
     ".pdf": pdf.read_pdf,
     ".docx": office.read_docx,
     ".pptx": office.read_pptx,
 }
 document_readers = Registry("document reader", "document_readers", defaults=_OWN)
-_TAKEN = re.compile(r"id|text|file|headings|page|slide|embeddings|doc_.*")
+_TAKEN = re.compile(r"id|text|file|headings|page|slide|sheet|rows|links|embeddings|doc_.*")
 
 
 def suffix(path: Path) -> str:

@@ -3,6 +3,7 @@
 import html
 import re
 import textwrap
+from collections.abc import Iterable
 
 import yaml
 
@@ -33,6 +34,12 @@ def link(markdown: str, target: str) -> str:
     return f"[{markdown}](<{address}>)"
 
 
+def footnote(markdown: str) -> str:
+    """A note, to stand in place of its mark. Its brackets are entities, which hold in HTML within Markdown too."""
+    line = " ".join(markdown.split())
+    return f" &#91;footnote: {line}&#93;" if line else ""
+
+
 def item(label: str, markdown: str) -> str:
     """An item of a list that shows its own label, such as "b)" or "2.1", which Markdown's lists cannot."""
     comment = f"<!-- label {html.escape(' '.join(label.split()))} -->"
@@ -51,3 +58,13 @@ def table(rows: list[list[str]]) -> str:
 def mark(unit: str, number: int) -> str:
     """What follows is on this page or slide."""
     return f"<!-- {unit} {number} -->\n\n"
+
+
+def sheet(name: str) -> str:
+    """What follows is on this sheet of a workbook."""
+    return f"<!-- sheet {html.escape(' '.join(name.split()))} -->\n\n"
+
+
+def rows(numbers: Iterable[int]) -> str:
+    """The lines of the table that follows, from its header on, are these rows of a sheet. A paragraph is one row."""
+    return f"<!-- rows {' '.join(map(str, numbers))} -->\n\n"

@@ -1,0 +1,1 @@
+"""Steps that bring a parsed HTML page to what a browser shows of it."""

@@ -1,0 +1,71 @@
+"""The numbers and letters that a browser puts before a list's items."""
+
+import re
+
+from selectolax.lexbor import LexborNode
+
+LABEL = "data-shown-label"  # the attribute by which a reader that writes HTML says what stands before an <li>
+
+_TYPES = ("1", "a", "A", "i", "I")
+_DOCUTILS_TYPES = {"loweralpha": "a", "upperalpha": "A", "lowerroman": "i", "upperroman": "I"}
+_ROMAN = {"m": 1000, "cm": 900, "d": 500, "cd": 400, "c": 100, "xc": 90, "l": 50, "xl": 40}
+_ROMAN |= {"x": 10, "ix": 9, "v": 5, "iv": 4, "i": 1}
+
+
+def label_items(content: LexborNode) -> None:
+    owned: dict[int, tuple[LexborNode, list[LexborNode]]] = {}
+    for item in content.css("li"):
+        owner = item.parent
+        while owner and owner.tag not in ("ol", "ul", "menu"):
+            owner = owner.parent
+        if owner:
+            owned.setdefault(owner.mem_id, (owner, []))[1].append(item)
+    for owner, items in owned.values():
+        if kind := _type(owner, "1" if owner.tag == "ol" else ""):
+            _count(owner, items, kind)
+
+
+def _count(owner: LexborNode, items: list[LexborNode], kind: str) -> None:
+    is_reversed = "reversed" in owner.attributes
+    number = _integer(owner, "start", len(items) if is_reversed else 1)
+    for item in items:
+        number = _integer(item, "value", number)
+        if LABEL not in item.attributes:
+            item.attrs[LABEL] = f"{_written(number, _type(item, kind))}."
+        number += -1 if is_reversed else 1
+
+
+def _type(node: LexborNode, default: str) -> str:
+    given = node.attributes.get("type") or ""
+    if given in _TYPES:
+        return given
+    classes = (node.attributes.get("class") or "").split()
+    return next((_DOCUTILS_TYPES[name] for name in classes if name in _DOCUTILS_TYPES), default)
+
+
+def _integer(node: LexborNode, attribute: str, default: int) -> int:
+    found = re.match(r"\s*([-+]?[0-9]{1,9})", node.attributes.get(attribute) or "")
+    return int(found[1]) if found else default
+
+
+def _written(number: int, kind: str) -> str:
+    if kind == "1" or number < 1 or (kind in "iI" and number >= 4000):
+        return str(number)
+    letters = _roman(number) if kind in "iI" else _alphabetic(number)
+    return letters.upper() if kind.isupper() else letters
+
+
+def _roman(number: int) -> str:
+    letters = ""
+    for symbol, value in _ROMAN.items():
+        times, number = divmod(number, value)
+        letters += symbol * times
+    return letters
+
+
+def _alphabetic(number: int) -> str:
+    letters = ""
+    while number:
+        number, place = divmod(number - 1, 26)
+        letters = chr(ord("a") + place) + letters
+    return letters
