@@ -107,7 +107,8 @@ class Answer:
     def links(self) -> list[dict[str, str]]:
         """The `text` and `url` of the links in the answer's own words, and then of the others in its evidence."""
         passages = {passage.id: passage for passage in self.passages}
-        own, others = [], []
+        own: list[tuple[str, str]] = []
+        others: list[tuple[str, str]] = []
         for quote in self.evidence:
             passage = passages.get(quote.passage_id, NO_PASSAGE)
             for link in _links(passage):

@@ -5,6 +5,7 @@
 import pytest
 
 from emdr2_hf import load_passages
+from emdr2_hf.data.sentences import sentence_spans
 from emdr2_hf.data.splitting import split_documents
 
 
@@ -53,6 +54,10 @@ IN_BOTH = [
     (styled(".tab-pane,.collapse,[role=tabpanel]{display:none}", "<div class=tab-pane>A<i hidden>No</i></div><div class=collapse>B</div><div role=tabpanel hidden>C</div>"), "A\n\nB\n\nC"),
     ('<div><button aria-controls="x">Q</button><hr><p id="x" style="display:none">A</p></div>', "Q\n\nA"),
     (styled(".a,.b,.c{display:none} .q:hover .a,.b.open{display:block}", "<div class=q><p class=a>A<p class=b>B<p class=c>C</div>"), "A\n\nB"),
+    ('<table><tr><th>A<th>B<tr><td style="opacity:0">1<td>2</table>', "| A | B |\n|  | 2 |"),
+    ('<pre><span style="display:flex"><b>go</b><b>()</b></span></pre>', "go()"),
+    ('Pay <x-old hidden>80</x-old> 120.', "Pay 120."),
+    ('<ol type="a">\n<li>x</li>\n\n<li>y</li>\n</ol>', "a. x\nb. y"),
     ("<details><summary>Q</summary><p>A</p></details>", "Q\n\nA"),
     ("<ol reversed><li>c<li hidden>x<li>b<li>a</ol>", "3. c\n2. b\n1. a"),
     ('<ol type="a" start="26"><li>x<li>y<ol type="I" start="4"><li>z</ol></ol>', "z. x\naa. y\n  IV. z"),
@@ -90,6 +95,12 @@ NOTES = [
 @pytest.mark.parametrize(("name", "content", "expected"), NOTES, ids=range(len(NOTES)))
 def test_a_footnote_stays_with_its_mark(tmp_path, name, content, expected):
     assert texts(tmp_path, name, content) == expected
+
+
+def test_no_sentence_ends_between_a_mark_and_the_end_of_its_note():
+    sentences = ["It is ten. [footnote: A day. Or less.]", "Oars [footnote: See [2]. Wood.] Ltd has two.", "Go."]
+    text = " ".join(sentences)
+    assert [text[start:end] for start, end in sentence_spans(text)] == sentences
 
 
 TEMPLATES = [

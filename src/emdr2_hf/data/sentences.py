@@ -13,13 +13,28 @@ Measure = Callable[[list[Span]], list[float]]  # the share of the room that each
 
 # What stands before an item of a list: a bullet, or a label such as "3.", "b)", "(iv)" or "2.1".
 ITEM_LABEL = r"(?:[-*+]|\(?(?:\d+|[A-Za-z]|[ivx]{2,5}|[IVX]{2,5})[.)]|\d+(?:\.\d+)+\.?)"
+_FOOTNOTES = re.compile(r"(?: \[footnote: (?:[^][]|\[[^][]*\])*+\])+")
 _TARGET = 0.85  # a margin, since parts of equal length do not have equal numbers of tokens
 
 
 def sentence_spans(text: str, language: str = "en") -> list[Span]:
     unwrapped = re.sub(r"(?<!\n)\n(?!\n)", " ", text)  # one line break does not end a sentence
     ends = [found["end_index"] for found in sentencex.get_sentence_boundaries(language, unwrapped)]
-    return trimmed(text, [0, *ends, len(text)])
+    return trimmed(text, [0, *_past_footnotes(text, ends), len(text)])
+
+
+def _past_footnotes(text: str, ends: list[int]) -> list[int]:
+    """A note belongs to the sentence that has its mark."""
+    if "[footnote: " not in text:
+        return ends
+    kept = set(ends)
+    for note in _FOOTNOTES.finditer(text):
+        kept.difference_update(range(note.start(), note.end()))
+        if re.search(r"[.!?\u3002][\"')\u201d]?$", text[max(0, note.start() - 2) : note.start()]):
+            kept.add(note.end())
+        else:
+            kept.difference_update((note.end(), note.end() + 1))
+    return sorted(kept)
 
 
 def prose_parts(text: str, span: Span, share: float, measure: Measure) -> Iterator[tuple[Span, float]]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from markdown_it.token import Token
 from selectolax.lexbor import LexborHTMLParser
 
-from emdr2_hf.data.documents.web import looks, styles
+from emdr2_hf.data.documents.web import lists, looks, styles
 
 # Anything else in angle brackets, such as <name> or List<String>, is text. So is one of these that is never closed.
 _KNOWN = re.compile(
@@ -17,7 +17,8 @@ _KNOWN = re.compile(
 )
 _WITHIN = {"option": "select", "rb": "ruby", "rp": "ruby", "rt": "ruby"}  # whose end closes them
 _GAP = re.compile(r"p|li|ul|ol|dl|dt|dd|table|tr|td|th|pre")
-_MAY_REACH_FURTHER = re.compile(r"(?i)style|hidden|<dialog|</(?:del|s|strike)>")
+_STYLED = re.compile(r"(?i)\s(?:style\s*=|class\s*=|hidden\b)")
+_MAY_REACH_FURTHER = re.compile(r"(?i)style|hidden|<dialog|<ol|</(?:del|s|strike)>")
 _MARKER = re.compile(r"<!--token (\d+)-->")
 _CONTAINERS = ("ul", "ol", "li", "blockquote", "p", "h1", "h2", "h3", "h4", "h5", "h6")
 
@@ -34,6 +35,7 @@ def is_comment(block: str) -> bool:
 def line_html(tokens: Sequence[Token]) -> str:
     """A paragraph's or a cell's tokens as HTML, in which only real tags are tags."""
     closed = {_name(token.content) for token in tokens if token.type == "html_inline" and token.content[1] == "/"}
+    styled = {_name(token.content) for token in tokens if token.type == "html_inline" and _STYLED.search(token.content)}
     pieces, foreign = [], False
     for token in tokens:
         if token.type != "html_inline":
@@ -42,7 +44,7 @@ def line_html(tokens: Sequence[Token]) -> str:
         name = _name(token.content)
         if name in ("math", "svg") and name in closed:
             foreign = token.content[1] != "/"
-        pieces.append(token.content if foreign else _tag_html(token.content, name, closed))
+        pieces.append(token.content if foreign else _tag_html(token.content, name, closed, styled))
     return "".join(pieces)
 
 
@@ -59,12 +61,13 @@ def _token_html(token: Token) -> str:
     return {"link_close": "</a>", "softbreak": " ", "hardbreak": "<br>"}.get(token.type, html.escape(token.content))
 
 
-def _tag_html(tag: str, name: str, closed: set[str]) -> str:
+def _tag_html(tag: str, name: str, closed: set[str], styled: set[str]) -> str:
     if tag.startswith("<!--") or name == "wbr":
         return ""
     if name in ("br", "hr"):
         return " "
-    if _GAP.fullmatch(name):  # a line has no room for a block, but the block's attributes may hide it
+    if _GAP.fullmatch(name) or (name in styled & closed and not _KNOWN.fullmatch(name)):
+        # A line has no room for a block, but the block's attributes may hide it.
         return f" {re.sub(name, 'span', tag, count=1, flags=re.IGNORECASE)} "
     is_whole = name in closed or _WITHIN.get(name) in closed
     swallows_the_rest = name in ("iframe", "script", "select", "style", "svg", "template", "textarea")
@@ -86,6 +89,8 @@ def apply_block_styles(tokens: list[Token]) -> tuple[list[Token], list[str]]:
     sheets = styles.sheets_of(page)
     before = _sources(page)
     looks.apply_styles(page)
+    if page.body:
+        lists.label_items(page.body)
     after = _sources(page)
     for struck in page.css(f"del, s, strike, [{looks.SHOWN_AS}=del]"):
         for number in _MARKER.findall(struck.html or ""):

@@ -22,6 +22,7 @@ _DIALECTS: Rules = {
 _JSX: Rules = {
     r"^export\s+(?:const|default|function)\b.*(?:\n.+)*|\{/\*[^{}]*\*/\}": "",
     rf"</?[A-Z][\w.]*(?:\s{_WITHIN_A_PARAGRAPH})?/?>": templates.labels,
+    r"style=\{\{([^{}]*)\}\}": lambda style: 'style="' + re.sub("[\"']", "", style[1]).replace(",", ";") + '"',
     r"^[ \t]{4,}(?=[^\s*+\d`~-])": "",  # MDX has no indented code
 }
 

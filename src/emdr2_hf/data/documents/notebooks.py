@@ -27,10 +27,10 @@ def read_notebook(path: Path) -> str:
         if not hidden & {"cell", "output"}:
             outputs = [_output(output, str(path)) for output in cell.get("outputs", [])]
             unread += outputs.count(None)
-            pieces += outputs
+            pieces += filter(None, outputs)
     if unread:
         warn(f"{path}: skipped {counted(unread, 'output')} without text, such as a plot.")
-    markdown = "\n\n".join(filter(None, pieces))
+    markdown = "\n\n".join(pieces)
     title = notebook.get("metadata", {}).get("title")
     return writing.titled(str(title), markdown) if title else markdown
 

@@ -19,6 +19,7 @@ from emdr2_hf.data.documents.web.notes import NOTE, move_notes
 from emdr2_hf.data.text_files import TextFile, declared_encoding, decoded, read_bytes
 from emdr2_hf.errors import warn
 
+_Library: Any = MarkdownConverter  # its type stubs lack the methods that we extend
 _WIDEST_SPAN = 1000  # as in browsers
 _HEADINGS = ["h1", "h2", "h3", "h4", "h5", "h6"]
 _BLOCKS = [*_HEADINGS, "p", "div", "li", "table", "pre", "blockquote", "section", "article", "figure", "dl", "hr"]
@@ -76,7 +77,7 @@ def raised(text: str) -> str:
     return f"^({text.strip()})" if is_compound else f"^{text}"
 
 
-class _Converter(MarkdownConverter):
+class _Converter(_Library):
     """The library's tables lose the columns after a cell that spans rows."""
 
     def __init__(self, place: str) -> None:

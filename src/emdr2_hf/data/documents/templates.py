@@ -18,7 +18,7 @@ _TAG = rf"(?:\{{%-?|\{{\{{[<%])\s*(?P<name>/?[\w.-]*+)(?P<arguments>{_INSIDE})(?
 _ADDRESS = rf"[^()\s{{}}]*+(?:(?:{addresses.TEMPLATE_TAG})[^()\s{{}}]*+)+"
 _COMMENT = r"\{%-? *comment *-?%\}(?s:.*?)"
 _RAW = r"\{%-? *(?:raw|verbatim) *-?%\}(?P<raw>(?s:.*?))(?:\{%-? *end(?:raw|verbatim) *-?%\}|\Z)"
-_QUOTED = r"([\"'])((?s:.*?))\1"
+_QUOTED = re.compile(r"(?s)(?P<named>[=:] ?)?([\"'])(?P<text>.*?)\2")
 _SHIELD = "\0"  # after an opening brace, it keeps a tag from being read as one
 
 
@@ -86,7 +86,7 @@ def _shown(tag: re.Match[str], closed: set[str], keeps_keywords: bool) -> str:
         return tag[0] if keeps_keywords else labels(tag)
     if named := labels(tag):
         return named if name in closed else named.replace("\n\n", " ").strip()
-    texts = [text for _, text in re.findall(_QUOTED, re.sub(rf"[\w-]+\s*[=:]\s*{_QUOTED}", "", arguments))]
+    texts = [found["text"] for found in _QUOTED.finditer(arguments) if not found["named"]]
     if not texts and name not in closed and re.fullmatch(r"[\w\s#@-]+", arguments):
         return " ".join(arguments.split())
     return _words(name, texts)

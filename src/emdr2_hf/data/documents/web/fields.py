@@ -3,7 +3,8 @@
 from selectolax.lexbor import LexborNode
 
 _NO_TEXT = ("password", "hidden", "file", "image", "submit", "reset", "button")
-_SWITCHES = ".tabbed-set > input, .sd-tab-set > input, input.md-toggle"  # by which documentation sites open their tabs
+# By these, documentation sites switch between tabs and copy their code.
+_SWITCHES = ".tabbed-set > input, .sd-tab-set > input, input.md-toggle, pre > input[type=checkbox], pre > button"
 
 
 def write_fields(content: LexborNode) -> None:

@@ -16,13 +16,14 @@ _CLIPPED = re.compile(r"rect\((?:[01](?:px)?[, ]*){4}\)|inset\((?:50|100)%\)")
 _APART = ("block", "flex", "grid", "list-item", "table", "table-row", "table-cell")
 _DRAWN_WHOLE = ("img", "input", "select", "textarea", "math")
 # A page that is hidden as a whole waits for its script. KaTeX draws a formula, and hides the form that can be read.
-_ALWAYS_READ = "html, body, main:not([hidden]), :has(> main:not([hidden])), .katex-mathml"
+_ALWAYS_READ = "html, body, .katex-mathml"
 _PANELS = (
     "[role=tabpanel], [aria-expanded] + *, :has(> [aria-expanded]:only-child) + *, "
     "button.accordion + *, button.collapsible + *"
 )
 _PANEL_CLASS = re.compile(
-    r"(?i)(?<![a-z])(?:tabs?[-_]*(?:pane|content|item)|tabbed-block|collaps(?:e|ible)|accordion)|(?<!\S)tab(?!\S)"
+    r"(?i)(?:(?<![a-z])(?:tabs?[-_]*(?:panel?|content|item)|tabbed-block|collaps(?:e|ed|ible)|accordion)"
+    r"(?:[-_]*(?:content|body|panel))?|(?<!\S)tab)(?!\S)"
 )
 _TABS = "a[role=tab], a[data-toggle], a[data-bs-toggle], :is([role=tablist], .tabs, .nav-tabs) a"
 _OPENERS = ("aria-controls", "data-target", "data-bs-target", "popovertarget", "commandfor", "onclick")
@@ -40,12 +41,15 @@ def apply_styles(page: LexborHTMLParser, sheets: Sequence[str] = ()) -> None:
     hidden = _hidden(page, at_first, readable)
     if opened is not at_first:
         hidden &= _hidden(page, opened, readable)
+    code = {node.mem_id for node in page.css("pre, pre *")}
     for node in reversed(_nodes(page)):
         style = at_first.get(node.mem_id)
         if node.mem_id in hidden:
             _remove(node, style or {})
         elif style is not None:
             _mark(node, style)
+            if node.mem_id not in code:
+                _set_apart(node, style)
 
 
 def _nodes(page: LexborHTMLParser) -> list[LexborNode]:
@@ -61,6 +65,10 @@ def _readable(page: LexborHTMLParser) -> set[int]:
             value = opener.attributes[attribute] or ""
             names.update(re.findall(r"['\"]#?([\w-]+)['\"]" if attribute == "onclick" else r"[^\s#]+", value))
     nodes = page.css(f"{_ALWAYS_READ}, {_PANELS}")
+    around_main = page.css_first("main:not([hidden])")
+    while around_main:
+        nodes.append(around_main)
+        around_main = around_main.parent
     nodes += [node for node in page.css("[id]") if node.id and node.id in names]
     nodes += [node for node in page.css("[class]") if _PANEL_CLASS.search(node.attributes["class"] or "")]
     return {node.mem_id for node in nodes}
@@ -121,10 +129,11 @@ def _blanking(node: LexborNode, style: Style, inherited: frozenset[str]) -> froz
 
 
 def _remove(node: LexborNode, style: Style) -> None:
-    """What is merely not drawn leaves a gap."""
-    if style.get("display") != "none":
-        node.insert_before(" ")
-    node.decompose()
+    """What is merely not drawn keeps its room: a text leaves a gap, and a cell or an item stays empty."""
+    if style.get("display") == "none":
+        node.decompose()
+    elif node.tag not in ("td", "th", "li"):
+        node.replace_with(" ")
 
 
 def _mark(node: LexborNode, style: Style) -> None:
@@ -137,11 +146,17 @@ def _mark(node: LexborNode, style: Style) -> None:
     if node.tag in ("ol", "ul", "li") and (found := re.search(r"(lower|upper)-(alpha|latin|roman)|decimal", counter)):
         letter = {"roman": "i", None: "1"}.get(found[2], "a")
         node.attrs["type"] = letter.upper() if found[1] == "upper" else letter
-    display = style.get("display", "")
-    apart = list(node.iter()) if display.endswith(("flex", "grid")) else []
-    for box in [node, *apart] if display in _APART else apart:
-        box.insert_before(" ")
-        box.insert_after(" ")
     for name in ("style", "hidden"):
         if name in node.attributes:
             del node.attrs[name]
+
+
+def _set_apart(node: LexborNode, style: Style) -> None:
+    """The words of two boxes do not run together."""
+    display = style.get("display", "")
+    boxes = list(node.iter()) if display.endswith(("flex", "grid")) else []
+    if display in _APART and node.tag != "html":
+        boxes.append(node)
+    for box in boxes:
+        box.insert_before(" ")
+        box.insert_after(" ")
