@@ -13,7 +13,7 @@ Measure = Callable[[list[Span]], list[float]]  # the share of the room that each
 
 # What stands before an item of a list: a bullet, or a label such as "3.", "b)", "(iv)" or "2.1".
 ITEM_LABEL = r"(?:[-*+]|\(?(?:\d+|[A-Za-z]|[ivx]{2,5}|[IVX]{2,5})[.)]|\d+(?:\.\d+)+\.?)"
-_FOOTNOTES = re.compile(r"(?: \[footnote: (?:[^][]|\[[^][]*\])*+\])+")
+_FOOTNOTES = re.compile(r"(?: \[(?:footnote|endnote|\^\S{1,4}): (?:[^][]|\[[^][]*\])*+\])+")  # as readers write them
 _TARGET = 0.85  # a margin, since parts of equal length do not have equal numbers of tokens
 
 
@@ -25,8 +25,6 @@ def sentence_spans(text: str, language: str = "en") -> list[Span]:
 
 def _past_footnotes(text: str, ends: list[int]) -> list[int]:
     """A note belongs to the sentence that has its mark."""
-    if "[footnote: " not in text:
-        return ends
     kept = set(ends)
     for note in _FOOTNOTES.finditer(text):
         kept.difference_update(range(note.start(), note.end()))
