@@ -3,13 +3,18 @@
 Two larger dependences have modules of their own: T5's blocks in `t5_engine`, and faiss's header in `faiss_search`.
 """
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from datasets import Dataset
     from pyarrow import Table
     from torch.nn import Module
     from transformers import PreTrainedConfig, PreTrainedModel
+
+
+def sheet_part(sheet: Any) -> str:
+    """The name, within its workbook's zip file, of a sheet that openpyxl has opened read-only."""
+    return str(sheet._worksheet_path)
 
 
 def build_part(kind: "type[PreTrainedModel]", config: "PreTrainedConfig") -> "PreTrainedModel":

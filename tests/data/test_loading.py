@@ -119,7 +119,7 @@ def test_a_cell_is_never_run_as_code(write):
         (load_passages, "id\ttext\n1\ta\n1\tb\n", "line 3: the id '1' was already used at .*line 2"),
         (load_passages, "id\ttext\n1\ta\n2\n", "line 3: expected 2 cells"),
         (load_passages, 'id\ttext\n1\t"cut', "line 2: broken quoting"),
-        (load_passages, "id\tprose\n1\ta\n", "no 'text' column"),
+        (load_passages, '{"id": 1, "prose": "a"}', "no 'text' column"),
         (load_passages, '{"text": "a"}\n{"text": "b', "line 2: not valid JSON"),
         (load_passages, '{"text": "a"}\n{"text": " "}', "line 2: the text is empty"),
         (load_passages, gzip.compress(TSV.encode(), mtime=0)[:-12], "cannot be read"),

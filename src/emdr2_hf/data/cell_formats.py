@@ -17,6 +17,8 @@ class CellFormats:
         self._scratch = ironcalc.create("formats")
 
     def shown(self, value: Any, form: str | None) -> str:
+        if form and _is_blanked(value, form):
+            return ""
         if value is None or isinstance(value, str | bool):
             return str(value).upper() if isinstance(value, bool) else value or ""
         if form and not _PLAIN.search(form):
@@ -28,6 +30,16 @@ class CellFormats:
             if (text := self._scratch.get_formatted_cell_value(0, 1, 1).strip()) and text != "#VALUE!":
                 return f"{sign}{text}"
         return f"{value:.15g}" if isinstance(value, float) else str(value).removesuffix(" 00:00:00")
+
+
+def _is_blanked(value: Any, form: str) -> bool:
+    """A format has parts for positive and negative numbers, zero and text. An empty one, as in ";;;", hides."""
+    sections = re.sub(r'"[^"]*"|\\.', "x", form).split(";")
+    if isinstance(value, int | float):
+        number = 1 if value < 0 else 2 if value == 0 else 0
+    else:
+        number = 3 if isinstance(value, str) else 0
+    return number < len(sections) and not sections[number]
 
 
 def _rounded(value: Any, form: str) -> float:

@@ -2,7 +2,7 @@
 
 import ast
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 from emdr2_hf.errors import InputError
 
@@ -18,6 +18,28 @@ class TypedFloat(float):
         number = super().__new__(cls, typed)
         number.typed = typed
         return number
+
+
+class Cell(NamedTuple):
+    """What a sheet shows in one place. A cell that is merged with the one on its left `continues` it."""
+
+    text: str
+    link: str | None = None
+    bold: bool = False
+    continues: bool = False
+
+
+class Line(NamedTuple):
+    """A row of a sheet, with its filled cells by their columns' numbers. `after_gap` tells of an empty row above."""
+
+    number: int
+    cells: dict[int, Cell]
+    after_gap: bool
+
+    @property
+    def own(self) -> list[Cell]:
+        """With each merged cell once."""
+        return [cell for cell in self.cells.values() if not cell.continues]
 
 
 def as_text(place: str, name: str, value: Any) -> str:

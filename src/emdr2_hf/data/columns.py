@@ -24,6 +24,18 @@ class Columns:
         known = [self._chosen[self.main]] if self.main in self._chosen else [self.main, *self._usual.get(self.main, ())]
         return not set(map(_key, known)).isdisjoint(map(_key, names))
 
+    @property
+    def main_is_named(self) -> bool:
+        return self.main in self._chosen
+
+    def is_sure_of(self, names: Iterable[Any]) -> bool:
+        """Whether the main column is there under our name or the user's, and not merely under a usual one."""
+        return _key(self._chosen.get(self.main, self.main)) in map(_key, names)
+
+    def knows_all(self, names: Iterable[Any]) -> bool:
+        known = {_key(name) for role, others in self._usual.items() for name in (role, *others)}
+        return known.issuperset(map(_key, names))
+
     def origin(self, name: str) -> str | None:
         """The usual name that the last row had for one of our columns; None if the user named it."""
         given, ours = self._last

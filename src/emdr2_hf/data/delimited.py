@@ -2,17 +2,22 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
+from operator import itemgetter
 from typing import Any
 
 from emdr2_hf.data import limits
+from emdr2_hf.data.cells import Cell, Line
 from emdr2_hf.data.columns import Columns
 from emdr2_hf.data.grids import TITLE_ROWS, NoHeaderError, Row, filled, find_header, grid_records
 from emdr2_hf.data.text_files import TextFile
 from emdr2_hf.errors import InputError
 
 _DELIMITERS = "\t,;|"
+_JUDGED_BY = 200  # lines
+_SEPARATOR_HINT = re.compile(r"sep=(.)\n")  # a first line that Excel obeys and does not show
 _QUOTED_CELL = re.compile(r'"[^"]*(?:""[^"]*)*"')
 
 
@@ -45,6 +50,27 @@ def read_delimited(file: TextFile, columns: Columns, may_be_prose: bool = False)
     return grid_records(
         _rows(file, delimiter, first, spaced or _uses_quoting(file, delimiter, first, width), spaced), columns
     )
+
+
+def delimited_lines(file: TextFile) -> Iterator[Line]:
+    """The filled rows of a file that need have no header, numbered as a spreadsheet program shows them."""
+    csv.field_size_limit(max(csv.field_size_limit(), limits.ROW_CHARACTERS))
+    head = list(islice(file.lines(), _JUDGED_BY))
+    hint = _SEPARATOR_HINT.fullmatch(head[0]) if head else None
+    delimiter = hint[1] if hint else max("\t;|,", key=lambda mark: _commonest_width(head, mark)[1])
+    quoting = _uses_quoting(file, delimiter, 0, _commonest_width(head, delimiter)[0])
+    after_gap = False
+    for number, (_, texts) in enumerate(islice(_rows(file, delimiter, 0, quoting), bool(hint), None), 1):
+        cells = {column: Cell(text.strip()) for column, text in enumerate(texts, 1) if text.strip()}
+        if cells:
+            yield Line(number, cells, after_gap)
+        after_gap = not cells
+
+
+def _commonest_width(lines: list[str], delimiter: str) -> tuple[int, int]:
+    """Among the lines that the delimiter parts at all: the number of cells, and how many lines have it."""
+    widths = Counter(len(_cells(line, delimiter)) for line in lines)
+    return max(((width, count) for width, count in widths.items() if width > 1), key=itemgetter(1), default=(1, 0))
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from emdr2_hf.data.account import Account, Why
 from emdr2_hf.data.columns import Columns
 from emdr2_hf.data.documents.readers import readable_suffixes, suffix
-from emdr2_hf.data.files import document_row, file_rows
+from emdr2_hf.data.files import document_row, file_rows, holds_questions, is_spreadsheet
 from emdr2_hf.data.folders import TABLE_SUFFIXES
 from emdr2_hf.data.grids import NoHeaderError
 from emdr2_hf.data.passage_rows import PassageRows
@@ -31,23 +31,27 @@ _DESCRIBES_A_TEXT = re.compile(
 
 def folder_passages(files: dict[str, Path], rows: PassageRows, account: Account) -> Iterator[Record]:
     """A table that turns out to be broken has given some rows by then: `account.unreadable` says whose to drop."""
-    readers = readable_suffixes()
-    documents = [name for name, path in files.items() if suffix(path) in readers]
-    for name, path in files.items():
-        if suffix(path) in readers:
-            continue
-        if suffix(path) in TABLE_SUFFIXES:
-            try:
-                yield from _table_passages(name, path, rows, account, bool(documents))
-            except NoHeaderError:
-                account.left_out[name] = Why.NO_PASSAGES
-            except InputError as error:
-                account.fail(name, error)
-        else:
-            account.left_out[name] = Why.NO_READER
-    for name in documents:
+    by_suffix = readable_suffixes()
+    readers = {name: by_suffix[suffix(path)] for name, path in files.items() if suffix(path) in by_suffix}
+    documents = {name for name, reader in readers.items() if not is_spreadsheet(reader)}
+    tables = {name: path for name, path in files.items() if suffix(path) in TABLE_SUFFIXES and name not in documents}
+    beside_documents = bool(documents)
+    account.left_out |= {name: Why.NO_READER for name in files if name not in documents and name not in tables}
+    for name, path in tables.items():
         try:
-            yield from _document(name, files[name], readers[suffix(files[name])], rows, account)
+            yield from _table_passages(name, path, rows, account, beside_documents)
+        except NoHeaderError:
+            if name not in readers:
+                account.left_out[name] = Why.NO_PASSAGES
+            elif holds_questions(path):
+                account.left_out[name] = Why.QUESTIONS
+            else:
+                documents.add(name)
+        except InputError as error:
+            account.fail(name, error)
+    for name in filter(documents.__contains__, files):
+        try:
+            yield from _document(name, files[name], readers[name], rows, account)
         except InputError as error:
             account.fail(name, error)
 

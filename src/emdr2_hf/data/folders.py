@@ -10,7 +10,7 @@ from emdr2_hf.data.files import Rows, file_rows, readable
 from emdr2_hf.data.ignoring import against_any_reading
 from emdr2_hf.errors import InputError
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx")
+TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx", ".xlsm")
 WHOLE_FOLDER = Path()
 
 

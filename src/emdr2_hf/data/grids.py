@@ -14,7 +14,11 @@ Row = tuple[str, list[str]]
 
 
 class NoHeaderError(InputError):
-    pass
+    @classmethod
+    def at(cls, first: Row, columns: Columns) -> "NoHeaderError":
+        place, cells = first
+        advice = "Add a header, or name the column: " + how_to_name(columns.main, "NAME")
+        return cls(f"{place}: no {columns.main!r} column in {cells!r:.120}. {advice}")
 
 
 class Header(NamedTuple):
@@ -26,8 +30,10 @@ class Header(NamedTuple):
 def find_header(rows: list[list[str]], columns: Columns) -> Header | None:
     """Where a table begins among a file's first filled rows, and the names of its columns."""
     named = [(number, cells) for number, cells in enumerate(rows) if columns.has_main(cells)]
+    if columns.main == "text" and not columns.main_is_named:
+        named = [(number, cells) for number, cells in named if not _is_data(cells, rows[:number], columns)]
     # A title that happens to be a column's name stands alone in its row, above a wider header.
-    wide = [(number, cells) for number, cells in named if sum(map(bool, map(str.strip, cells))) > 1]
+    wide = [(number, cells) for number, cells in named if _width(cells) > 1]
     for number, cells in enumerate(rows if columns.main == "question" and not named else ()):
         # DPR's question files have no header: a question, and a list of answers.
         kinds = ["question" if parse_list(cell) is None else "answers" for cell in cells[:2]]
@@ -36,6 +42,17 @@ def find_header(rows: list[list[str]], columns: Columns) -> Header | None:
         if filled(cells[1:]):  # no title, but a row that is wrong
             break
     return next((Header(number, number + 1, cells) for number, cells in wide or named), None)
+
+
+def _is_data(cells: list[str], above: list[list[str]], columns: Columns) -> bool:
+    """Whether a word such as "body" or "text" is only a value in another kind of table, under a row that is as wide."""
+    width = _width(cells)
+    is_wholly_ours = width > 1 and columns.knows_all(cell for cell in cells if cell.strip())
+    return not is_wholly_ours and any(_width(row) >= max(width, 2) for row in above)
+
+
+def _width(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
 
 
 def filled(cells: list[str]) -> bool:
@@ -48,10 +65,7 @@ def grid_records(rows: Iterable[Row], columns: Columns, ragged: bool = False) ->
     if not (head := list(islice(rest, TITLE_ROWS))):
         return
     if (found := find_header([cells for _, cells in head], columns)) is None:
-        raise NoHeaderError(
-            f"{head[0][0]}: no {columns.main!r} column in {head[0][1]!r:.120}. Add a header, or name the column: "
-            + how_to_name(columns.main, "NAME")
-        )
+        raise NoHeaderError.at(head[0], columns)
     top, start, header = found
     if top:
         title = next(filter(str.strip, head[0][1]))

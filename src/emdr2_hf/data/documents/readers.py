@@ -9,6 +9,7 @@ from emdr2_hf.data import limits
 from emdr2_hf.data.documents import books, front_matter, mail, markup, notebooks, office, pages, pdf, rst
 from emdr2_hf.data.documents.outline import OUTLINE, packed
 from emdr2_hf.data.documents.parsing import parse
+from emdr2_hf.data.documents.spreadsheets import read_spreadsheet
 from emdr2_hf.errors import InputError
 from emdr2_hf.registry import Registry
 
@@ -23,6 +24,10 @@ _OWN: dict[str, Callable[[Path], str]] = {
     ".ipynb": notebooks.read_notebook,
     ".epub": books.read_epub,
     ".eml": mail.read_eml,
+    ".csv": read_spreadsheet,
+    ".tsv": read_spreadsheet,
+    ".xlsx": read_spreadsheet,
+    ".xlsm": read_spreadsheet,
     ".pdf": pdf.read_pdf,
     ".docx": office.read_docx,
     ".pptx": office.read_pptx,

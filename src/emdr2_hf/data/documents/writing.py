@@ -23,6 +23,11 @@ def heading(level: int, text: str) -> str:
     return f"{'#' * min(level, 6)} {escaped(text)}\n\n"
 
 
+def paragraph(markdown: str) -> str:
+    """Of escaped text and links. A start such as "1." or "-" does not make it a list."""
+    return re.sub(r"^(\d*)([-+.)])", r"\1\\\2", markdown) + "\n\n"
+
+
 def fenced(text: str, language: str = VERBATIM) -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}{language}\n{text}\n{fence}\n\n"

@@ -1,0 +1,1 @@
+"""Excel workbooks, with their cells as Excel shows them."""

@@ -1,0 +1,86 @@
+"""What openpyxl does not tell of a sheet that it reads a row at a time: what is hidden, merged or linked."""
+
+import re
+from dataclasses import dataclass, field
+from typing import IO, Any, NamedTuple
+from xml.etree import ElementTree
+
+from openpyxl.cell.rich_text import CellRichText
+from openpyxl.utils import coordinate_to_tuple, range_boundaries
+
+Place = tuple[int, int]  # a row and a column, counted from 1
+_LAST_ROW, _LAST_COLUMN = 2**20, 2**14
+_LINK_FORMULA = re.compile(r'(?i)HYPERLINK\("([^"]+)"\s*[,)]')
+
+
+class Area(NamedTuple):
+    left: int
+    top: int
+    right: int
+    bottom: int
+
+
+@dataclass
+class Layout:
+    hidden_rows: set[int] = field(default_factory=set)
+    hidden_columns: set[int] = field(default_factory=set)
+    filled_columns: set[int] = field(default_factory=set)
+    merged: list[Area] = field(default_factory=list)
+    links: dict[Place, str] = field(default_factory=dict)
+    styled_texts: dict[Place, CellRichText] = field(default_factory=dict)  # those that are stored in the sheet itself
+    uncomputed: int = 0  # visible formulas whose values were not saved
+
+
+def read_layout(xml: IO[bytes], targets: dict[str, str]) -> Layout:
+    """`targets` has the addresses that the sheet refers to, by their ids."""
+    layout, row = Layout(), 0
+    for _, element in ElementTree.iterparse(xml):
+        tag = element.tag.rpartition("}")[2]
+        if tag == "row":
+            row = int(float(element.get("r", row + 1)))
+            _note_row(layout, row, element)
+            element.clear()
+        elif tag == "col" and _is_hidden(element, "width"):
+            layout.hidden_columns.update(range(int(element.get("min")), min(int(element.get("max")), _LAST_COLUMN) + 1))
+        elif tag == "mergeCell":
+            layout.merged.append(_area(element.get("ref")))
+        elif tag == "hyperlink":
+            _note_link(layout, element, targets)
+    return layout
+
+
+def _note_row(layout: Layout, row: int, element: Any) -> None:
+    if _is_hidden(element, "ht"):
+        layout.hidden_rows.add(row)
+    column = 0
+    for cell in element:
+        column = coordinate_to_tuple(cell.get("r"))[1] if cell.get("r") else column + 1
+        parts = {part.tag.rpartition("}")[2]: part for part in cell}
+        if parts:
+            layout.filled_columns.add(column)
+        if "is" in parts and parts["is"].find("{*}r") is not None:
+            layout.styled_texts[row, column] = CellRichText.from_tree(parts["is"])
+        if "f" not in parts:
+            continue
+        if link := _LINK_FORMULA.match(parts["f"].text or ""):
+            layout.links[row, column] = link[1]
+        is_saved = "v" in parts and (parts["v"].text or cell.get("t") == "str")
+        is_shown = row not in layout.hidden_rows and column not in layout.hidden_columns
+        layout.uncomputed += is_shown and not is_saved
+
+
+def _note_link(layout: Layout, element: Any, targets: dict[str, str]) -> None:
+    """One without an id leads to a cell of the workbook."""
+    identifier = next((value for name, value in element.items() if name.endswith("}id")), None)
+    if identifier in targets:
+        area, anchor = _area(element.get("ref")), element.get("location")
+        layout.links[area.top, area.left] = f"{targets[identifier]}#{anchor}" if anchor else targets[identifier]
+
+
+def _is_hidden(element: Any, size: str) -> bool:
+    return element.get("hidden") in ("1", "true") or float(element.get(size, 1)) == 0
+
+
+def _area(reference: str) -> Area:
+    left, top, right, bottom = range_boundaries(reference)
+    return Area(left or 1, top or 1, right or _LAST_COLUMN, bottom or _LAST_ROW)
