@@ -1,0 +1,225 @@
+"""OpenDocument text."""
+
+import posixpath
+import re
+from collections.abc import Iterator
+from html import escape
+from pathlib import Path
+
+from emdr2_hf.data.documents import writing
+from emdr2_hf.data.documents.office import charts, html_pieces, odt_text
+from emdr2_hf.data.documents.office.elements import (
+    Element,
+    ancestor,
+    attribute,
+    descendants,
+    find,
+    find_all,
+    integer,
+    is_true,
+    name_of,
+)
+from emdr2_hf.data.documents.office.html_pieces import GAP, Run
+from emdr2_hf.data.documents.office.odt_styles import Count, Styles
+from emdr2_hf.data.documents.office.package import Package
+from emdr2_hf.errors import InputError
+
+_MOST_REPEATS = 1000
+
+
+def read_odt(path: Path) -> str:
+    """The title is the first paragraph in that style, or else the one in the file's properties."""
+    package = Package(path)
+    if descendants(package.xml("META-INF/manifest.xml"), "encryption-data"):
+        raise InputError(f"{path} has a password.")
+    shared, content = package.xml("styles.xml"), package.xml("content.xml")
+    body = find(content, "body/text")
+    if body is None:
+        raise InputError(f"{path} holds no OpenDocument text.")
+    reader = _Reader(package, Styles(shared, content), body)
+    html = _margins(package, shared, content) + reader.blocks(body)
+    package.warn_of_unread()
+    return writing.titled(reader.title or package.title(), html_pieces.markdown(html, str(path)))
+
+
+def _margins(package: Package, shared: Element, content: Element) -> str:
+    """The headers and footers of the kinds of page that the text uses."""
+    pages = find_all(shared, "master-styles/master-page")
+    used = {attribute(style, "master-page-name") for style in descendants(content, "style")} - {""} or {"Standard"}
+    used |= {attribute(page, "next-style-name") for page in pages if attribute(page, "name") in used}
+    reader = _Reader(package, Styles(shared), shared)
+    lines: dict[str, list[str]] = {"header": [], "footer": []}
+    for page in pages:
+        for margin in page if attribute(page, "name") in used else []:
+            kind = name_of(margin).partition("-")[0]
+            if kind in lines and not odt_text.is_hidden(margin):
+                lines[kind] += [_as_line(reader.block(child)) for child in margin]
+    return "".join(html_pieces.margins(kind, found) for kind, found in lines.items())
+
+
+def _as_line(html: str) -> str:
+    html = re.sub('<li [^>]*="([^"]*)">', r" \1 ", html)
+    return re.sub(r"</?(p|h\d|ul|li|table|tr|td)\b[^>]*>", GAP, html).strip(f"{GAP} ")
+
+
+class _Reader:
+    """Writes elements as HTML. It counts lists and headings, so it takes them in order."""
+
+    def __init__(self, package: Package, styles: Styles, root: Element) -> None:
+        self.title = ""
+        self._package = package
+        self._styles = styles
+        self._controls = {attribute(one, "id"): one for one in find_all(root, "forms//*")}
+        self._headings = Count()
+        self._counts_by_id: dict[str, Count] = {}
+        self._counts_by_style: dict[str, Count] = {}
+
+    def blocks(self, parent: Element | None) -> str:
+        return "".join(map(self.block, find_all(parent, "*")))
+
+    def block(self, element: Element, label: str = "") -> str:
+        if odt_text.is_hidden(element):
+            return ""
+        if name_of(element) in ("p", "h"):
+            return self._paragraph(element, label)
+        if name_of(element) == "list":
+            return self._list(element, self._count(element), None, 1)
+        if name_of(element) == "table":
+            return self._table(element)
+        if "drawing" in element.tag:
+            words, blocks = self._drawing(element)
+            return f"<p>{words}</p>{blocks}"
+        return self.blocks(element)
+
+    def _paragraph(self, element: Element, label: str) -> str:
+        is_title = any(attribute(style, "name") == "Title" for style in self._styles.chain(element, "paragraph")[:2])
+        is_heading = name_of(element) == "h"
+        html, after = self._line(element, notes_follow=is_title or is_heading)
+        level = min(max(integer(attribute(element, "outline-level")), 1), 10)
+        if is_heading and html and ancestor(element, "list") is None and not is_true(element, "is-list-header"):
+            label = self._heading_label(element, level)
+        if label:
+            html = f"{escape(label)} {html}"
+        if is_title and not self.title:
+            self.title = html_pieces.plain(html)
+            return after
+        tag = f"h{min(level, 6)}" if is_heading else "p"
+        return f"<{tag}>{html}</{tag}>{after}" if html else after
+
+    def _heading_label(self, element: Element, level: int) -> str:
+        """A style switches the numbers off by naming an empty list style."""
+        names = [attribute(style, "list-style-name", "?") for style in self._styles.chain(element, "paragraph")]
+        if next((name for name in names if name != "?"), None) == "":
+            return ""
+        if is_true(element, "restart-numbering"):
+            self._headings.restart(level)
+        return self._headings.next_label(self._styles.outline, level, attribute(element, "start-value"))
+
+    def _line(self, paragraph: Element, notes_follow: bool) -> tuple[str, str]:
+        """Its own words, and the blocks that follow it. A note takes the place of its mark."""
+        runs, after = [], ""
+        for piece in odt_text.runs(paragraph, self._styles, {}):
+            if isinstance(piece, Run):
+                runs.append(piece)
+            elif name_of(piece) == "note":
+                kind = "Endnote" if attribute(piece, "note-class") == "endnote" else "Footnote"
+                note = f" ({kind}: {_as_line(self.blocks(piece))}){GAP}"
+                if notes_follow:
+                    after += f"<p>{note}</p>"
+                else:
+                    runs.append(Run(note))
+            else:
+                words, blocks = self._drawing(piece)
+                runs.append(Run(words, attribute(piece.getparent(), "href")))
+                after += blocks
+        return html_pieces.joined(runs).strip(), after
+
+    def _count(self, element: Element) -> Count:
+        """A list may go on from the one that it names, or from the last of its style."""
+        style = attribute(element, "style-name")
+        count = self._counts_by_id.get(attribute(element, "continue-list") or "?")
+        if count is None and is_true(element, "continue-numbering"):
+            count = self._counts_by_style.get(style)
+        count = count or Count()
+        self._counts_by_id[attribute(element, "id")] = self._counts_by_style[style] = count
+        return count
+
+    def _list(self, element: Element, count: Count, style: Element | None, level: int) -> str:
+        """Numbered headings are stored as lists too, and must not stay inside one."""
+        style = self._styles.lists.get(attribute(element, "style-name"), style)
+        as_paragraphs = bool(descendants(element, "h")) or ancestor(element, "table-cell") is not None
+        items = []
+        for item in element:
+            children = [child for child in item if name_of(child) != "soft-page-break"]
+            label = ""
+            if name_of(item) == "list-item" and children and self._takes_a_number(children[0]):
+                own = self._styles.lists.get(attribute(item, "style-override"), style)
+                label = count.next_label(own, level, attribute(item, "start-value"))
+            html = ""
+            for child in children:
+                if name_of(child) == "list":
+                    html += self._list(child, count, style, level + 1)
+                else:
+                    html += self.block(child, label if as_paragraphs and child is children[0] else "")
+            items.append(html if as_paragraphs else f"{html_pieces.item_start(label)}{html}</li>")
+        return "".join(items) if as_paragraphs else f"<ul>{''.join(items)}</ul>"
+
+    def _takes_a_number(self, first: Element) -> bool:
+        hidden = odt_text.is_hidden(first) or self._styles.text_properties(first, "paragraph").get("display") == "none"
+        return name_of(first) != "list" and not hidden
+
+    def _table(self, table: Element) -> str:
+        if any(odt_text.is_hidden(one) for style in self._styles.chain(table, "table")[:1] for one in style):
+            return ""
+        return html_pieces.table(self._rows(table))
+
+    def _rows(self, group: Element) -> Iterator[list[str]]:
+        for row in group:
+            if odt_text.is_hidden(row):
+                continue
+            if name_of(row) != "table-row":
+                yield from self._rows(row)
+                continue
+            cells = []
+            for cell in find_all(row, "table-cell"):
+                spans = [integer(attribute(cell, f"number-{axis}-spanned"), 1) for axis in ("rows", "columns")]
+                cells += self._repeated(html_pieces.cell(self.blocks(cell), *spans), cell, "columns")
+            yield from ([line] for line in self._repeated("".join(cells), row, "rows"))
+
+    def _repeated(self, html: str, element: Element, axis: str) -> list[str]:
+        times = min(max(integer(attribute(element, f"number-{axis}-repeated")), 1), _MOST_REPEATS)
+        self._package.count_text(len(html) * (times - 1))
+        return [html] * times
+
+    def _drawing(self, shape: Element) -> tuple[str, str]:
+        """The words that stand in its place, and the blocks that follow its paragraph."""
+        if name_of(shape) == "control":
+            return GAP + escape(odt_text.control_text(self._controls.get(attribute(shape, "control")))) + GAP, ""
+        if find(shape, "object") is not None:
+            return self._object(find(shape, "object"))
+        if any(name_of(child) in ("object-ole", "plugin", "applet", "floating-frame") for child in shape):
+            self._package.unread["embedded object"] += 1
+        blocks = self.blocks(shape)
+        if html_pieces.plain(blocks):
+            return GAP, blocks
+        return escape(html_pieces.description(shape.findtext("{*}desc") or shape.findtext("{*}title") or "")), ""
+
+    def _object(self, reference: Element) -> tuple[str, str]:
+        """An equation or a chart, which is a document of its own in the package."""
+        root = self._package.xml(posixpath.normpath(f"{attribute(reference, 'href')}/content.xml"))
+        if name_of(root) == "math":
+            return GAP + _mathml(root) + GAP, ""
+        chart = find(root, "body/chart/chart")
+        if find(chart, "table") is None:
+            self._package.unread["embedded object"] += 1
+            return GAP, ""
+        title = ", ".join(_as_line(self.blocks(one)) for one in find_all(chart, ".//title"))
+        return GAP, charts.caption(title) + self._table(find(chart, "table"))
+
+
+def _mathml(element: Element) -> str:
+    """Without namespaces, as HTML has it."""
+    if name_of(element).startswith("annotation"):
+        return ""
+    name = name_of(element) if name_of(element).startswith("m") else "mrow"
+    return f"<{name}>{escape((element.text or '').strip())}{''.join(map(_mathml, element))}</{name}>"
