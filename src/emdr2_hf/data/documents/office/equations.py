@@ -31,7 +31,7 @@ def _sequence(element: Element) -> str:
         piece = _text(child)
         if not piece:
             continue
-        is_run = name_of(child) in ("r", "t") or find(child, "r") is not None
+        is_run = name_of(child) in ("r", "t")
         words_meet = text[-1:].isalnum() and piece[0].isalnum()
         is_factor = after_a_run and name_of(child).startswith("sS") and piece[0].isalpha()  # as in 3x^2
         if words_meet and not (is_run and after_a_run) and not is_factor:

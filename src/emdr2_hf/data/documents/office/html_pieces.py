@@ -9,7 +9,7 @@ from typing import NamedTuple
 from emdr2_hf.data.documents import pages
 
 GAP = "\ufdd0"  # a space, except beside another or before punctuation; Unicode keeps this code for such private use
-_NEEDLESS_GAP = re.compile(rf"(?<=[\s({GAP}]){GAP}|{GAP}(?=[\s.,;:!?)])")
+_NEEDLESS_GAP = re.compile(rf"(?<=[\s({GAP}]){GAP}|{GAP}(?=[\s.,;:!?)\]])")
 _FILE_NAME = re.compile(r"(?i).*\.(png|jpe?g|gif|bmp|tiff?|svg|[ew]mf|webp)")
 _FEWEST_WORDS_IN_A_MARGIN = 3
 

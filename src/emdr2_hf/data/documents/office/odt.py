@@ -30,7 +30,7 @@ _MOST_REPEATS = 1000
 def read_odt(path: Path) -> str:
     """The title is the first paragraph in that style, or else the one in the file's properties."""
     package = Package(path)
-    if descendants(package.xml("META-INF/manifest.xml"), "encryption-data"):
+    if b"encryption-data" in package.read("META-INF/manifest.xml"):
         raise InputError(f"{path} has a password.")
     shared, content = package.xml("styles.xml"), package.xml("content.xml")
     body = find(content, "body/text")
@@ -92,13 +92,14 @@ class _Reader:
         return self.blocks(element)
 
     def _paragraph(self, element: Element, label: str) -> str:
-        is_title = any(attribute(style, "name") == "Title" for style in self._styles.chain(element, "paragraph")[:2])
+        parents = [attribute(style, "parent-style-name") for style in self._styles.chain(element, "paragraph")]
+        is_title = "Title" in [attribute(element, "style-name"), *parents[:1]]
         is_heading = name_of(element) == "h"
         html, after = self._line(element, notes_follow=is_title or is_heading)
         level = min(max(integer(attribute(element, "outline-level")), 1), 10)
-        if is_heading and html and ancestor(element, "list") is None and not is_true(element, "is-list-header"):
+        if is_heading and ancestor(element, "list") is None and not is_true(element, "is-list-header"):
             label = self._heading_label(element, level)
-        if label:
+        if label and (html or not is_heading):
             html = f"{escape(label)} {html}"
         if is_title and not self.title:
             self.title = html_pieces.plain(html)
@@ -122,8 +123,8 @@ class _Reader:
             if isinstance(piece, Run):
                 runs.append(piece)
             elif name_of(piece) == "note":
-                kind = "Endnote" if attribute(piece, "note-class") == "endnote" else "Footnote"
-                note = f" ({kind}: {_as_line(self.blocks(piece))}){GAP}"
+                kind = "endnote" if attribute(piece, "note-class") == "endnote" else "footnote"
+                note = f"{GAP}[{kind}: {_as_line(self.blocks(piece))}]{GAP}"
                 if notes_follow:
                     after += f"<p>{note}</p>"
                 else:
@@ -152,7 +153,7 @@ class _Reader:
         for item in element:
             children = [child for child in item if name_of(child) != "soft-page-break"]
             label = ""
-            if name_of(item) == "list-item" and children and self._takes_a_number(children[0]):
+            if name_of(item) == "list-item" and children and name_of(children[0]) != "list":
                 own = self._styles.lists.get(attribute(item, "style-override"), style)
                 label = count.next_label(own, level, attribute(item, "start-value"))
             html = ""
@@ -163,10 +164,6 @@ class _Reader:
                     html += self.block(child, label if as_paragraphs and child is children[0] else "")
             items.append(html if as_paragraphs else f"{html_pieces.item_start(label)}{html}</li>")
         return "".join(items) if as_paragraphs else f"<ul>{''.join(items)}</ul>"
-
-    def _takes_a_number(self, first: Element) -> bool:
-        hidden = odt_text.is_hidden(first) or self._styles.text_properties(first, "paragraph").get("display") == "none"
-        return name_of(first) != "list" and not hidden
 
     def _table(self, table: Element) -> str:
         if any(odt_text.is_hidden(one) for style in self._styles.chain(table, "table")[:1] for one in style):
@@ -222,4 +219,7 @@ def _mathml(element: Element) -> str:
     if name_of(element).startswith("annotation"):
         return ""
     name = name_of(element) if name_of(element).startswith("m") else "mrow"
-    return f"<{name}>{escape((element.text or '').strip())}{''.join(map(_mathml, element))}</{name}>"
+    looks = [key for key in ("open", "close", "separators", "linethickness") if key in element.attrib]
+    attributes = "".join(f' {key}="{escape(element.get(key))}"' for key in looks)
+    inside = escape((element.text or "").strip()) + "".join(map(_mathml, element))
+    return f"<{name}{attributes}>{inside}</{name}>"

@@ -13,7 +13,7 @@ _NEVER_SHOWN = {
     *("annotation", "tracked-changes", "forms", "script", "binary-data", "event-listeners"),
     *("table-of-content", "note-citation", "number", "index-title-template"),
 }
-_FIXED = {"s": " ", "tab": " ", "line-break": "<br>"}
+_FIXED = {"s": " ", "tab": " ", "line-break": "\N{LINE SEPARATOR}"}
 
 
 def is_hidden(element: Element) -> bool:
@@ -35,7 +35,7 @@ def runs(element: Element, styles: Styles, inherited: dict[str, str]) -> Iterato
         properties["href"] = attribute(element, "href")
     shown = properties.get("display") != "none"
     if shown and element.text:
-        yield _run(escape(element.text), properties)
+        yield _run(element.text, properties)
     for child in element:
         name = name_of(child)
         if is_hidden(child):
@@ -43,13 +43,13 @@ def runs(element: Element, styles: Styles, inherited: dict[str, str]) -> Iterato
         elif name == "note" or ("drawing" in child.tag and name != "a"):
             yield from [child] if shown else []
         elif name in _FIXED or name == "fieldmark":
-            yield from [_run(_FIXED.get(name) or escape(_form_field(child)), properties)] if shown else []
+            yield from [_run(_FIXED.get(name) or _form_field(child), properties)] if shown else []
         elif name == "ruby-text":
             yield from [Run(f"({escape(child.text or '')})")] if shown else []
         else:
             yield from runs(child, styles, properties)
         if shown and child.tail:
-            yield _run(escape(child.tail), properties)
+            yield _run(child.tail, properties)
 
 
 def control_text(control: Element | None) -> str:
@@ -75,7 +75,8 @@ def _form_field(field: Element) -> str:
     return by_number.get(dict(settings).get("Dropdown_Selected", "0"), "")
 
 
-def _run(html: str, properties: dict[str, str]) -> Run:
+def _run(text: str, properties: dict[str, str]) -> Run:
+    html = escape(html_pieces.in_unicode(text, properties.get("font-name", ""))).replace(_FIXED["line-break"], "<br>")
     position = properties.get("text-position", "0")  # such as "super 58%" or "-33% 58%"
     shift = ""
     if re.match("super|[1-9]", position):

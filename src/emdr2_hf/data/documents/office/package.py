@@ -33,11 +33,12 @@ class Package:
         self.unread: Counter[str] = Counter()
         limits.require_unpacked_size(path, sum(entry.file_size for entry in self._zip.infolist()))
 
-    def xml(self, name: str) -> Element:
+    def read(self, name: str) -> bytes:
         """A part that is missing is an empty element."""
-        if name.lower() not in self._names:
-            return etree.Element("missing")
-        return self.parsed(self._zip.read(self._names[name.lower()]))
+        return self._zip.read(self._names[name.lower()]) if name.lower() in self._names else b"<missing/>"
+
+    def xml(self, name: str) -> Element:
+        return self.parsed(self.read(name))
 
     def parsed(self, xml: bytes) -> Element:
         self._unpacked += len(xml)  # a part counts each time that it is used

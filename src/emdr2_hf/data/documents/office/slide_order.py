@@ -16,6 +16,9 @@ class Span(NamedTuple):
         slack = _SLACK * (self.end - self.start)
         return Span(self.start + slack, self.end - slack)
 
+    def beginning(self) -> "Span":
+        return Span(self.start, self.start + (self.end - self.start) / 4)
+
 
 class Box(NamedTuple):
     across: Span
@@ -39,8 +42,10 @@ def _parts(boxes: list[Box]) -> list[list[Box]]:
     rows, columns = _rows(boxes), _columns(boxes)
     if len(rows) == 1 and len(columns) == 1:  # they overlap
         return [boxes[:1], boxes[1:]]
-    if len(rows) == 1:
-        return columns
+    if len(rows) == 1:  # a box is often far taller than its text, and then only the tops show a grid
+        rows = _rows(boxes, Span.beginning)
+        if len(rows) == 1 or any(len(row) != len(columns) for row in rows):
+            return columns
     if len(columns) == 1:
         return _with_columns_whole(rows)
     return columns if _reads_downwards(rows, columns) else rows
@@ -83,9 +88,8 @@ def _gap(lines: list[list[Box]], span: Callable[[Box], Span]) -> float:
     return min(start - end for start, end in zip(starts, ends, strict=True))
 
 
-def _rows(boxes: list[Box]) -> list[list[Box]]:
-    rows = _strips(boxes, lambda box: box.down.core())
-    return [sorted(row, key=lambda box: box.across) for row in rows]
+def _rows(boxes: list[Box], span: Callable[[Span], Span] = Span.core) -> list[list[Box]]:
+    return [sorted(row, key=lambda box: box.across) for row in _strips(boxes, lambda box: span(box.down))]
 
 
 def _columns(boxes: list[Box]) -> list[list[Box]]:

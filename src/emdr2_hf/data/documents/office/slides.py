@@ -35,7 +35,8 @@ def read_pptx(path: Path) -> str:
     size = (deck.slide_width or sys.maxsize, deck.slide_height or sys.maxsize)
     numbered = enumerate(deck.slides, max(integer(attribute(deck.element, "firstSlideNum"), 1), 0))
     shown = [(number, slide) for number, slide in numbered if slide.element.get("show") not in ("0", "false")]
-    name, pieces = package.title(), []
+    name = package.title()
+    pieces: list[str] = []
     for number, slide in shown:
         _prepare(slide, number, package)
         shapes = list(shown_shapes(slide, *size))

@@ -19,11 +19,14 @@ from emdr2_hf.data.documents.office.elements import (
     find,
     find_all,
     is_on,
+    is_true,
     name_of,
     qualified,
     remove,
     replace,
+    value,
 )
+from emdr2_hf.data.documents.office.html_pieces import GAP
 from emdr2_hf.data.documents.office.package import Package
 from emdr2_hf.data.documents.office.word_content import HTML_STYLE, simplified_part
 from emdr2_hf.data.documents.office.word_numbering import Numbering
@@ -101,25 +104,27 @@ class _Document:
             name = self._styles.name(paragraph)
             if re.fullmatch("toc ?[1-9]", name):
                 remove(paragraph)
-            if name == HTML_STYLE:
-                continue
-            level, label = numbering.count(paragraph)
-            heading = self._styles.heading_level(paragraph)
-            content = [child for child in paragraph if name_of(child) != "pPr"]
-            in_a_line = ancestor(paragraph, "tc") is not None or root is not self._body
-            start = [new_run(f"{label} ")] if label else []
-            if name == "title":
-                role = "title"
-            elif heading:
-                role = f"heading{heading}"
-            elif level is None or (label and in_a_line):
-                role = "text"
-            else:
-                role = f"item{level}"
-                start = [new("r", new("rPr", new("rStyle", val="label")), new_text(label))] if label else []
-            if not in_a_line and not descendants(paragraph, "t", "sym"):
-                start = []
-            paragraph[:] = list(new_paragraph(role, *start, *content))
+            elif name != HTML_STYLE:
+                in_a_line = root is not self._body or ancestor(paragraph, "tc") is not None
+                self._set_role(paragraph, *numbering.count(paragraph), in_a_line)
+
+    def _set_role(self, paragraph: Element, level: int | None, label: str, in_a_line: bool) -> None:
+        """A cell or a note becomes one line, where a label is plain text."""
+        heading = self._styles.heading_level(paragraph)
+        start = new_run(f"{label} ")
+        if self._styles.name(paragraph) == "title":
+            role = "title"
+        elif heading:
+            role = f"heading{heading}"
+        elif level is None or (label and in_a_line):
+            role = "text"
+        else:
+            role = f"item{level}"
+            start = new("r", new("rPr", new("rStyle", val="label")), new_text(label))
+        content = _content(paragraph)
+        if label and (_has_text(paragraph) or (in_a_line and not self._styles.hides_mark(paragraph))):
+            content.insert(0, start)
+        paragraph[:] = list(new_paragraph(role, *content))
 
     def _insert_notes(self, kind: str) -> None:
         """A note takes the place of its mark, so that no cut parts them. One on a heading follows the heading."""
@@ -127,17 +132,17 @@ class _Document:
         self._set_roles(part)
         notes = {attribute(note, "id"): note for note in part}
         for mark in reversed(descendants(self._body, f"{kind}Reference")):
-            run, paragraph = mark.getparent(), ancestor(mark, "p")
+            run, paragraph = mark.getparent(), next(mark.iterancestors("{*}p"))
             note = notes.pop(attribute(mark, "id"), None)
-            if attribute(mark, "customMarkFollows") in ("1", "true"):
+            if is_true(mark, "customMarkFollows"):
                 run[:] = []
             else:
                 remove(mark)
             if note is None:
                 self._package.unread[kind] += 1
                 continue
-            words = [new_run(f" ({kind.title()}: "), *_as_line(note), new_run(f"){html_pieces.GAP}")]
-            if re.match("title|heading", attribute(find(paragraph, "pPr/pStyle"), "val")):
+            words = [new_run(f"{GAP}[{kind}: "), *_as_line(note), new_run(f"]{GAP}")]
+            if re.match("title|heading", value(paragraph, "pPr/pStyle")):
                 paragraph.addnext(new("p", *words))
             else:
                 outermost = run.getparent() if name_of(run.getparent()) == "hyperlink" else run
@@ -149,17 +154,31 @@ def _is_in_force(section: Element) -> bool:
     return name_of(section.getparent()) != "sectPrChange"
 
 
+def _has_text(paragraph: Element) -> bool:
+    return bool("".join(paragraph.itertext()).strip() or descendants(paragraph, "sym"))
+
+
+def _content(paragraph: Element) -> list[Element]:
+    return [child for child in paragraph if name_of(child) != "pPr"]
+
+
 def _as_line(element: Element) -> list[Element]:
     """The runs of all its paragraphs."""
     runs = []
     for paragraph in element.iter("{*}p"):
-        runs += [new_run(html_pieces.GAP), *(child for child in paragraph if name_of(child) != "pPr")]
+        content = _content(paragraph)
+        if value(paragraph, "pPr/pStyle") == HTML_STYLE:
+            content = [new_run(html_pieces.plain("".join(paragraph.itertext())))]
+        runs += [new_run(GAP), *content]
     return runs[1:]
 
 
 def _html(body: Element, package: Package) -> str:
     import mammoth
 
+    for mark in descendants(body, "footnoteReference", "endnoteReference"):  # in a note or a header
+        package.unread["footnote"] += 1
+        remove(mark)
     result = mammoth.convert_to_html(_as_file(body), style_map=_STYLE_MAP, include_default_style_map=False)
     for message in result.messages:
         unknown = re.fullmatch(r"An unrecognised element was ignored: .*?(\w+)", message.message)

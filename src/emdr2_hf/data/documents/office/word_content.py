@@ -85,9 +85,11 @@ def _simplify_run(run: Element, styles: Styles) -> None:
 def _write_out_drawing(drawing: Element, package: Package) -> None:
     """Text boxes, charts and diagrams follow the paragraph that holds them. A picture leaves its description."""
     blocks = []
-    for content in descendants(drawing, "txbxContent", "textpath", *GRAPHICS):
+    for content in descendants(drawing, "txbxContent", "txBody", "textpath", *GRAPHICS):
         if name_of(content) == "txbxContent":
             blocks += list(content)
+        elif name_of(content) == "txBody":  # a shape that was pasted from a slide
+            blocks += [new("p", new_run("".join(line.itertext("{*}t")))) for line in find_all(content, "p")]
         elif name_of(content) in GRAPHICS:
             blocks.append(new_paragraph(HTML_STYLE, new_run(graphic_html(content, package.xml, package))))
         elif attribute(content, "string"):  # WordArt

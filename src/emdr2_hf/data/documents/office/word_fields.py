@@ -13,6 +13,7 @@ from emdr2_hf.data.documents.office.elements import (
     integer,
     is_on,
     name_of,
+    qualified,
     remove,
     replace,
     value,
@@ -60,8 +61,9 @@ def write_out_fields(root: Element, package: Package) -> None:
     for simple in descendants(root, "fldSimple"):
         code = new("instrText")
         code.text = attribute(simple, "instr")
-        start = new("r", new("fldChar", val="begin"), code, new("fldChar", val="separate"))
-        replace(simple, [start, *simple, new("r", new("fldChar", val="end"))])
+        start = new("r", _new_mark("begin"), code, _new_mark("separate"))
+        replace(simple, [start, *simple, new("r", _new_mark("end"))])
+    _remove_unclosed(root)
     in_margin = name_of(root) in ("hdr", "ftr")
     fields: list[_Field] = []
     for piece in find_all(root, ".//r/*"):
@@ -75,8 +77,26 @@ def write_out_fields(root: Element, package: Package) -> None:
             _show(piece, fields, in_margin)
 
 
+def _new_mark(kind: str) -> Element:
+    mark = new("fldChar")
+    mark.set(qualified("w:fldCharType"), kind)
+    return mark
+
+
+def _remove_unclosed(root: Element) -> None:
+    """The code of a field that never ends would take all the text after it."""
+    starts = []
+    for mark in descendants(root, "fldChar"):
+        if attribute(mark, "fldCharType") == "begin":
+            starts.append(mark)
+        elif attribute(mark, "fldCharType") == "end" and starts:
+            starts.pop()
+    for mark in starts:
+        remove(mark)
+
+
 def _follow_mark(mark: Element, fields: list[_Field], package: Package) -> None:
-    kind = attribute(mark, "fldCharType") or attribute(mark, "val")
+    kind = attribute(mark, "fldCharType")
     if kind == "begin":
         fields.append(_Field(find(mark, "ffData")))
     elif kind == "separate" and fields:

@@ -31,8 +31,9 @@ def remove_hidden(root: Element, styles: Styles) -> None:
     for shape in descendants(root, "anchor", "inline", "wsp", "grpSp", "pic", "shape", "rect", "roundrect", "group"):
         if _is_hidden_shape(shape):
             remove(shape)
-    for properties in find_all(root, ".//p/pPr"):
-        _join_if_unmarked(properties.getparent(), styles.run_properties(properties))
+    for paragraph in descendants(root, "p"):
+        if find_all(paragraph, "pPr/rPr/del") or find_all(paragraph, "pPr/rPr/moveFrom"):
+            _join_with_next(paragraph)
 
 
 def _remove_rows_and_cells(root: Element) -> None:
@@ -77,14 +78,11 @@ def _is_hidden_shape(shape: Element) -> bool:
     return any(is_true(one, "hidden") for one in properties) or "visibility:hidden" in style
 
 
-def _join_if_unmarked(paragraph: Element, mark: dict[str, Element]) -> None:
-    """A paragraph whose mark is deleted runs on into the next. One that is wholly gone takes no number."""
-    deleted = "del" in mark or "moveFrom" in mark
-    if not deleted and not is_on(mark.get("vanish")):
-        return
+def _join_with_next(paragraph: Element) -> None:
+    """A paragraph whose mark is deleted runs on into the next, and takes no number of its own."""
     following = paragraph.getnext()
-    if deleted and following is not None and name_of(following) == "p":
+    if following is not None and name_of(following) == "p":
         start = len(find_all(following, "pPr"))
         following[start:start] = [child for child in paragraph if name_of(child) != "pPr"]
     if not descendants(paragraph, *_CONTENT):
-        replace(find(paragraph, "pPr"), [new("pPr", new("numPr", new("numId", val="0")))])
+        remove(paragraph)

@@ -8,6 +8,7 @@ from emdr2_hf.data.documents.office.numerals import numeral
 from emdr2_hf.data.documents.office.word_styles import Styles
 
 _LONGEST_PATTERN = 100
+_CHECK_BOXES = {"☐": "[ ]", "☑": "[x]", "☒": "[x]"}  # as bullets
 _FIRST_NUMBERS = {
     "none": "",
     "bullet": "",
@@ -65,7 +66,7 @@ class Numbering:
                 del counts[below]
 
         if value(levels[level], "numFmt") == "bullet":
-            return level, ""
+            return level, _CHECK_BOXES.get(value(levels[level], "lvlText"), "")
         label = _label(levels, level, counts)
         return (level, label) if label else (None, "")
 

@@ -9,6 +9,7 @@ from emdr2_hf.data.documents.office.elements import (
     attribute,
     find,
     find_all,
+    is_on,
     is_true,
     name_of,
     value,
@@ -56,8 +57,12 @@ class Styles:
         outline = self.paragraph_value(paragraph, "outlineLvl")
         return int(outline) + 1 if re.fullmatch("[0-8]", outline) else 0
 
+    def hides_mark(self, paragraph: Element) -> bool:
+        """The mark that ends a paragraph gives its format to the paragraph's number."""
+        return any(is_on(self.run_properties(mark).get("vanish")) for mark in find_all(paragraph, "pPr"))
+
     def run_properties(self, run: Element) -> dict[str, Element]:
-        """By name. For the mark that ends a paragraph, `run` is the paragraph's <w:pPr>."""
+        """By name."""
         styles = [
             *self.chain(value(run, "rPr/rStyle")),
             *self.of_paragraph(ancestor(run, "p")),
