@@ -1,9 +1,12 @@
 """What we assume of libraries' private parts. A failure here means that a library has changed, and so must we."""
 
+import zipfile
+
 import accelerate
 import datasets
 import faiss
 import numpy as np
+import openpyxl
 import pytest
 import torch
 import transformers
@@ -68,6 +71,14 @@ def test_hooks_are_seen(register):
     assert internals.has_forward_hooks(layer)
     handle.remove()
     assert not internals.has_forward_hooks(layer)
+
+
+def test_a_sheets_part_is_found_in_its_workbook(tmp_path):
+    book = openpyxl.Workbook()
+    book.create_sheet("Second").append([4711])
+    book.save(tmp_path / "a.xlsx")
+    sheet = openpyxl.load_workbook(tmp_path / "a.xlsx", read_only=True)["Second"]
+    assert b"4711" in zipfile.ZipFile(tmp_path / "a.xlsx").read(internals.sheet_part(sheet))
 
 
 def test_offloading_is_seen():

@@ -136,7 +136,7 @@ def test_powerpoint(tmp_path):
     table.cell(0, 0).text, table.cell(1, 0).text = "Cost", "<b>"
     deck.save(tmp_path / "plan.pptx")
     assert parts(tmp_path, "slide") == [
-        ("Plan > Spring #1", "Ships in April\n\nOr May.", 2),
+        ("Plan > Spring #1", "- Ships in April\n\nSpeaker's notes: Or May.", 2),
         ("Plan", "Grouped\n\n| Cost |\n| <b> |", 3),
         ("Plan", "We close in May", 4),
     ]

@@ -17,7 +17,7 @@ from emdr2_hf.errors import InputError
 # For titles and texts, the share of the available room that each text takes.
 Fullness = Callable[[list[str], list[str]], list[float]]
 
-VERSION = 3  # of the way in which documents are read and cut, which an index records
+VERSION = 4  # of the way in which documents are read and cut, which an index records
 _LONGEST_MEASURED = 50_000  # characters
 _MEASURED_AT_ONCE = 512
 _NO_SECTIONS: list[Any] = [None]

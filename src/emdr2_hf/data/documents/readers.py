@@ -31,6 +31,7 @@ _OWN: dict[str, Callable[[Path], str]] = {
     ".pdf": pdf.read_pdf,
     ".docx": office.read_docx,
     ".pptx": office.read_pptx,
+    ".odt": office.read_odt,
 }
 document_readers = Registry("document reader", "document_readers", defaults=_OWN)
 _TAKEN = re.compile(r"id|text|file|headings|page|slide|sheet|rows|links|embeddings|doc_.*")

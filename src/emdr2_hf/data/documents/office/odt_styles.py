@@ -1,8 +1,8 @@
 """The styles of an OpenDocument text, and the numbers that they give to its lists and headings."""
 
 from emdr2_hf.data import limits
+from emdr2_hf.data.documents.numerals import numeral
 from emdr2_hf.data.documents.office.elements import Element, attribute, descendants, find, find_all, integer, name_of
-from emdr2_hf.data.documents.office.numerals import numeral
 
 _LONGEST_AFFIX = 50
 

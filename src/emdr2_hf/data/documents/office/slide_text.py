@@ -3,11 +3,11 @@
 import re
 from collections.abc import Callable, Iterator
 
+from emdr2_hf.data.documents.numerals import numeral
 from emdr2_hf.data.documents.office import html_pieces
 from emdr2_hf.data.documents.office.drawn_text import paragraph_html
 from emdr2_hf.data.documents.office.elements import Element, attribute, find, find_all, integer, name_of
 from emdr2_hf.data.documents.office.html_pieces import Paragraph
-from emdr2_hf.data.documents.office.numerals import numeral
 
 _FIRST_NUMBERS = {"alphaLc": "a", "alphaUc": "A", "romanLc": "i", "romanUc": "I", "circleNum": "①", "ea1": "一"}
 _PUNCTUATION = {"ParenBoth": "({})", "ParenR": "{})", "Period": "{}.", "Minus": "{} -"}

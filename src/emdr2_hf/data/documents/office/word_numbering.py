@@ -3,8 +3,8 @@
 import re
 from collections import defaultdict
 
+from emdr2_hf.data.documents.numerals import numeral
 from emdr2_hf.data.documents.office.elements import Element, attribute, find, find_all, integer, is_on, value
-from emdr2_hf.data.documents.office.numerals import numeral
 from emdr2_hf.data.documents.office.word_styles import Styles
 
 _LONGEST_PATTERN = 100

@@ -4,12 +4,12 @@ import re
 
 from selectolax.lexbor import LexborNode
 
+from emdr2_hf.data.documents.numerals import numeral
+
 LABEL = "data-shown-label"  # the attribute by which a reader that writes HTML says what stands before an <li>
 
 _TYPES = ("1", "a", "A", "i", "I")
 _DOCUTILS_TYPES = {"loweralpha": "a", "upperalpha": "A", "lowerroman": "i", "upperroman": "I"}
-_ROMAN = {"m": 1000, "cm": 900, "d": 500, "cd": 400, "c": 100, "xc": 90, "l": 50, "xl": 40}
-_ROMAN |= {"x": 10, "ix": 9, "v": 5, "iv": 4, "i": 1}
 
 
 def label_items(content: LexborNode) -> None:
@@ -49,18 +49,10 @@ def _integer(node: LexborNode, attribute: str, default: int) -> int:
 
 
 def _written(number: int, kind: str) -> str:
-    if kind == "1" or number < 1 or (kind in "iI" and number >= 4000):
-        return str(number)
-    letters = _roman(number) if kind in "iI" else _alphabetic(number)
-    return letters.upper() if kind.isupper() else letters
-
-
-def _roman(number: int) -> str:
-    letters = ""
-    for symbol, value in _ROMAN.items():
-        times, number = divmod(number, value)
-        letters += symbol * times
-    return letters
+    """After z, a browser counts aa, ab, where Word counts aa, bb."""
+    if kind not in "aA" or number < 1:
+        return numeral(number, kind)
+    return _alphabetic(number).upper() if kind == "A" else _alphabetic(number)
 
 
 def _alphabetic(number: int) -> str:
