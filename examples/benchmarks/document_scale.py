@@ -1,6 +1,7 @@
-"""Time and memory of reading and splitting Markdown, at one size and at ten times it. Nothing is embedded.
+"""Time and memory of reading and splitting documents, at one size and at ten times it. Nothing is embedded.
 
-The pages are synthetic, with headings, links, a list and a table. Each measurement has a new process.
+The pages are synthetic, with headings, links, a list and a table, and so is the workbook.
+Each measurement has a new process.
 """
 
 import argparse
@@ -9,6 +10,8 @@ import random
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+
+import openpyxl
 
 from emdr2_hf import EMDR2ForOpenQA, load_passages
 from emdr2_hf.processing.lengths import split_to_fit
@@ -30,6 +33,35 @@ def section(number: int) -> str:
     return f"## Part {number}\n\n{prose}\n\n{steps}\n| Part | Price |\n|---|---|\n{rows}\n"
 
 
+def write_files(folder: Path, count: int) -> None:
+    for number in range(count):
+        (folder / f"{number}.md").write_text(section(number))
+
+
+def write_document(folder: Path, count: int) -> None:
+    (folder / "all.md").write_text("".join(map(section, range(count))))
+
+
+def write_workbook(folder: Path, count: int) -> None:
+    """Each section is ten rows under one merged label."""
+    book = openpyxl.Workbook()
+    book.active.append(["Group", "Part", "Note", "Stock", "Price"])
+    for number in range(10 * count):
+        note = " ".join(random.Random(number).choices(WORDS, k=6))
+        book.active.append([f"Group {number // 10}", f"B-{number}", note, number % 97, number / 8])
+        book.active.cell(number + 2, 5).number_format = "#,##0.00"
+    # merge_cells would compare each new range with all the others.
+    book.active.merged_cells = " ".join(f"A{row}:A{row + 9}" for row in range(2, 10 * count, 10))
+    book.save(folder / "parts.xlsx")
+
+
+WRITERS = {
+    "A file for each section": write_files,
+    "One document": write_document,
+    "A workbook, with ten rows for each section": write_workbook,
+}
+
+
 def read(folder: Path, saved: str | None) -> tuple[float, float, int]:
     model = EMDR2ForOpenQA.from_pretrained(saved, index=False) if saved else EMDR2ForOpenQA.from_preset()
     parts = [model.retriever.processor, model.reader.processor]
@@ -43,13 +75,11 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--model", help="a saved model, in place of the small preset")
     flags, lines = parser.parse_args(argv), []
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        for label, together in (("A file for each section", False), ("One document", True)):
+        for label, write in WRITERS.items():
             costs = []
             for count in (flags.sections, 10 * flags.sections):
                 with tempfile.TemporaryDirectory() as scratch:
-                    for number in range(count):
-                        with Path(scratch, f"{0 if together else number}.md").open("a") as file:
-                            file.write(section(number))
+                    write(Path(scratch), count)
                     costs.append(pool.submit(read, Path(scratch), flags.model).result())
             growth = f"{costs[1][0] / costs[0][0]:.1f}x, {costs[1][1] / max(costs[0][1], 1):.1f}x"
             lines.append([label, *("{:.1f} s, {:.0f} MB, {:,} passages".format(*cost) for cost in costs), growth])

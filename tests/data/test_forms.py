@@ -204,3 +204,24 @@ def test_json_is_read_back_wherever_its_blocks_end(tmp_path_factory, texts, inde
 def test_prose_that_resembles_a_table_stays_one_document(tmp_path, text):
     (tmp_path / "notes.txt").write_text(text)
     assert load_passages(tmp_path / "notes.txt")["text"][:] == [text]
+
+
+@pytest.mark.parametrize(
+    "row", ["Who approves, and when?,Kim", "Who approves,and when?,Kim", "Where?,Paris, France", "How many?,1,000"]
+)
+def test_a_comma_that_may_be_text_names_its_row(tmp_path, row):
+    (tmp_path / "a.csv").write_text(f"question,answer,notes\nWho?,Kim,\n{row}\n")
+    with pytest.raises(InputError, match=r"a\.csv, line 3: the comma in .* may be part of the text"):
+        load_questions(tmp_path / "a.csv")
+
+
+def test_commas_that_are_plain_are_not_doubted(tmp_path):
+    rows = [
+        '"Who approves, and when?",Kim,',
+        "Who?, Kim, a note",
+        "who is it, Kim,",
+        "How many?,12,345",
+        "Who?,Kim,Sure?",
+    ]
+    (tmp_path / "a.csv").write_text("\n".join(["question,answer,notes", *rows]))
+    assert [gold.strip() for (gold,) in load_questions(tmp_path / "a.csv")["answers"]] == ["Kim"] * 3 + ["12", "Kim"]

@@ -4,7 +4,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, pairwise
 from operator import itemgetter
 from typing import Any
 
@@ -16,6 +16,7 @@ from emdr2_hf.data.text_files import TextFile
 from emdr2_hf.errors import InputError
 
 _DELIMITERS = "\t,;|"
+_SHORT_ANSWER = 5  # words
 _JUDGED_BY = 200  # lines
 _SEPARATOR_HINT = re.compile(r"sep=(.)\n")  # a first line that Excel obeys and does not show
 _QUOTED_CELL = re.compile(r'"[^"]*(?:""[^"]*)*"')
@@ -47,9 +48,32 @@ def read_delimited(file: TextFile, columns: Columns, may_be_prose: bool = False)
             ((f"{file.path}, line {n + 1}", line.strip().split(delimiter)) for n, line in head), columns
         )
     width, first, delimiter, spaced = max(layouts, key=lambda layout: layout[0])
-    return grid_records(
-        _rows(file, delimiter, first, spaced or _uses_quoting(file, delimiter, first, width), spaced), columns
-    )
+    quoting = spaced or _uses_quoting(file, delimiter, first, width)
+    records = grid_records(_rows(file, delimiter, first, quoting, spaced), columns)
+    return _refusing_stray_commas(records, columns) if (delimiter, columns.main) == (",", "question") else records
+
+
+def _refusing_stray_commas(records: Iterator[tuple[str, Any]], columns: Columns) -> Iterator[tuple[str, Any]]:
+    """A row that leaves out its last cell and has a comma in a text has the right number of cells all the same."""
+    for place, record in records:
+        row = columns.named(place, record)
+        last_name, last = list(row.items())[-1]
+        could_have_shifted = last_name not in ("question", "answers") and last.strip()
+        for (name, cell), (_, following) in pairwise(row.items()):
+            if could_have_shifted and _runs_on(name, cell, following):
+                raise InputError(
+                    f"{place}: the comma in {f'{cell},{following}'!r:.120} may be part of the text. If so, put that "
+                    "in quotation marks. If it parts two cells, write the row in full, with no space after the comma."
+                )
+        yield place, record
+
+
+def _runs_on(name: str, cell: str, following: str) -> bool:
+    if name == "question":
+        ends_later = following.rstrip().endswith("?") or following.startswith(" ")
+        return ends_later and not cell.rstrip().endswith("?")
+    is_short = len(following.split()) <= _SHORT_ANSWER
+    return name == "answers" and is_short and bool(re.match(r" \S|000\b", following)) and not cell.startswith(" ")
 
 
 def delimited_lines(file: TextFile) -> Iterator[Line]:
