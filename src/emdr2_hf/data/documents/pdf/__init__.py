@@ -1,0 +1,52 @@
+"""PDF, which has characters at places on pages, and no lines, columns, paragraphs or headings.
+
+PDFium is asked in `loading`, `drawings`, `characters`, `visibility` and `annotations`. The other modules arrange what
+it found: runs of characters become `phrases`, which lose their `running` lines and `footnotes`, are ordered by
+`columns` and `rows`, and are joined into `paragraphs`.
+"""
+
+import re
+from pathlib import Path
+
+from emdr2_hf._words import counted
+from emdr2_hf.data.documents import writing
+from emdr2_hf.data.documents.pdf.layout import UNREADABLE, Page, body_size
+from emdr2_hf.data.documents.pdf.paragraphs import paragraphs_by_page
+from emdr2_hf.data.documents.pdf.running import drop_running_lines
+from emdr2_hf.data.documents.pdf.spans import unbroken
+from emdr2_hf.errors import InputError, warn
+
+_NO_TITLE = re.compile(
+    r"(?i)untitled.*|\(anonymous\)|microsoft \w+ - .*|.*\.\w{3,4}|(powerpoint )?presentation|document\d*"
+)
+_OCR = 'A scan needs OCR: plug a tool in with document_readers.register(".pdf"), as docs/documents.md shows.'
+
+
+def read_pdf(path: Path) -> str:
+    from emdr2_hf.data.documents.pdf.loading import load  # it imports PDFium
+
+    title, pages = load(path)
+    body = body_size(phrase for page in pages for phrase in page.phrases)
+    drop_running_lines(pages, body)
+    _report_pages_without_text(path, pages)
+    pieces = []
+    for number, paragraphs in enumerate(paragraphs_by_page(pages, body), 1):
+        pieces.append(writing.mark("page", number))
+        pieces.extend(paragraph.markdown() for paragraph in paragraphs)
+    markdown = unbroken("".join(pieces))
+    if count := markdown.count(UNREADABLE):
+        warn(f"{path}: {counted(count, 'character')} could not be read, since a font does not say what it draws.")
+    return writing.titled("" if _NO_TITLE.fullmatch(title) else title, markdown)
+
+
+def _report_pages_without_text(path: Path, pages: list[Page]) -> None:
+    """A scan may have a stamp or a number in its margin, which is text, and does not make it readable."""
+    numbers = []
+    for number, page in enumerate(pages, 1):
+        if not page.phrases or (page.is_picture and all(map(page.in_margin, page.phrases))):
+            numbers.append(str(number))
+    if len(numbers) < len(pages):
+        if numbers:
+            warn(f"{path}: {counted(len(numbers), 'page has', 'pages have')} no text: {', '.join(numbers)}. {_OCR}")
+    elif any(page.has_drawings for page in pages):
+        raise InputError(f"{path} has pictures and no text. {_OCR}")

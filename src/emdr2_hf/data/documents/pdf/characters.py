@@ -1,0 +1,126 @@
+"""A page's characters as runs."""
+
+import ctypes
+import math
+import re
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+from pypdfium2 import raw
+
+from emdr2_hf.data.documents.pdf.layout import GUTTER, UNREADABLE, Box, Run, turned
+from emdr2_hf.data.documents.pdf.spans import HYPHEN
+
+_WORD = re.compile("[^ \t\r\n\xa0\u2000-\u200b\u3000\x02]+\x02?|\x02")  # PDFium gives a line's last hyphen as \x02
+_LETTER = re.compile("[^ ][\udc00-\udfff]?")
+_NO_CHARACTER = re.compile("[\x00-\x1f\x7f-\x9f]")
+_ANGLE_STEP = 15  # degrees; a scan's lines are a little askew, and count as level
+
+
+class Characters:
+    """In the order of drawing, with the spaces and line ends that PDFium adds."""
+
+    def __init__(self, page: Any) -> None:
+        self._owner = page.get_textpage()
+        self._handle = self._owner.raw
+        codes = [raw.FPDFText_GetUnicode(self._handle, n) for n in range(self._owner.count_chars())]
+        self._text = "".join([chr(code) if code <= 0x10FFFF else UNREADABLE for code in codes])
+        self._styles: dict[bytes, tuple[float, int]] = {}
+        self._x, self._y, self._rect = ctypes.c_double(), ctypes.c_double(), raw.FS_RECTF()
+        self._sides = [ctypes.c_double() for _ in range(4)]
+
+    def runs(self) -> Iterator[tuple[Run, bytes]]:
+        """Each with the address of its text object. A run ends at a wide gap, and at a blank to be filled in."""
+        run, owner = None, b""
+        for start, end, address in self._pieces():
+            if run and address == owner and self._extend(run, start, end):
+                continue
+            if run:
+                yield self._finished(run), owner
+            run, owner = self._run(start, end, address), address
+        if run:
+            yield self._finished(run), owner
+
+    def words(self, run: Run) -> list[Run]:
+        return self._split(run, _WORD) if " " in run.text else [run]
+
+    def letters(self, run: Run) -> list[Run]:
+        return self._split(run, _LETTER)
+
+    def ink(self, index: int) -> Box:
+        """The tight box of a character, on the page as it is not turned."""
+        left, right, bottom, top = self._sides
+        raw.FPDFText_GetCharBox(self._handle, index, left, right, bottom, top)
+        return Box(left.value, bottom.value, right.value, top.value)
+
+    def has_own_font(self, word: Run) -> bool:
+        font = raw.FPDFTextObj_GetFont(raw.FPDFText_GetTextObject(self._handle, word.order))
+        return bool(raw.FPDFFont_GetIsEmbedded(font))
+
+    def _address(self, index: int) -> bytes:
+        return bytes(raw.FPDFText_GetTextObject(self._handle, index))
+
+    def _pieces(self) -> Iterator[tuple[int, int, bytes]]:
+        """Where each word begins and ends. One that several text objects draw comes in pieces."""
+        last = b""
+        for found in _WORD.finditer(self._text):
+            start, end = found.span()
+            before, last = last, self._address(end - 1)
+            if last == before or end - start == 1 or last == self._address(start):
+                yield start, end, last
+                continue
+            for address, group in groupby(range(start, end), self._address):
+                indices = list(group)
+                yield indices[0], indices[-1] + 1, address
+
+    def _split(self, run: Run, pattern: re.Pattern[str]) -> list[Run]:
+        address = self._address(run.order)
+        parts = pattern.finditer(self._text, run.order, run.end)
+        return [self._finished(self._run(*part.span(), address)) for part in parts]
+
+    def _run(self, start: int, end: int, address: bytes) -> Run:
+        if address not in self._styles:
+            self._styles[address] = self._size_and_angle(start)
+        size, angle = self._styles[address]
+        raw.FPDFText_GetCharOrigin(self._handle, start, self._x, self._y)
+        left, base = turned(self._x.value, self._y.value, angle)
+        last = self._room(end - 1).turned(angle)
+        right = last.right
+        if last.left < left and end - start > 1:  # it is written from right to left
+            left, right = last.left, self._room(start).turned(angle).right
+        return Run("", left, right, base, size, angle, start, end, self._text[start - 1] in " \xa0")
+
+    def _extend(self, run: Run, start: int, end: int) -> bool:
+        """By the next word, if that is level and follows after one ordinary space."""
+        if run.angle or self._text[run.end : start] != " " or self._text[start] in "_.":
+            return False
+        raw.FPDFText_GetCharOrigin(self._handle, start, self._x, self._y)
+        if self._text[run.end - 1] == "_" or not 0 <= self._x.value - run.right < GUTTER * run.size:
+            return False
+        raw.FPDFText_GetLooseCharBox(self._handle, end - 1, self._rect)
+        run.right, run.end = self._rect.right, end
+        return True
+
+    def _finished(self, run: Run) -> Run:
+        run.text = self._text[run.order : run.end]
+        if not run.text.isprintable():
+            text = run.text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+            run.text = _NO_CHARACTER.sub(UNREADABLE, re.sub("[\x02\xad]$", HYPHEN, text))
+        return run
+
+    def _room(self, index: int) -> Box:
+        rect = self._rect
+        raw.FPDFText_GetLooseCharBox(self._handle, index, rect)
+        return Box(rect.left, rect.bottom, rect.right, rect.top)
+
+    def _size_and_angle(self, index: int) -> tuple[float, int]:
+        matrix = raw.FS_MATRIX()
+        raw.FPDFText_GetMatrix(self._handle, index, matrix)
+        stated = raw.FPDFText_GetFontSize(self._handle, index)
+        degrees = math.degrees(math.atan2(matrix.b * stated, matrix.a * stated))
+        angle = _ANGLE_STEP * round(degrees / _ANGLE_STEP) % 360
+        size = abs(stated * (matrix.a * matrix.d - matrix.b * matrix.c)) / (math.hypot(matrix.a, matrix.b) or 1)
+        if size < 2:  # a bitmap font may have any unit
+            size = self._room(index).turned(angle).height
+        return max(size, 1), angle

@@ -1,0 +1,152 @@
+"""Which words a page shows.
+
+A word is shown if drawing it changes the page. That one test covers the crop box, clipping, layers that are off, text
+in the colour of its background, and text under a shape or a picture.
+"""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import pypdfium2 as pdfium
+from pypdfium2 import raw
+
+from emdr2_hf.data.documents.pdf.characters import Characters
+from emdr2_hf.data.documents.pdf.drawings import Area, Coat, Drawings
+from emdr2_hf.data.documents.pdf.layout import Box, Run
+
+_LONGEST_SIDE = 2000  # pixels; a smaller page has one for each point
+_FAINTEST = 8  # of 255, the least change that can be seen
+_DARK, _LIGHT = 160, 200  # of 255
+_SMALLEST_SCAN, _WHOLE_PAGE = 0.1, 0.6  # of a page's area
+
+
+def is_picture(page: Box, drawings: Drawings) -> bool:
+    return sum(box.area for _, box in drawings.pictures) > _WHOLE_PAGE * page.area
+
+
+def shown_runs(page: Any, characters: Characters, drawings: Drawings) -> list[Run]:
+    """In the order of drawing. A run that may be hidden is judged word by word."""
+    bounds = Box(*page.get_bbox())
+    shown: set[Run] = set()
+    inks: dict[Run, Box] = {}
+    doubtful: dict[Coat, list[Run]] = defaultdict(list)
+    for run, address in characters.runs():
+        coat = drawings.coats.get(address)
+        if coat is None or _is_plain_to_see(run, coat, bounds, drawings.areas):
+            shown.add(run)
+            continue
+        for word in characters.words(run):
+            inks[word] = _ink(word, characters)
+            if inks[word].overlaps(bounds):
+                doubtful[coat].append(word)
+    painted = {coat: words for coat, words in doubtful.items() if not coat.invisible}
+    shown.update(_changing_the_page(page, drawings, painted, inks))
+    for coat, words in painted.items():
+        if coat.lightness < _DARK:
+            shown.update(word for word in words if word not in shown and _may_lack_a_font(word, characters))
+    shown.update(_recognized(bounds, drawings, doubtful, inks, shown))
+    return sorted(shown, key=lambda run: run.order)
+
+
+def _is_plain_to_see(run: Run, coat: Coat, page: Box, areas: list[Area]) -> bool:
+    """Whether it is dark text on a light ground, which spares the drawing."""
+    if coat.invisible or coat.optional or coat.lightness >= _DARK:
+        return False
+    box = Box(run.left, run.base, run.right, run.base + 0.5 * run.size).turned(-run.angle)
+    if not page.holds(box) or (coat.clip and not coat.clip.holds(box)):
+        return False
+    for number, area in enumerate(areas):
+        if (number >= coat.areas_below or area.lightness < _LIGHT) and area.box.overlaps(box):
+            return False
+    return True
+
+
+def _ink(word: Run, characters: Characters) -> Box:
+    """The box of one letter in its middle, which stands for the word."""
+    middle = (word.end - word.order) // 2
+    if not word.text[middle : middle + 1].isalnum():
+        middle = next((n for n, letter in enumerate(word.text) if letter.isalnum()), 0)
+    left, bottom, right, top = characters.ink(word.order + middle)
+    return Box(left, bottom, max(right, left + 0.1), max(top, bottom + 0.1))
+
+
+def _may_lack_a_font(word: Run, characters: Characters) -> bool:
+    """PDFium brings Latin letters only. Others are drawn as nothing if neither the file nor this machine has them."""
+    return max(word.text) > "\xff" and not word.text.endswith("\ufffe") and not characters.has_own_font(word)
+
+
+def _recognized(
+    page: Box, drawings: Drawings, coats: dict[Coat, list[Run]], inks: dict[Run, Box], shown: set[Run]
+) -> list[Run]:
+    """The words that OCR has put unseen over a scan, or behind one that fills the page."""
+    pictures = [box for _, box in drawings.pictures]
+    if shown and sum(box.area for box in pictures) < _SMALLEST_SCAN * page.area:
+        return []
+    filled = is_picture(page, drawings)
+    unseen, seen = [], 0
+    for coat, words in coats.items():
+        for word in words:
+            if not any(inks[word].overlaps(box) for box in pictures):
+                continue
+            if word in shown:
+                seen += 1
+            elif coat.invisible or filled:
+                unseen.append(word)
+    return unseen if len(unseen) > seen else []
+
+
+def _changing_the_page(page: Any, drawings: Drawings, coats: dict[Coat, list[Run]], inks: dict[Run, Box]) -> set[Run]:
+    """Each coat is drawn alone with the page's shapes and pictures, so that no other text is taken for its own."""
+    if not coats:
+        return set()
+    for coat in set(drawings.coats.values()):
+        _switch(coat.handles, on=False)
+    under_text = [inks[word] for words in coats.values() for word in words]
+    _switch([handle for handle, box in drawings.pictures if not any(map(box.overlaps, under_text))], on=False)
+    canvas = _Canvas(page)
+    shown = set()
+    for coat, words in coats.items():
+        places = np.array([canvas.pixels(inks[word]) for word in words])
+        left, top = places[:, :2].min(axis=0).tolist()
+        right, bottom = places[:, 2:].max(axis=0).tolist()
+        without = canvas.drawn(left, top, right, bottom)
+        _switch(coat.handles, on=True)
+        painted = canvas.drawn(left, top, right, bottom)
+        _switch(coat.handles, on=False)
+        changed = np.maximum(painted, without) - np.minimum(painted, without) > _FAINTEST
+        for word, (x0, y0, x1, y1) in zip(words, (places - [left, top, left, top]).tolist(), strict=True):
+            if np.count_nonzero(changed[y0:y1, x0:x1]):
+                shown.add(word)
+    return shown
+
+
+def _switch(handles: list[Any], on: bool) -> None:
+    for handle in handles:
+        raw.FPDFPageObj_SetIsActive(handle, on)
+
+
+class _Canvas:
+    """The page in pixels, without its rotation. They count from its upper left corner."""
+
+    def __init__(self, page: Any) -> None:
+        self._page, self._box = page, Box(*page.get_bbox())
+        scale = min(1, _LONGEST_SIDE / max(self._box.width, self._box.height))
+        self._width, self._height = math.ceil(scale * self._box.width), math.ceil(scale * self._box.height)
+        self._across, self._down = self._width / self._box.width, self._height / self._box.height
+        self._turns = -raw.FPDFPage_GetRotation(page) % 4
+
+    def pixels(self, box: Box) -> tuple[int, int, int, int]:
+        """Left, top, right and bottom."""
+        left, right = (box.left - self._box.left) * self._across, (box.right - self._box.left) * self._across
+        top, bottom = (self._box.top - box.top) * self._down, (self._box.top - box.bottom) * self._down
+        return max(int(left), 0), max(int(top), 0), min(int(right), self._width) + 1, min(int(bottom), self._height) + 1
+
+    def drawn(self, left: int, top: int, right: int, bottom: int) -> np.ndarray:
+        bitmap = pdfium.PdfBitmap.new_native(right - left, bottom - top, raw.FPDFBitmap_BGR)
+        pixels: np.ndarray = bitmap.to_numpy()
+        pixels.fill(255)
+        raw.FPDF_RenderPageBitmap(bitmap, self._page, -left, -top, self._width, self._height, self._turns, 0)
+        bitmap.close()
+        return pixels
