@@ -19,9 +19,7 @@ _AFTER_THE_PAGE = 10**9  # in the order of drawing
 @dataclass
 class Annotations:
     texts: list[tuple[Box, str]] = field(default_factory=list)
-    ticks: list[tuple[Box, str]] = field(default_factory=list)
-    links: list[tuple[Box, str]] = field(default_factory=list)
-    strikes: list[Box] = field(default_factory=list)
+    marks: list[tuple[Box, str]] = field(default_factory=list)  # links with their targets, and strikes with none
 
 
 def annotations_of(page: Any, form: Any) -> Annotations:
@@ -32,13 +30,13 @@ def annotations_of(page: Any, form: Any) -> Annotations:
         if raw.FPDFAnnot_GetFlags(annotation) & _HIDDEN or not box.area or not box.overlaps(bounds):
             pass
         elif kind == raw.FPDF_ANNOT_LINK and (target := _target(page.pdf, annotation)):
-            found.links.extend((part, target) for part in _parts(annotation))
+            found.marks.extend((part, target) for part in _parts(annotation))
         elif kind == raw.FPDF_ANNOT_STRIKEOUT:
-            found.strikes.extend(_parts(annotation))
+            found.marks.extend((part, "") for part in _parts(annotation))
         elif kind == raw.FPDF_ANNOT_FREETEXT:
             found.texts.append((box, _string(raw.FPDFAnnot_GetStringValue, annotation, b"Contents")))
         elif kind == raw.FPDF_ANNOT_WIDGET and raw.FPDFAnnot_GetFormFieldType(form, annotation) in _TICKED:
-            found.ticks.append((box, "[x]" if raw.FPDFAnnot_IsChecked(form, annotation) else "[ ]"))
+            found.texts.append((box, "[x]" if raw.FPDFAnnot_IsChecked(form, annotation) else "[ ]"))
         elif kind == raw.FPDF_ANNOT_WIDGET:
             found.texts.append((box, _value(form, annotation)))
         raw.FPDFPage_CloseAnnot(annotation)

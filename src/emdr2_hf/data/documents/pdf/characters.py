@@ -3,18 +3,21 @@
 import ctypes
 import math
 import re
+import statistics
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
 from pypdfium2 import raw
 
-from emdr2_hf.data.documents.pdf.layout import GUTTER, UNREADABLE, Box, Run, turned
+from emdr2_hf.data.documents.pdf.layout import UNREADABLE, Box, Run, turned
 from emdr2_hf.data.documents.pdf.spans import HYPHEN
 
 _WORD = re.compile("[^ \t\r\n\xa0\u2000-\u200b\u3000\x02]+\x02?|\x02")  # PDFium gives a line's last hyphen as \x02
 _LETTER = re.compile("[^ ][\udc00-\udfff]?")
 _NO_CHARACTER = re.compile("[\x00-\x1f\x7f-\x9f]")
+_WIDEST_SPACE = 1.5  # of the type's size, as in a narrow justified column
+_SAMPLES = 25  # characters that tell which way a page's text runs
 _ANGLE_STEP = 15  # degrees; a scan's lines are a little askew, and count as level
 
 
@@ -22,13 +25,18 @@ class Characters:
     """In the order of drawing, with the spaces and line ends that PDFium adds."""
 
     def __init__(self, page: Any) -> None:
-        self._owner = page.get_textpage()
-        self._handle = self._owner.raw
-        codes = [raw.FPDFText_GetUnicode(self._handle, n) for n in range(self._owner.count_chars())]
-        self._text = "".join([chr(code) if code <= 0x10FFFF else UNREADABLE for code in codes])
-        self._styles: dict[bytes, tuple[float, int]] = {}
         self._x, self._y, self._rect = ctypes.c_double(), ctypes.c_double(), raw.FS_RECTF()
         self._sides = [ctypes.c_double() for _ in range(4)]
+        self._styles: dict[bytes, tuple[float, int]] = {}
+        self._load(page)
+        count = self._owner.count_chars()
+        samples = [n for n in range(0, count, count // _SAMPLES + 1) if not raw.FPDFText_IsGenerated(self._handle, n)]
+        self.angle: int = statistics.mode([self._size_and_angle(n)[1] for n in samples] or [page.get_rotation()])
+        if self.angle != page.get_rotation() and self.angle % 90 == 0:  # PDFium finds lines only in upright text
+            page.set_rotation(self.angle)
+            self._load(page)
+        codes = [raw.FPDFText_GetUnicode(self._handle, n) for n in range(self._owner.count_chars())]
+        self._text = "".join([chr(code) if code <= 0x10FFFF else UNREADABLE for code in codes])
 
     def runs(self) -> Iterator[tuple[Run, bytes]]:
         """Each with the address of its text object. A run ends at a wide gap, and at a blank to be filled in."""
@@ -57,6 +65,10 @@ class Characters:
     def has_own_font(self, word: Run) -> bool:
         font = raw.FPDFTextObj_GetFont(raw.FPDFText_GetTextObject(self._handle, word.order))
         return bool(raw.FPDFFont_GetIsEmbedded(font))
+
+    def _load(self, page: Any) -> None:
+        self._owner = page.get_textpage()
+        self._handle = self._owner.raw
 
     def _address(self, index: int) -> bytes:
         return bytes(raw.FPDFText_GetTextObject(self._handle, index))
@@ -96,7 +108,7 @@ class Characters:
         if run.angle or self._text[run.end : start] != " " or self._text[start] in "_.":
             return False
         raw.FPDFText_GetCharOrigin(self._handle, start, self._x, self._y)
-        if self._text[run.end - 1] == "_" or not 0 <= self._x.value - run.right < GUTTER * run.size:
+        if self._text[run.end - 1] == "_" or not 0 <= self._x.value - run.right < _WIDEST_SPACE * run.size:
             return False
         raw.FPDFText_GetLooseCharBox(self._handle, end - 1, self._rect)
         run.right, run.end = self._rect.right, end

@@ -6,14 +6,17 @@ A gutter is an upright strip without text. It parts two columns, or lies in a ta
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from emdr2_hf.data.documents.pdf.layout import GUTTER, Page, Phrase, bands, body_size, runs_right_to_left
-from emdr2_hf.data.documents.pdf.prose import NARROWEST, PARAGRAPH_GAP, WIDE, are_columns
+from emdr2_hf.data.documents.pdf.layout import GUTTER, Page, Phrase, body_size, runs_right_to_left
+from emdr2_hf.data.documents.pdf.prose import NARROWEST, PARAGRAPH_GAP, WIDE, are_columns, are_drawn_apart, turns
+from emdr2_hf.data.documents.pdf.rows import TALLEST_CELL
 
 _SECTION_GAP = 3
 
 
 @dataclass
 class _Band:
+    """Phrases that no level line can pass between."""
+
     phrases: list[Phrase]
     top: float
     bottom: float
@@ -32,81 +35,133 @@ def regions(phrases: list[Phrase], page: Page) -> Iterator[list[Phrase]]:
 
 def _parted(phrases: list[Phrase], page: Page) -> list[list[Phrase]]:
     """At the tallest gutter between columns: what is above, both sides, and what is below."""
-    size = body_size(phrases)
-    levels = [_Band(band, band[0].top, min(phrase.bottom for phrase in band)) for band in bands(phrases)]
+    bands, size = _bands(phrases), body_size(phrases)
     first_end = min(phrase.right for phrase in phrases)
-    edges = {int(phrase.left) for phrase in phrases if phrase.left > first_end}
-    gutters = [(edge, stretch) for edge in sorted(edges) for stretch in _stretches(levels, edge, size, page)]
-    gutters.sort(key=lambda gutter: levels[gutter[1][-1]].bottom - levels[gutter[1][0]].top)
-    for edge, stretch in gutters:
-        stretch = _without_later_text(levels, _trimmed(levels, stretch, edge, size), edge)
-        left, right = _sides(levels[stretch.start : stretch.stop], edge)
-        if left and right and are_columns(left, right, size):
-            above = [phrase for band in levels[: stretch.start] for phrase in band.phrases]
-            below = [phrase for band in levels[stretch.stop :] for phrase in band.phrases]
+    edges = sorted({int(phrase.left) for phrase in phrases if phrase.left > first_end})
+    gutters = [gutter for edge in edges for gutter in _gutters(bands, edge, size, page)]
+    for gutter in sorted(gutters, key=_Gutter.height, reverse=True):
+        gutter.trim()
+        left, right = gutter.sides(gutter.start, gutter.stop)
+        if left and right and not gutter.lies_in_a_ruled_row() and are_columns(left, right, size):
+            above = [phrase for band in bands[: gutter.start] for phrase in band.phrases]
+            below = [phrase for band in bands[gutter.stop :] for phrase in band.phrases]
             return [above, right, left, below] if runs_right_to_left(left + right) else [above, left, right, below]
     return []
 
 
-def _stretches(levels: list[_Band], edge: int, size: float, page: Page) -> Iterator[range]:
-    """The stretches of bands through which a gutter runs, with a right side that begins at `edge`."""
-    start, begins = 0, False
-    for number, band in enumerate(levels):
-        crossed = any(phrase.left < edge and phrase.right > edge - 0.8 * GUTTER * size for phrase in band.phrases)
-        if crossed or (number > start and _is_break(levels[number - 1], band, edge, size, page)):
-            if begins:
-                yield range(start, number)
-            start, begins = number + crossed, False
-        begins = begins or (not crossed and any(int(phrase.left) == edge for phrase in band.phrases))
-    if begins:
-        yield range(start, len(levels))
+def _bands(phrases: list[Phrase]) -> list[_Band]:
+    bands: list[_Band] = []
+    for phrase in sorted(phrases, key=lambda phrase: -phrase.top):
+        if not bands or phrase.top <= bands[-1].bottom:
+            bands.append(_Band([], phrase.top, phrase.bottom))
+        bands[-1].phrases.append(phrase)
+        bands[-1].bottom = min(bands[-1].bottom, phrase.bottom)
+    return bands
 
 
-def _is_break(above: _Band, below: _Band, edge: int, size: float, page: Page) -> bool:
-    """Whether a wide gap, a rule or a figure lies across the gutter."""
-    if above.bottom - below.top > _SECTION_GAP * size:
-        return True
-    return page.is_ruled_between(below.top, above.bottom, edge - NARROWEST * size, edge + size)
+def _gutters(bands: list[_Band], edge: int, size: float, page: Page) -> list["_Gutter"]:
+    """Those beside which a line begins at `edge`. Text, a wide gap, a rule or a figure across a gutter ends it."""
+    gutters: list[_Gutter] = []
+    begin = edge - 0.8 * GUTTER * size
+    for number, band in enumerate(bands):
+        if any(phrase.left < edge and phrase.right > begin for phrase in band.phrases):
+            continue
+        if gutters and gutters[-1].stop == number and gutters[-1].goes_on_to(band):
+            gutters[-1].stop += 1
+        else:
+            gutters.append(_Gutter(bands, number, number + 1, edge, size, page))
+    return [gutter for gutter in gutters if gutter.has_a_line_at_its_edge()]
 
 
-def _sides(levels: list[_Band], edge: int) -> tuple[list[Phrase], list[Phrase]]:
-    phrases = [phrase for band in levels for phrase in band.phrases]
-    return [phrase for phrase in phrases if phrase.left < edge], [phrase for phrase in phrases if phrase.left >= edge]
+@dataclass
+class _Gutter:
+    bands: list[_Band]  # of the whole region, of which it runs through those from `start` to `stop`
+    start: int
+    stop: int
+    edge: int  # where its right side begins
+    size: float
+    page: Page
 
+    def height(self) -> float:
+        return self.bands[self.start].top - self.bands[self.stop - 1].bottom
 
-def _trimmed(levels: list[_Band], stretch: range, edge: int, size: float) -> range:
-    """Without a table above or below the columns, a date over them, and the heading of what follows."""
+    def sides(self, start: int, stop: int) -> tuple[list[Phrase], list[Phrase]]:
+        phrases = [phrase for band in self.bands[start:stop] for phrase in band.phrases]
+        left = [phrase for phrase in phrases if phrase.left < self.edge]
+        return left, [phrase for phrase in phrases if phrase.left >= self.edge]
 
-    def is_apart(number: int) -> bool:
-        return levels[number - 1].bottom - levels[number].top > PARAGRAPH_GAP * size
+    def goes_on_to(self, band: _Band) -> bool:
+        bottom = self.bands[self.stop - 1].bottom
+        return bottom - band.top <= _SECTION_GAP * self.size and not self._is_ruled(band.top, bottom)
 
-    def is_table_row(number: int) -> bool:
-        left, right = _sides([levels[number]], edge)
-        return bool(left and right) and all(phrase.width < WIDE * size for phrase in left + right)
+    def has_a_line_at_its_edge(self) -> bool:
+        return any(int(phrase.left) == self.edge for phrase in self.sides(self.start, self.stop)[1])
 
-    start, stop = stretch.start, stretch.stop
-    first = next((number for number in stretch if not is_table_row(number)), start)
-    if first - start >= 2 and is_apart(first):
-        start = first
-    elif len(stretch) > 1 and not _sides([levels[start]], edge)[0] and is_apart(start + 1):
-        start += 1
-    last = next((number for number in reversed(stretch) if not is_table_row(number)), stop)
-    stop = next((number for number in range(max(last, start) + 1, stop) if is_apart(number)), stop)
-    ending, *others = levels[stop - 1].phrases
-    leads_on = stop < len(levels) and not others and ending.left < edge and ending.text[0].isupper()
-    if stop - start > 1 and leads_on and is_apart(stop - 1):
-        stop -= 1
-    return range(start, stop)
+    def lies_in_a_ruled_row(self) -> bool:
+        top, bottom = self.bands[self.start].top, self.bands[self.stop - 1].bottom
+        ruled = self._is_ruled(top, top + self.size) and self._is_ruled(bottom - self.size, bottom)
+        return ruled and self.height() < 1.3 * TALLEST_CELL * self.size and are_drawn_apart(*self._both())
 
+    def trim(self) -> None:
+        """Leaves out what happens to stand over or under the columns, and does not cross the gutter."""
+        if self.stop - self.start > 1 and self._is_apart(self.start + 1) and self._is_header(self.start):
+            self.start += 1
+        if self.stop - self.start > 1 and self._is_apart(self.stop - 1) and self._is_footer(self.stop - 1):
+            self.stop -= 1
+        self._trim_tables()
+        if not are_drawn_apart(*self._both()):
+            self._trim_to_one_turn()
+            self._trim_later_text()
 
-def _without_later_text(levels: list[_Band], stretch: range, edge: int) -> range:
-    """Where the right column is drawn in one go, what is drawn after it and stands lower is not of the left one."""
-    right = _sides(levels[stretch.start : stretch.stop], edge)[1]
-    last = max((phrase.order for phrase in right), default=0)
-    stop = stretch.stop
-    while stop > stretch.start and all(phrase.order > last for phrase in levels[stop - 1].phrases):
-        stop -= 1
-    left = _sides(levels[stretch.start : stop], edge)[0]
-    if len(left) > 1 and right and max(phrase.order for phrase in left) < min(phrase.order for phrase in right):
-        return range(stretch.start, stop)
-    return stretch
+    def _trim_tables(self) -> None:
+        others = [number for number in range(self.start, self.stop) if not self._is_table_row(number)]
+        if not others or (2 * len(others) < self.stop - self.start and are_drawn_apart(*self._both())):
+            return
+        if others[0] - self.start >= 2 and self._is_apart(others[0]):
+            self.start = others[0]
+        self.stop = next(filter(self._is_apart, range(others[-1] + 1, self.stop)), self.stop)
+
+    def _trim_to_one_turn(self) -> None:
+        """Where tall columns are drawn one after the other, what is drawn before or after is no part of them."""
+        turn = set(max(turns(*self._both()), key=len))
+        numbers = [number for number in range(self.start, self.stop) if turn.intersection(self.bands[number].phrases)]
+        left, right = self.sides(numbers[0], numbers[-1] + 1)
+        if len(numbers) > TALLEST_CELL and len(right) > 1 and turn == {*left, *right}:
+            self.start, self.stop = numbers[0], numbers[-1] + 1
+
+    def _trim_later_text(self) -> None:
+        """Where each column is drawn in one go, what is drawn after both and stands lower belongs to neither."""
+        last = max((phrase.order for phrase in self._both()[1]), default=0)
+        stop = self.stop
+        while stop > self.start and all(phrase.order > last for phrase in self.bands[stop - 1].phrases):
+            stop -= 1
+        if stop - self.start > 1 and are_drawn_apart(*self.sides(self.start, stop)):
+            self.stop = stop
+
+    def _is_header(self, number: int) -> bool:
+        """A date over the right column, or a line in the margin that does not keep to the columns."""
+        left, right = self.sides(number, number + 1)
+        off_the_edge = bool(right) and all(phrase.left > self.edge + NARROWEST * self.size for phrase in right)
+        return off_the_edge and (not left or self.page.in_margin(left[0]))
+
+    def _is_footer(self, number: int) -> bool:
+        """A last line in the margin, or the heading of what follows the columns."""
+        first, *others = self.bands[number].phrases
+        if number == len(self.bands) - 1:
+            return self.page.in_margin(first) and not first.text[0].islower()
+        return not others and first.left < self.edge and first.text[0].isupper()
+
+    def _is_table_row(self, number: int) -> bool:
+        left, right = self.sides(number, number + 1)
+        short = all(phrase.width < WIDE * self.size for phrase in left + right)
+        return bool(left and right) and short and all(self.edge - phrase.right > 3 * self.size for phrase in left)
+
+    def _is_apart(self, number: int) -> bool:
+        """From the band above it."""
+        return self.bands[number - 1].bottom - self.bands[number].top > PARAGRAPH_GAP * self.size
+
+    def _is_ruled(self, bottom: float, top: float) -> bool:
+        return self.page.is_ruled_between(bottom, top, self.edge - 3 * self.size, self.edge + self.size)
+
+    def _both(self) -> tuple[list[Phrase], list[Phrase]]:
+        return self.sides(self.start, self.stop)

@@ -141,18 +141,6 @@ def runs_right_to_left(texts: Iterable[Text]) -> bool:
     return not joined.isascii() and 2 * len(_RIGHT_TO_LEFT.findall(joined)) > sum(map(str.isalpha, joined))
 
 
-def bands(phrases: Iterable[Phrase]) -> list[list[Phrase]]:
-    """From the top down, the groups that no level line can pass through."""
-    found: list[list[Phrase]] = []
-    bottom = math.inf
-    for phrase in sorted(phrases, key=lambda phrase: -phrase.top):
-        if phrase.top <= bottom:
-            found.append([])
-        found[-1].append(phrase)
-        bottom = min(bottom, phrase.bottom)
-    return found
-
-
 def rows(phrases: Iterable[Phrase]) -> list[list[Phrase]]:
     """From the top down, the groups that stand on about one baseline, each from left to right."""
     found: list[list[Phrase]] = []

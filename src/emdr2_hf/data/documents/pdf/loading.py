@@ -1,7 +1,6 @@
 """A file as pages of phrases."""
 
 import threading
-from collections import Counter
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from emdr2_hf.data import limits
 from emdr2_hf.data.documents.pdf.annotations import annotations_of, as_run
 from emdr2_hf.data.documents.pdf.characters import Characters
 from emdr2_hf.data.documents.pdf.drawings import THIN, Drawings, rules
-from emdr2_hf.data.documents.pdf.layout import Box, Page, body_size
+from emdr2_hf.data.documents.pdf.layout import Box, Page, Run, body_size
 from emdr2_hf.data.documents.pdf.marking import marked
 from emdr2_hf.data.documents.pdf.phrases import phrases_of, with_labels_above
 from emdr2_hf.data.documents.pdf.visibility import is_picture, shown_runs
@@ -46,28 +45,22 @@ def load(path: Path) -> tuple[str, list[Page]]:
 def _page(page: Any, form: Any) -> Page:
     box = Box(*page.get_bbox())
     characters, drawings, annotations = Characters(page), Drawings(page), annotations_of(page, form)
-    runs = shown_runs(page, characters, drawings)
-    marks = [*annotations.links, *((strike, "") for strike in annotations.strikes)]
-    lengths = Counter[int]()
-    for run in runs:
-        lengths[run.angle] += len(run.text)
-    main = max(lengths, key=lengths.__getitem__, default=page.get_rotation())
+    by_angle: dict[int, list[Run]] = {characters.angle: []}
+    for run in shown_runs(page, characters, drawings):
+        by_angle.setdefault(run.angle, []).append(run)
     phrases = []
-    for angle in sorted({main, *lengths}):
-        own = [run for run in runs if run.angle == angle]
+    for angle, runs in by_angle.items():
         shapes = [shape.turned(angle) for shape in drawings.shapes]
         lines = [_middle(shape) for shape in shapes if shape.height <= THIN and shape.height < shape.width]
-        if own and (lines or marks):
-            own = marked(own, characters.letters, lines, [(mark.turned(angle), target) for mark, target in marks])
-        if angle != main:
-            phrases.extend(phrases_of(own))
-            continue
-        size = body_size(own)
-        ticks = [as_run(place, text, angle, size) for place, text in annotations.ticks]
-        texts = [as_run(place, text, angle, size) for place, text in annotations.texts if text.strip()]
-        phrases.extend(with_labels_above(phrases_of([*own, *ticks, *texts])))
+        marks = [(mark.turned(angle), target) for mark, target in annotations.marks]
+        runs = marked(runs, characters.letters, lines, marks)
+        if angle == characters.angle:
+            size = body_size(runs)
+            runs += [as_run(place, text, angle, size) for place, text in annotations.texts if text.strip()]
+        phrases.extend(with_labels_above(phrases_of(runs)))
     has_drawings = bool(drawings.pictures or drawings.shapes)
-    return Page(box, main, phrases, rules(drawings, main), has_drawings, is_picture(box, drawings))
+    edges = rules(drawings, characters.angle)
+    return Page(box, characters.angle, phrases, edges, has_drawings, is_picture(box, drawings))
 
 
 def _middle(line: Box) -> Box:

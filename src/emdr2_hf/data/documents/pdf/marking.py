@@ -15,7 +15,7 @@ def marked(
 ) -> list[Run]:
     """`marks` are links with their targets, and strikes with none. A run that has a mark is split into letters."""
     by_height = sorted(runs, key=lambda run: run.base)
-    largest = max(run.size for run in runs)
+    largest = max((run.size for run in runs), default=0)
 
     def touched(box: Box) -> list[Run]:
         first = bisect.bisect_left(by_height, box.bottom - _HIGHEST * largest, key=lambda run: run.base)

@@ -14,6 +14,7 @@ from emdr2_hf.data.documents.pdf.spans import Span
 from emdr2_hf.data.sentences import sentence_spans
 
 _LARGER = 1.15  # a heading's letters, against the body's
+_DOUBLE_SPACED = 2.6  # of the type's size, the most from one line of a paragraph to the next
 _LONGEST_HEADING, _SHORTEST_WRAPPED = 150, 20  # characters
 
 
@@ -79,7 +80,7 @@ def _continues(above: Line, line: Line, usual: float) -> bool:
         return step < 3 * usual
     if step < 0:  # the next column
         return not FULL_STOP.search(above.text) and len(above.text) >= _SHORTEST_WRAPPED
-    return step < 1.3 * usual
+    return step < min(1.3 * usual, _DOUBLE_SPACED * line.size)
 
 
 def _wraps(line: str, following: str, full: float) -> bool:

@@ -26,11 +26,10 @@ def runs_on(above: Phrase, below: Phrase) -> bool:
 def are_columns(left: list[Phrase], right: list[Phrase], size: float) -> bool:
     """The text decides. Where it leaves a doubt, so does the order of drawing."""
     ends, starts = [row[-1] for row in rows(left)], [row[0] for row in rows(right)]
-    turns = _turns(left, right)
-    if len(ends) < 2 or _are_table_rows(turns):
+    if len(ends) < 2 or _are_table_rows(turns(left, right)):
         return False
-    drawn_apart = len(turns) <= 1 + len(left + right) // 40
-    if drawn_apart and min(_unpaired(ends, starts), _unpaired(starts, ends)) > 0.15:
+    drawn_apart = are_drawn_apart(left, right)
+    if drawn_apart and min(_unpaired(ends, starts), _unpaired(starts, ends)) >= 2:
         return not any(phrase.is_field for phrase in left + right)
     punctuated = drawn_apart or len(ends) < 4 or any(_PUNCTUATION.search(line.text) for line in ends + starts)
     if _is_prose(ends, size) and _is_prose([ends[-1], *starts] if len(starts) < 4 else starts, size):
@@ -41,31 +40,37 @@ def are_columns(left: list[Phrase], right: list[Phrase], size: float) -> bool:
     return filled and (drawn_apart or sentences) and not _paragraphs_begin_together(ends, starts)
 
 
-def _turns(left: list[Phrase], right: list[Phrase]) -> list[list[Phrase]]:
+def are_drawn_apart(left: list[Phrase], right: list[Phrase]) -> bool:
+    """Whether one side is drawn after the other, but for a stray line or two on a full page."""
+    return len(turns(left, right)) <= 1 + len(left + right) // 40
+
+
+def turns(left: list[Phrase], right: list[Phrase]) -> list[list[Phrase]]:
     """In the order of drawing, parted wherever that comes back to the left side."""
     on_the_left = set(left)
-    turns: list[list[Phrase]] = []
+    groups: list[list[Phrase]] = []
     for phrase in sorted(left + right, key=lambda phrase: phrase.order):
-        if not turns or (phrase in on_the_left and turns[-1][-1] not in on_the_left):
-            turns.append([])
-        turns[-1].append(phrase)
-    return turns
+        if not groups or (phrase in on_the_left and groups[-1][-1] not in on_the_left):
+            groups.append([])
+        groups[-1].append(phrase)
+    return groups
 
 
-def _are_table_rows(turns: list[list[Phrase]]) -> bool:
+def _are_table_rows(groups: list[list[Phrase]]) -> bool:
     """Whether cells of several lines are drawn row by row, each row under the last."""
-    for above, below in pairwise(turns):
+    for above, below in pairwise(groups):
         if min(phrase.base for phrase in above) <= max(phrase.base for phrase in below):
             return False
     return (
-        any(later.base > one.base + one.size / 2 for turn in turns for one, later in pairwise(turn)) and len(turns) > 1
+        any(later.base > one.base + one.size / 2 for group in groups for one, later in pairwise(group))
+        and len(groups) > 1
     )
 
 
-def _unpaired(own: list[Phrase], others: list[Phrase]) -> float:
-    """The share of lines that have none beside them on the same baseline."""
+def _unpaired(own: list[Phrase], others: list[Phrase]) -> int:
+    """How many lines have none beside them on the same baseline."""
     heights = {round(line.base) + slack for line in others for slack in (-2, -1, 0, 1, 2)}
-    return sum(round(line.base) not in heights for line in own) / len(own)
+    return sum(round(line.base) not in heights for line in own)
 
 
 def _paragraphs_begin_together(left: list[Phrase], right: list[Phrase]) -> bool:

@@ -1,16 +1,20 @@
 """A region as lines, row by row. A cell of several lines is read to its end before the next cell."""
 
+import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
 from emdr2_hf.data.documents.pdf import spans
 from emdr2_hf.data.documents.pdf.layout import Page, Phrase, rows, runs_right_to_left
-from emdr2_hf.data.documents.pdf.prose import runs_on
+from emdr2_hf.data.documents.pdf.prose import NARROWEST, runs_on
 from emdr2_hf.data.documents.pdf.spans import Span
 
-_TALLEST_CELL = 8  # lines; more are a paragraph with a note beside it
+TALLEST_CELL = 8  # lines; more are a paragraph with a note beside it
 _LEADING = 1.6  # of the type's size, the most from one line of a cell to the next
+
+_Stack = list[Phrase]  # lines that are drawn one under the other
 
 
 @dataclass
@@ -23,33 +27,28 @@ class Line:
 
 
 def lines_of(region: list[Phrase], page: Page) -> Iterator[Line]:
-    for cells in _table_rows(_cells(region, page)):
-        phrases = [phrase for cell in cells for phrase in cell]
-        if len(cells) == len(phrases):
+    bands = _bands(_stacks(region, page))
+    tall = [band for band in bands if sum(len(stack) > 1 for stack in band) > 1]
+    second_cells = Counter(round(band[1][0].left) for band in tall)
+    for band in bands:
+        phrases = [phrase for stack in band for phrase in stack]
+        if len(band) == len(phrases) or len(band) == 1 or _holds_rows(band, second_cells):
             for row in rows(phrases):
                 yield _line([[phrase] for phrase in (row[::-1] if runs_right_to_left(row) else row)])
-        elif len(cells) > 1 and max(map(len, cells)) <= _TALLEST_CELL:
-            yield _line(cells)
+        elif max(map(len, band)) <= TALLEST_CELL:
+            yield _line(band)
         else:
             yield from (_line([[phrase]]) for phrase in phrases)
 
 
-def _cells(region: list[Phrase], page: Page) -> list[list[Phrase]]:
-    """Lines that are drawn one under the other are a cell, unless rows begin beside them."""
-    stacks: list[list[Phrase]] = []
+def _stacks(region: list[Phrase], page: Page) -> list[_Stack]:
+    stacks: list[_Stack] = []
     for phrase in sorted(region, key=lambda phrase: phrase.order):
         if stacks and _is_next_line(stacks[-1][-1], phrase, page):
             stacks[-1].append(phrase)
         else:
             stacks.append([phrase])
-    starts = [phrase for stack in stacks for phrase in (stack[:1] if _is_wrapped(stack) else stack)]
-    cells = []
-    for stack in stacks:
-        if len(stack) > 1 and _is_one_cell(stack, starts):
-            cells.append(stack)
-        else:
-            cells.extend([phrase] for phrase in stack)
-    return cells
+    return stacks
 
 
 def _is_next_line(above: Phrase, below: Phrase, page: Page) -> bool:
@@ -60,39 +59,47 @@ def _is_next_line(above: Phrase, below: Phrase, page: Page) -> bool:
     return not page.is_ruled_between(below.top, above.bottom, above.left - 2, above.right + 2)
 
 
-def _is_wrapped(stack: list[Phrase]) -> bool:
+def _bands(stacks: list[_Stack]) -> list[list[_Stack]]:
+    """From the top down, the stacks that stand beside each other, in the order of drawing."""
+    bands: list[list[_Stack]] = []
+    bottom = math.inf
+    for stack in sorted(stacks, key=lambda stack: -stack[0].base):
+        if stack[0].base < bottom:
+            bands.append([])
+        bands[-1].append(stack)
+        bottom = min(bottom, stack[-1].base - 0.6 * stack[-1].size)
+    return [sorted(band, key=lambda stack: stack[0].order) for band in bands]
+
+
+def _holds_rows(band: list[_Stack], second_cells: Counter[int]) -> bool:
+    """Whether these are a table's columns, or labels and their values, rather than the cells of one row."""
+    if any(stack[0].is_field or sum(line.text.endswith(":") for line in stack) > 1 for stack in band):
+        return True
+    if not _stand_side_by_side(band):
+        return not any(_is_paragraph(stack) for stack in band)
+    has_its_like = second_cells[round(band[1][0].left)] > 1
+    if has_its_like or any(len(stack) == 1 for stack in band):
+        return False
+    height = max(map(len, band))
+    tallest = [stack for stack in band if len(stack) == height]
+    return not all(map(_is_wrapped, tallest))
+
+
+def _stand_side_by_side(band: list[_Stack]) -> bool:
+    """Whether none begins under another."""
+    starts = sorted((stack[0] for stack in band), key=lambda phrase: phrase.left)
+    return all(other.left - one.left > one.size for one, other in pairwise(starts))
+
+
+def _is_paragraph(stack: _Stack) -> bool:
+    return len(stack) > 1 and stack[0].width > NARROWEST * stack[0].size and _is_wrapped(stack)
+
+
+def _is_wrapped(stack: _Stack) -> bool:
     return 3 * sum(runs_on(above, below) for above, below in pairwise(stack)) >= len(stack) - 1
 
 
-def _is_one_cell(stack: list[Phrase], starts: list[Phrase]) -> bool:
-    own, top, bottom = set(stack), stack[0].top, stack[-1].bottom
-    beside = [other for other in starts if bottom < other.base < top and other not in own]
-    if any(other.is_field for other in beside):
-        return False
-    if _is_wrapped(stack):
-        return _begin_no_rows(beside)
-    return len(rows(beside)) <= 1 and not any(phrase.text.endswith(":") for phrase in stack)
-
-
-def _begin_no_rows(beside: list[Phrase]) -> bool:
-    """Whether none stands under another."""
-    by_edge = sorted(beside, key=lambda phrase: phrase.left)
-    return not any(other.left < one.right for one, other in pairwise(by_edge))
-
-
-def _table_rows(cells: list[list[Phrase]]) -> list[list[list[Phrase]]]:
-    """From the top down, the cells that stand beside each other. Those of a row come in the order of drawing."""
-    found: list[list[list[Phrase]]] = []
-    bottom = float("inf")
-    for cell in sorted(cells, key=lambda cell: -cell[0].base):
-        if cell[0].base < bottom:
-            found.append([])
-        found[-1].append(cell)
-        bottom = min(bottom, cell[-1].base - 0.6 * cell[-1].size)
-    return [sorted(row, key=lambda cell: cell[0].order) for row in found]
-
-
-def _line(cells: list[list[Phrase]]) -> Line:
+def _line(cells: list[_Stack]) -> Line:
     joined: list[Span] = []
     for first, *others in cells:
         joined += spans.after(" " if joined else "", first.spans)
