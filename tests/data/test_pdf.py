@@ -235,12 +235,12 @@ def test_fields_stand_beside_their_labels(canvas, path):
     form.textfield(value="secret", annotationFlags="hidden", **at[3])
     form.choice(value="n", options=[("North", "n"), ("South", "s")], **at[4])
     form.listbox(value="Monday", options=["Sunday", "Monday"], fontSize=6, **at[5])
-    form.textfield(value="Leaks\na little", fieldFlags="multiline", x=160, y=480, height=52)
+    form.textfield(value="Leaks\na little", fieldFlags="multiline", x=160, y=480, height=66)
     form.checkbox(checked=True, x=60, y=447, size=12), form.checkbox(checked=False, x=160, y=447, size=12)
     for x, name in ((120, "Cash"), (200, "Card")):
         form.radio(name="pay", value=name, selected=name == "Card", x=x, y=417, size=12)
     form.textfield(value="Ann", x=60, y=360, height=18), form.textfield(value="Lee", x=260, y=360, height=18)
-    form.textfield(value="3", x=95, y=326, width=20, height=14)
+    form.textfield(value="3", x=98, y=326, width=20, height=14)
     pieces = [(60, 700 - 30 * number, label) for number, label in enumerate(labels)]
     pieces += [(78, 450, "Oars"), (178, 450, "Sail"), (60, 420, "Pay by"), (138, 420, "cash"), (218, 420, "card")]
     pieces += [(60, 383, "First name"), (260, 383, "Last name"), (60, 330, "We are ____ people.")]
@@ -268,7 +268,7 @@ def test_annotations(path):
     ("markup", "expected"),
     [
         ("Up to 10<super>6</super> or 10<super>-3</super> m<super>2</super>.", "Up to 10^6 or 10^-3 m^2."),
-        ("It is 2<super>n+1</super> or 10<super>12</super>5 on the 1<super>st</super>.", None),
+        ("2<super>n+1</super> or 10<super>12</super>5 on the 1<super>st</super>", "2^n+1 or 10^12 5 on the 1st"),
         ("Water is H<sub>2</sub>O, and five is 101<sub>2</sub>.", "Water is H2O, and five is 101 2."),
         ("It costs <strike>30</strike>45 euros.", "It costs ~~30~~ 45 euros."),
         ("We <strike>close in May and</strike> stay <u>open</u>.", "We ~~close in May and~~ stay open."),
@@ -277,7 +277,7 @@ def test_annotations(path):
 )
 def test_numbers_keep_their_values(path, markup, expected):
     SimpleDocTemplate(str(path)).build([Paragraph(markup)])
-    assert text_of(path) == (expected or "It is 2^n+1 or 10^12 5 on the 1st.")
+    assert text_of(path) == expected
 
 
 def test_a_charts_line_strikes_nothing(canvas, path):
@@ -324,6 +324,7 @@ LAYERS = {
         f"0 0 0 0 k {SECRET}",
         f"1 g {shown(62, 700, 'White under black')}",
         f"3 Tr {SECRET}",
+        f"1 Tr 1 G {SECRET}",
         f"50 590 200 30 re f {SECRET}",
         f"{SECRET} 1 g 50 590 200 30 re f",
         f"{shown(60, 700, 'Painted over')} 1 g 50 690 200 30 re f",

@@ -7,13 +7,13 @@ from typing import Any
 
 from pypdfium2 import raw
 
-from emdr2_hf.data.documents.pdf.layout import Box, Run, around
+from emdr2_hf.data.documents.pdf.fields import TICKED, UNTICKED
+from emdr2_hf.data.documents.pdf.layout import Box, around
 
 _HIDDEN = raw.FPDF_ANNOT_FLAG_HIDDEN | raw.FPDF_ANNOT_FLAG_NOVIEW
 _PASSWORD = raw.FPDF_FORMFLAG_TEXT_PASSWORD
-_TICKED = (raw.FPDF_FORMFIELD_CHECKBOX, raw.FPDF_FORMFIELD_RADIOBUTTON)
+_BOXES = (raw.FPDF_FORMFIELD_CHECKBOX, raw.FPDF_FORMFIELD_RADIOBUTTON)
 _CHOSEN = (raw.FPDF_FORMFIELD_COMBOBOX, raw.FPDF_FORMFIELD_LISTBOX)
-_AFTER_THE_PAGE = 10**9  # in the order of drawing
 
 
 @dataclass
@@ -35,21 +35,12 @@ def annotations_of(page: Any, form: Any) -> Annotations:
             found.marks.extend((part, "") for part in _parts(annotation))
         elif kind == raw.FPDF_ANNOT_FREETEXT:
             found.texts.append((box, _string(raw.FPDFAnnot_GetStringValue, annotation, b"Contents")))
-        elif kind == raw.FPDF_ANNOT_WIDGET and raw.FPDFAnnot_GetFormFieldType(form, annotation) in _TICKED:
-            found.texts.append((box, "[x]" if raw.FPDFAnnot_IsChecked(form, annotation) else "[ ]"))
+        elif kind == raw.FPDF_ANNOT_WIDGET and raw.FPDFAnnot_GetFormFieldType(form, annotation) in _BOXES:
+            found.texts.append((box, TICKED if raw.FPDFAnnot_IsChecked(form, annotation) else UNTICKED))
         elif kind == raw.FPDF_ANNOT_WIDGET:
             found.texts.append((box, _value(form, annotation)))
         raw.FPDFPage_CloseAnnot(annotation)
     return found
-
-
-def as_run(box: Box, text: str, angle: int, size: float) -> Run:
-    """All of the text stands where its first line would."""
-    box = box.turned(angle)
-    base = box.top - min(box.height / 2, 1.2 * size) - 0.3 * size
-    text = " ".join(text.split())
-    right = min(box.right, box.left + 0.5 * size * len(text))
-    return Run(text, box.left, right, base, size, angle, _AFTER_THE_PAGE, is_field=True)
 
 
 def _value(form: Any, widget: Any) -> str:

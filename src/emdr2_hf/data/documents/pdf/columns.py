@@ -3,11 +3,12 @@
 A gutter is an upright strip without text. It parts two columns, or lies in a table.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from emdr2_hf.data.documents.pdf.layout import GUTTER, Page, Phrase, body_size, runs_right_to_left
-from emdr2_hf.data.documents.pdf.prose import NARROWEST, PARAGRAPH_GAP, WIDE, are_columns, are_drawn_apart, turns
+from emdr2_hf.data.documents.pdf.prose import NARROWEST, PARAGRAPH_GAP, are_columns, are_drawn_apart, turns
 from emdr2_hf.data.documents.pdf.rows import TALLEST_CELL
 
 _SECTION_GAP = 3
@@ -37,7 +38,7 @@ def _parted(phrases: list[Phrase], page: Page) -> list[list[Phrase]]:
     """At the tallest gutter between columns: what is above, both sides, and what is below."""
     bands, size = _bands(phrases), body_size(phrases)
     first_end = min(phrase.right for phrase in phrases)
-    edges = sorted({int(phrase.left) for phrase in phrases if phrase.left > first_end})
+    edges = sorted({math.floor(phrase.left) for phrase in phrases if phrase.left > first_end})
     gutters = [gutter for edge in edges for gutter in _gutters(bands, edge, size, page)]
     for gutter in sorted(gutters, key=_Gutter.height, reverse=True):
         gutter.trim()
@@ -95,7 +96,7 @@ class _Gutter:
         return bottom - band.top <= _SECTION_GAP * self.size and not self._is_ruled(band.top, bottom)
 
     def has_a_line_at_its_edge(self) -> bool:
-        return any(int(phrase.left) == self.edge for phrase in self.sides(self.start, self.stop)[1])
+        return any(math.floor(phrase.left) == self.edge for phrase in self.sides(self.start, self.stop)[1])
 
     def lies_in_a_ruled_row(self) -> bool:
         top, bottom = self.bands[self.start].top, self.bands[self.stop - 1].bottom
@@ -153,7 +154,7 @@ class _Gutter:
 
     def _is_table_row(self, number: int) -> bool:
         left, right = self.sides(number, number + 1)
-        short = all(phrase.width < WIDE * self.size for phrase in left + right)
+        short = any(all(phrase.width < NARROWEST * self.size for phrase in side) for side in (left, right))
         return bool(left and right) and short and all(self.edge - phrase.right > 3 * self.size for phrase in left)
 
     def _is_apart(self, number: int) -> bool:

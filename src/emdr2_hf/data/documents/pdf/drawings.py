@@ -27,7 +27,7 @@ class Coat:
 
     lightness: int  # 0 is black, and 255 is white or clear
     invisible: bool
-    optional: bool  # whether it may be in a layer
+    unusual: bool  # whether it may be in a layer, or its letters are not simply filled
     clip: Box | None
     areas_below: int  # how many were drawn before it
     handles: list[Any] = field(default_factory=list)
@@ -72,12 +72,12 @@ class Drawings:
 
     def _add_text(self, handle: Any, group: _Group | None) -> None:
         colour, layers = _colour(handle), _layers(handle)
-        invisible = raw.FPDFTextObj_GetTextRenderMode(handle) in _INVISIBLE
-        clip = raw.FPDFPageObj_GetClipPath(handle)
-        key = (colour, invisible, layers, group and group.address, _identity(clip), len(self.areas))
+        mode, clip = raw.FPDFTextObj_GetTextRenderMode(handle), raw.FPDFPageObj_GetClipPath(handle)
+        key = (colour, mode, layers, group and group.address, _identity(clip), len(self.areas))
         if key not in self._alike:
             lightness = 255 - (255 - min(colour[:3])) * colour[3] // 255
-            self._alike[key] = Coat(lightness, invisible, bool(layers or group), _inside(clip), len(self.areas))
+            unusual = bool(layers or group) or mode != raw.FPDF_TEXTRENDERMODE_FILL
+            self._alike[key] = Coat(lightness, mode in _INVISIBLE, unusual, _inside(clip), len(self.areas))
         self._alike[key].handles.append(handle)
         self.coats[bytes(handle)] = self._alike[key]
 

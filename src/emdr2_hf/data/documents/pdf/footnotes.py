@@ -47,7 +47,8 @@ def with_notes(paragraph: list[Span], notes: dict[str, list[Span]]) -> list[Span
         stop = end if after_a_stop else next((stop for stop in stops if stop >= end), len(text))
         line_end = text.find("\n", end, stop)
         before, after = spans.cut(paragraph, stop if line_end < 0 else line_end)
-        words = spans.cut(note, len(re.match(rf"{re.escape(mark)}[.)]?\s*|", spans.plain(note))[0]))[1]
+        whole = spans.plain(note)
+        words = spans.cut(note, len(whole) - len(whole.removeprefix(mark).lstrip(".) ")))[1]
         paragraph = [*before, Span(f" [^{mark}: "), *words, Span("]"), *after]
     return paragraph
 

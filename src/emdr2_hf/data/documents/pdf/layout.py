@@ -1,5 +1,6 @@
 """What stands on a page, and where. Lengths are in points, and heights grow upwards."""
 
+import bisect
 import math
 from collections import Counter
 from collections.abc import Iterable
@@ -115,7 +116,7 @@ class Page:
     box: Box
     angle: int  # of most of its text
     phrases: list[Phrase]
-    rules: list[Box]  # level lines, and the upper and lower edges of shapes and pictures, as turned by `angle`
+    rules: list[Box]  # level lines and the edges of shapes and pictures, from the foot up, as turned by `angle`
     has_drawings: bool
     is_picture: bool
 
@@ -125,7 +126,9 @@ class Page:
 
     def is_ruled_between(self, bottom: float, top: float, left: float, right: float) -> bool:
         """Whether a rule at such a height reaches from `left` to `right`."""
-        return any(bottom <= rule.top <= top and rule.left <= left and right <= rule.right for rule in self.rules)
+        first = bisect.bisect_left(self.rules, bottom, key=lambda rule: rule.top)
+        last = bisect.bisect_right(self.rules, top, key=lambda rule: rule.top)
+        return any(rule.left <= left and right <= rule.right for rule in self.rules[first:last])
 
 
 def body_size(texts: Iterable[Text]) -> float:

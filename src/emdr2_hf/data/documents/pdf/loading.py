@@ -9,12 +9,13 @@ import pypdfium2 as pdfium
 from pypdfium2 import raw
 
 from emdr2_hf.data import limits
-from emdr2_hf.data.documents.pdf.annotations import annotations_of, as_run
+from emdr2_hf.data.documents.pdf.annotations import annotations_of
 from emdr2_hf.data.documents.pdf.characters import Characters
 from emdr2_hf.data.documents.pdf.drawings import THIN, Drawings, rules
-from emdr2_hf.data.documents.pdf.layout import Box, Page, Run, body_size
+from emdr2_hf.data.documents.pdf.fields import field_runs, with_labels_above
+from emdr2_hf.data.documents.pdf.layout import Box, Page, Run
 from emdr2_hf.data.documents.pdf.marking import marked
-from emdr2_hf.data.documents.pdf.phrases import phrases_of, with_labels_above
+from emdr2_hf.data.documents.pdf.phrases import phrases_of
 from emdr2_hf.data.documents.pdf.visibility import is_picture, shown_runs
 from emdr2_hf.data.text_files import read_bytes
 from emdr2_hf.errors import warn
@@ -55,8 +56,7 @@ def _page(page: Any, form: Any) -> Page:
         marks = [(mark.turned(angle), target) for mark, target in annotations.marks]
         runs = marked(runs, characters.letters, lines, marks)
         if angle == characters.angle:
-            size = body_size(runs)
-            runs += [as_run(place, text, angle, size) for place, text in annotations.texts if text.strip()]
+            runs += field_runs(annotations.texts, runs, angle)
         phrases.extend(with_labels_above(phrases_of(runs)))
     has_drawings = bool(drawings.pictures or drawings.shapes)
     edges = rules(drawings, characters.angle)

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from itertools import pairwise
 
-from emdr2_hf.data.documents.pdf.layout import GUTTER, Phrase, Run, body_size, rows, runs_right_to_left
+from emdr2_hf.data.documents.pdf.layout import GUTTER, Phrase, Run, body_size, runs_right_to_left
 from emdr2_hf.data.documents.pdf.spans import Span, plain
 
 _SPACE = 0.15  # the least gap between runs
@@ -36,25 +36,6 @@ def phrases_of(runs: list[Run]) -> list[Phrase]:
             lines.append(line)
         strips[int(line.anchor.base // _STRIP)].append(line)
     return [line.phrase() for line in lines]
-
-
-def with_labels_above(phrases: list[Phrase]) -> list[Phrase]:
-    """A field with no label to its left moves up behind the one that stands over it."""
-    if not any(phrase.is_field for phrase in phrases):
-        return phrases
-    moved = set()
-    for above, row in pairwise(rows(phrases)):
-        if not all(phrase.is_field and phrase.text[:3] not in ("[x]", "[ ]") for phrase in row):
-            continue
-        for value in row:
-            for label in above:
-                over = abs(label.left - value.left) < label.size and label.base - value.base < 3 * label.size
-                if over and not label.is_field:
-                    label.spans.append(Span(f" {value.text}"))
-                    label.text += f" {value.text}"
-                    moved.add(value)
-                    break
-    return [phrase for phrase in phrases if phrase not in moved]
 
 
 def _is_line_feed(one: Run, other: Run) -> bool:

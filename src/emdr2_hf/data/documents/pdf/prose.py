@@ -29,7 +29,9 @@ def are_columns(left: list[Phrase], right: list[Phrase], size: float) -> bool:
     if len(ends) < 2 or _are_table_rows(turns(left, right)):
         return False
     drawn_apart = are_drawn_apart(left, right)
-    if drawn_apart and min(_unpaired(ends, starts), _unpaired(starts, ends)) >= 2:
+    edge = min(line.left for line in starts)
+    nearest = [line for line in starts if line.left < edge + NARROWEST * size]
+    if drawn_apart and min(_unpaired(ends, nearest), _unpaired(nearest, ends)) >= 2:
         return not any(phrase.is_field for phrase in left + right)
     punctuated = drawn_apart or len(ends) < 4 or any(_PUNCTUATION.search(line.text) for line in ends + starts)
     if _is_prose(ends, size) and _is_prose([ends[-1], *starts] if len(starts) < 4 else starts, size):

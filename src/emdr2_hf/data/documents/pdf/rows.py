@@ -44,11 +44,19 @@ def lines_of(region: list[Phrase], page: Page) -> Iterator[Line]:
 def _stacks(region: list[Phrase], page: Page) -> list[_Stack]:
     stacks: list[_Stack] = []
     for phrase in sorted(region, key=lambda phrase: phrase.order):
-        if stacks and _is_next_line(stacks[-1][-1], phrase, page):
+        if stacks and _is_next_line(stacks[-1][-1], phrase, page) and not _begins_a_row(stacks, phrase):
             stacks[-1].append(phrase)
         else:
             stacks.append([phrase])
     return stacks
+
+
+def _begins_a_row(stacks: list[_Stack], phrase: Phrase) -> bool:
+    """Whether it reaches back under the cell before the last."""
+    if len(stacks) < 2:
+        return False
+    before, last = stacks[-2][-1], stacks[-1][-1]
+    return abs(before.base - last.base) < 0.6 * last.size and phrase.left < before.right <= last.left
 
 
 def _is_next_line(above: Phrase, below: Phrase, page: Page) -> bool:
@@ -82,7 +90,8 @@ def _holds_rows(band: list[_Stack], second_cells: Counter[int]) -> bool:
         return False
     height = max(map(len, band))
     tallest = [stack for stack in band if len(stack) == height]
-    return not all(map(_is_wrapped, tallest))
+    aligned = len(rows(phrase for stack in band for phrase in stack)) == height
+    return aligned and not all(map(_is_wrapped, tallest))
 
 
 def _stand_side_by_side(band: list[_Stack]) -> bool:

@@ -13,9 +13,11 @@ _WIDEST = 3  # parts: left, middle and right. A row of more belongs to a table
 _NEAR = 15  # of the type's size; a number this near to a label is its value
 _FRONT_PAGES = 40  # the most by which a bare number differs from its page's place
 _PAGE_WORD = r"(?:\b(?:page|pg|p|seite|s|p[áa]g(?:ina)?|sida|side|sivu|strona|str|стр(?:аница)?|slide)\b\.?|第)"
+_COUNT = r"(\d{1,5})(?: ?(?:/|of|von|de|sur|di|van|av|из|z) ?\d{1,5})?"
 _PAGE_NUMBER = re.compile(
-    rf"(?i)(?:(?P<word>{_PAGE_WORD}) ?|^|[|·•] |(?:^| )[-\u2013\u2014] ?|^[(\[])(?P<number>\d{{1,5}})"
-    r"(?: ?(?:/|of|von|de|sur|di|van|av|из|z) ?\d{1,5})?(?(word)\b|(?:$| [|·•]| ?[-\u2013\u2014](?: |$)|[)\]]$))"
+    rf"(?i){_PAGE_WORD} ?{_COUNT}\b"  # Page 3 of 9
+    rf"|(?:^|[|·•] ){_COUNT}(?:$| [|·•])"  # Fees | 3
+    rf"|^[-\u2013\u2014(\[] ?{_COUNT} ?[-\u2013\u2014)\]]$"  # - 3 -
 )
 _NAMING_NUMBER = re.compile(
     r"(?i)\b(?:19|20)\d\d\b(?! ?(?:[a-z€$£%]{1,5}\b|[€$£%]))|\b\d{1,4}([-./])\d\d?\1\d{1,4}\b(?:,? \d\d?:\d\d)?"
@@ -99,9 +101,9 @@ def _page_offset(phrase: Phrase, row: _Row) -> int | None:
     found = _PAGE_NUMBER.search(phrase.text)
     if not found:
         return None
-    offset = int(found["number"]) - row.page
+    offset = int(found[1] or found[2] or found[3]) - row.page
     before = [other for other in row.phrases if 0 < phrase.left - other.right < _NEAR * phrase.size]
-    return offset if found["word"] or (abs(offset) <= _FRONT_PAGES and not before) else None
+    return offset if found[1] or (abs(offset) <= _FRONT_PAGES and not before) else None
 
 
 def _running(margin: list[_Row], repeats: _Repeats, body: float) -> Iterator[Phrase]:

@@ -19,6 +19,7 @@ from emdr2_hf.data.documents.pdf.layout import Box, Run
 _LONGEST_SIDE = 2000  # pixels; a smaller page has one for each point
 _FAINTEST = 8  # of 255, the least change that can be seen
 _DARK, _LIGHT = 160, 200  # of 255
+_TINY = 2  # points
 _SMALLEST_SCAN, _WHOLE_PAGE = 0.1, 0.6  # of a page's area
 
 
@@ -52,7 +53,7 @@ def shown_runs(page: Any, characters: Characters, drawings: Drawings) -> list[Ru
 
 def _is_plain_to_see(run: Run, coat: Coat, page: Box, areas: list[Area]) -> bool:
     """Whether it is dark text on a light ground, which spares the drawing."""
-    if coat.invisible or coat.optional or coat.lightness >= _DARK:
+    if coat.unusual or coat.lightness >= _DARK or run.size < _TINY:
         return False
     box = Box(run.left, run.base, run.right, run.base + 0.5 * run.size).turned(-run.angle)
     if not page.holds(box) or (coat.clip and not coat.clip.holds(box)):
@@ -92,7 +93,7 @@ def _recognized(
                 continue
             if word in shown:
                 seen += 1
-            elif coat.invisible or filled:
+            elif coat.invisible or (filled and coat.areas_below < len(drawings.areas)):
                 unseen.append(word)
     return unseen if len(unseen) > seen else []
 
