@@ -183,6 +183,11 @@ def test_a_wrapped_cell_is_read_to_its_end(path, style, alignment):
     assert [line for line in text_of(path).split("\n") if line] == [" ".join(row) for row in table]
 
 
+def test_a_tables_header_close_under_a_paragraph_is_one_row(canvas, path):
+    table = [(60, 687, "Canoe"), (120, 687, "Punt"), (60, 674, "50"), (120, 674, "90")]
+    assert read(canvas, path, [(60, 700, "These are the fees:"), *table]) == "These are the fees:\nCanoe Punt\n50 90"
+
+
 def sheets(lines, y):
     return [[(60, y, line), (60, 600, f"The {name} lies here.")] for line, name in zip(lines, "abcdef", strict=False)]
 
@@ -280,6 +285,10 @@ def test_numbers_keep_their_values(path, markup, expected):
     assert text_of(path) == expected
 
 
+def test_a_value_typed_a_little_above_its_line_is_no_superscript(canvas, path):
+    assert read(canvas, path, [(60, 700, "Berth:"), (93, 703, "47", 9)]) == "Berth: 47"
+
+
 def test_a_charts_line_strikes_nothing(canvas, path):
     canvas.line(20, 703, 500, 703)
     assert read(canvas, path, [(200, 700, "45 euros")]) == "45 euros"
@@ -305,6 +314,7 @@ def test_links_keep_their_targets(path):
 
 
 SECRET = shown(60, 600, "Secret 99")
+CURLY = r"\252quoted\272"  # in the standard encoding
 LAYERS = {
     "catalog": "/OCProperties <</OCGs [5 0 R 6 0 R] /D <</OFF [6 0 R]>>>>",
     "objects": [
@@ -331,6 +341,7 @@ LAYERS = {
         f"0 0 10 10 re W n {SECRET}",
         f"/OC /B BDC {SECRET} EMC",
         f"/OC /B BDC {shown(60, 700, 'Another language')} EMC",
+        f"/OC /B BDC {shown(60, 600, CURLY)} EMC",
         "/X Do",
     ],
 )
@@ -369,7 +380,7 @@ def test_invisible_text_on_a_pages_backdrop_is_no_ocr(canvas, path):
 
 @pytest.mark.parametrize("stamp", [[], [(60, 20, "Scanned on the third floor")]], ids=["bare", "stamped"])
 def test_a_scan_asks_for_ocr(canvas, path, stamp):
-    advice = r'needs OCR.*document_readers\.register\("\.pdf"\).*docs/documents\.md'
+    advice = r'document_readers\.register\("\.pdf"\).*docs/documents\.md'
     canvas.drawImage(picture(), 0, 0, *A4)
     with pytest.raises(InputError, match=advice):
         read(canvas, path, stamp)
@@ -380,7 +391,7 @@ def test_a_scan_asks_for_ocr(canvas, path, stamp):
     document.import_pages(pypdfium2.PdfDocument(path.read_bytes())), document.save(mixed)
     with pytest.warns(UserWarning) as caught:
         assert list(load_passages(path.parent)["file"]) == ["b.pdf"]
-    for start in (r"b\.pdf: 1 page has no text: 2\.", r"a\.pdf has pictures and no text"):
+    for start in (r"b\.pdf: 1 page has no text \(a scan needs OCR\): 2\.", r"a\.pdf has .* a scan needs OCR"):
         assert any(re.search(f"{start}.*{advice}", str(warning.message)) for warning in caught)
 
 

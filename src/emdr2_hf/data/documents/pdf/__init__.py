@@ -19,7 +19,7 @@ from emdr2_hf.errors import InputError, warn
 _NO_TITLE = re.compile(
     r"(?i)untitled.*|\(anonymous\)|microsoft \w+ - .*|.*\.\w{3,4}|(powerpoint )?presentation|document\d*"
 )
-_OCR = 'A scan needs OCR: plug a tool in with document_readers.register(".pdf"), as docs/documents.md shows.'
+_ADVICE = 'Plug an OCR tool in with document_readers.register(".pdf"), as docs/documents.md shows.'
 
 
 def read_pdf(path: Path) -> str:
@@ -45,8 +45,9 @@ def _report_pages_without_text(path: Path, pages: list[Page]) -> None:
     for number, page in enumerate(pages, 1):
         if not page.phrases or (page.is_picture and all(map(page.in_margin, page.phrases))):
             numbers.append(str(number))
-    if len(numbers) < len(pages):
-        if numbers:
-            warn(f"{path}: {counted(len(numbers), 'page has', 'pages have')} no text: {', '.join(numbers)}. {_OCR}")
-    elif any(page.has_drawings for page in pages):
-        raise InputError(f"{path} has pictures and no text. {_OCR}")
+    if len(numbers) == len(pages):
+        if any(page.has_drawings for page in pages):
+            raise InputError(f"{path} has pictures and no text: a scan needs OCR. {_ADVICE}")
+    elif numbers:
+        count = counted(len(numbers), "page has", "pages have")
+        warn(f"{path}: {count} no text (a scan needs OCR): {', '.join(numbers)}. {_ADVICE}")

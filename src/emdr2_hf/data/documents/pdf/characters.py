@@ -62,6 +62,11 @@ class Characters:
         raw.FPDFText_GetCharBox(self._handle, index, left, right, bottom, top)
         return Box(left.value, bottom.value, right.value, top.value)
 
+    def take_in_space(self, word: Run) -> None:
+        """OCR stretches a word together with the space after it over the word's picture."""
+        if self._text[word.end : word.end + 1] == " " and not raw.FPDFText_IsGenerated(self._handle, word.end):
+            word.right = max(word.right, self._room(word.end).turned(word.angle).right)
+
     def has_own_font(self, word: Run) -> bool:
         font = raw.FPDFTextObj_GetFont(raw.FPDFText_GetTextObject(self._handle, word.order))
         return bool(raw.FPDFFont_GetIsEmbedded(font))

@@ -8,8 +8,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from emdr2_hf.data.documents.pdf.layout import GUTTER, Page, Phrase, body_size, runs_right_to_left
-from emdr2_hf.data.documents.pdf.prose import NARROWEST, PARAGRAPH_GAP, are_columns, are_drawn_apart, turns
-from emdr2_hf.data.documents.pdf.rows import TALLEST_CELL
+from emdr2_hf.data.documents.pdf.prose import (
+    NARROWEST,
+    PARAGRAPH_GAP,
+    TALLEST_CELL,
+    are_columns,
+    are_drawn_apart,
+    turns,
+)
 
 _SECTION_GAP = 3
 
@@ -110,8 +116,8 @@ class _Gutter:
         if self.stop - self.start > 1 and self._is_apart(self.stop - 1) and self._is_footer(self.stop - 1):
             self.stop -= 1
         self._trim_tables()
+        self._trim_to_one_turn()
         if not are_drawn_apart(*self._both()):
-            self._trim_to_one_turn()
             self._trim_later_text()
 
     def _trim_tables(self) -> None:
@@ -124,7 +130,8 @@ class _Gutter:
 
     def _trim_to_one_turn(self) -> None:
         """Where tall columns are drawn one after the other, what is drawn before or after is no part of them."""
-        turn = set(max(turns(*self._both()), key=len))
+        longest = max(turns(*self._both()), key=len)
+        turn = set(longest)
         numbers = [number for number in range(self.start, self.stop) if turn.intersection(self.bands[number].phrases)]
         left, right = self.sides(numbers[0], numbers[-1] + 1)
         if len(numbers) > TALLEST_CELL and len(right) > 1 and turn == {*left, *right}:

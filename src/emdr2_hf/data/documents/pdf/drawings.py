@@ -84,7 +84,7 @@ class Drawings:
 
 def rules(drawings: Drawings, angle: int) -> list[Box]:
     """Level lines and edges. Those that continue each other, as the borders of a table's cells do, are one."""
-    edges = set()
+    edges: set[tuple[int, float, float]] = set()
     for box in [*drawings.shapes, *(box for _, box in drawings.pictures)]:
         box = box.turned(angle)
         heights = [box.bottom, box.top] if box.height > THIN else [(box.bottom + box.top) / 2]

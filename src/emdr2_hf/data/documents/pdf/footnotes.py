@@ -33,7 +33,8 @@ def take_notes(phrases: list[Phrase]) -> tuple[list[Phrase], dict[str, list[Span
 
 def with_notes(paragraph: list[Span], notes: dict[str, list[Span]]) -> list[Span]:
     """Each note that is placed leaves `notes`."""
-    ends, length = [], 0
+    ends: list[tuple[int, str, list[Span]]] = []
+    length = 0
     for span in paragraph:
         length += len(span.text)
         if length > len(span.text):

@@ -89,7 +89,8 @@ def _spans(runs: list[Run]) -> list[Span]:
         smaller = run.size < 0.95 * level.size
         distance = (run.left - before.right) / level.size if before else math.inf
         tucked_in = distance < -0.25 and run.text.isalpha()  # as in a logo
-        raised = rise > _RAISED and (smaller or distance < _SPACE) and not (tucked_in or run.is_field or level.is_field)
+        typed_in = run.is_field or level.is_field or (before is not None and distance > 3 * _SPACE)
+        raised = rise > _RAISED and (smaller or distance < _SPACE) and not (tucked_in or typed_in)
         lowered = rise < -0.1 and (smaller or distance < _SPACE)
         if not raised and not lowered:
             level = run

@@ -9,6 +9,7 @@ from emdr2_hf.data.documents.pdf.spans import HYPHEN
 
 FULL_STOP = re.compile(r"[.!?:。][\"'\u201d\u2019)\]]*$")
 NARROWEST, WIDE = 7, 14  # a column's lines
+TALLEST_CELL = 8  # lines
 PARAGRAPH_GAP = 0.7
 _PUNCTUATION = re.compile(r"[^\W\d][.,;!?](?:\s|$)|[。、\uff0c\u060c]")
 
@@ -31,7 +32,8 @@ def are_columns(left: list[Phrase], right: list[Phrase], size: float) -> bool:
     drawn_apart = are_drawn_apart(left, right)
     edge = min(line.left for line in starts)
     nearest = [line for line in starts if line.left < edge + NARROWEST * size]
-    if drawn_apart and min(_unpaired(ends, nearest), _unpaired(nearest, ends)) >= 2:
+    tall = max(len(ends), len(starts)) > TALLEST_CELL
+    if drawn_apart and tall and min(_unpaired(ends, nearest), _unpaired(nearest, ends)) >= 2:
         return not any(phrase.is_field for phrase in left + right)
     punctuated = drawn_apart or len(ends) < 4 or any(_PUNCTUATION.search(line.text) for line in ends + starts)
     if _is_prose(ends, size) and _is_prose([ends[-1], *starts] if len(starts) < 4 else starts, size):

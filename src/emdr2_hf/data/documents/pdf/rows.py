@@ -8,10 +8,9 @@ from itertools import pairwise
 
 from emdr2_hf.data.documents.pdf import spans
 from emdr2_hf.data.documents.pdf.layout import Page, Phrase, rows, runs_right_to_left
-from emdr2_hf.data.documents.pdf.prose import NARROWEST, runs_on
+from emdr2_hf.data.documents.pdf.prose import NARROWEST, TALLEST_CELL, runs_on
 from emdr2_hf.data.documents.pdf.spans import Span
 
-TALLEST_CELL = 8  # lines; more are a paragraph with a note beside it
 _LEADING = 1.6  # of the type's size, the most from one line of a cell to the next
 
 _Stack = list[Phrase]  # lines that are drawn one under the other
@@ -46,9 +45,18 @@ def _stacks(region: list[Phrase], page: Page) -> list[_Stack]:
     for phrase in sorted(region, key=lambda phrase: phrase.order):
         if stacks and _is_next_line(stacks[-1][-1], phrase, page) and not _begins_a_row(stacks, phrase):
             stacks[-1].append(phrase)
-        else:
-            stacks.append([phrase])
+            continue
+        if stacks and _ends_with_a_first_cell(stacks[-1], phrase):
+            stacks.append([stacks[-1].pop()])
+        stacks.append([phrase])
     return stacks
+
+
+def _ends_with_a_first_cell(stack: _Stack, phrase: Phrase) -> bool:
+    """Whether its last line and the phrase are one row, under lines that reach over both or are too many for a cell."""
+    *others, last = stack
+    level = abs(last.base - phrase.base) < 0.6 * last.size
+    return level and (len(others) >= TALLEST_CELL or any(line.right > phrase.left for line in others))
 
 
 def _begins_a_row(stacks: list[_Stack], phrase: Phrase) -> bool:

@@ -47,7 +47,9 @@ def shown_runs(page: Any, characters: Characters, drawings: Drawings) -> list[Ru
     for coat, words in painted.items():
         if coat.lightness < _DARK:
             shown.update(word for word in words if word not in shown and _may_lack_a_font(word, characters))
-    shown.update(_recognized(bounds, drawings, doubtful, inks, shown))
+    for word in _recognized(bounds, drawings, doubtful, inks, shown):
+        characters.take_in_space(word)
+        shown.add(word)
     return sorted(shown, key=lambda run: run.order)
 
 
@@ -75,7 +77,7 @@ def _ink(word: Run, characters: Characters) -> Box:
 
 def _may_lack_a_font(word: Run, characters: Characters) -> bool:
     """PDFium brings Latin letters only. Others are drawn as nothing if neither the file nor this machine has them."""
-    return max(word.text) > "\xff" and not word.text.endswith("\ufffe") and not characters.has_own_font(word)
+    return any(letter.isalpha() and letter > "\u024f" for letter in word.text) and not characters.has_own_font(word)
 
 
 def _recognized(
