@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import sys
 
@@ -86,10 +87,11 @@ def test_small_estimates_get_small_units():
 
 
 def test_a_missing_extra_names_the_file_that_needs_it(emdr2, tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "pypdfium2", None)
-    (tmp_path / "travel.pdf").write_bytes(b"%PDF-1.4")
+    for name in ("docutils", *(name for name in sys.modules if name.startswith("docutils."))):
+        monkeypatch.setitem(sys.modules, name, None)
+    (tmp_path / "travel.rst").write_text("Go by train.")
     printed = emdr2("check", "--passages", tmp_path, status=2)
-    assert "travel.pdf needs pypdfium2: install emdr2_hf with its 'pdf' extra" in printed.out + printed.err
+    assert re.search(r"travel\.rst needs docutils.*its 'rst' extra", printed.out + printed.err)
 
 
 @pytest.mark.parametrize("kind", ["passages", "questions"])

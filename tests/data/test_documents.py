@@ -1,7 +1,6 @@
 """Each format as the passages that a reader of the document would expect."""
 
 import gzip
-import sys
 import zipfile
 
 import docx
@@ -199,12 +198,9 @@ def test_a_folder_is_read_past_its_bad_files_and_nothing_is_left_out_in_silence(
         load_passages(tmp_path, strict=True)
 
 
-def test_a_reader_of_ones_own_and_a_missing_extra(tmp_path, monkeypatch):
+def test_a_reader_of_ones_own(tmp_path, monkeypatch):
     monkeypatch.setattr(document_readers, "_entries", {})
     (tmp_path / "scan.TIFF").write_text("x"), (tmp_path / "a.pdf").write_text("x")
-    monkeypatch.setitem(sys.modules, "pypdfium2", None)
-    with pytest.raises(InputError, match=r"a\.pdf needs pypdfium2: .* 'pdf' extra"):
-        load_passages(tmp_path / "a.pdf")
     document_readers.register("tiff")(lambda path: f"One.\n\n<!-- page 2 -->\n\n{path.name}")
     document_readers.register(".pdf")(lambda path: "# Scan\nSeen.")
     assert parts(tmp_path, "page") == [("Scan", "Seen.", None), ("scan", "One.", None), ("scan", "scan.TIFF", 2)]

@@ -273,7 +273,7 @@ def test_annotations(path):
     ("markup", "expected"),
     [
         ("Up to 10<super>6</super> or 10<super>-3</super> m<super>2</super>.", "Up to 10^6 or 10^-3 m^2."),
-        ("2<super>n+1</super> or 10<super>12</super>5 on the 1<super>st</super>", "2^n+1 or 10^12 5 on the 1st"),
+        ("2<super>n+1</super> or 10<super>12</super>5 on the 1<super>st</super>", "2^(n+1) or 10^12 5 on the 1st"),
         ("Water is H<sub>2</sub>O, and five is 101<sub>2</sub>.", "Water is H2O, and five is 101 2."),
         ("It costs <strike>30</strike>45 euros.", "It costs ~~30~~ 45 euros."),
         ("We <strike>close in May and</strike> stay <u>open</u>.", "We ~~close in May and~~ stay open."),

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from emdr2_hf.data.origins import Origin
+from emdr2_hf.data.splitting import VERSION
 from emdr2_hf.data.tables import as_dataset, read_table
 from emdr2_hf.errors import InputError, require_known
 from emdr2_hf.hub.layout import PASSAGES_FILE, SOURCES_FILE
@@ -22,6 +23,7 @@ from emdr2_hf.index.sources import Sources
 from emdr2_hf.outputs import Passage
 
 _REACH = 2  # a hit is padded with at most this many neighbours
+_SECTION_REACH = 100  # passages on either side; a spreadsheet can have thousands in one section
 
 
 class Corpus:
@@ -90,6 +92,8 @@ class Corpus:
             return part.title == passage.title or part.title.startswith(f"{passage.title} > ")
 
         rows = np.flatnonzero(self.holds("doc_id", [passage.metadata.get("doc_id")])).tolist()
+        position = passage.metadata["doc_position"]
+        rows = rows[max(0, position - _SECTION_REACH) : position + _SECTION_REACH]
         for _, run in groupby(self.fetch(rows, [None] * len(rows)), key=is_within):
             parts = [passage if (part.id, part.text) == (passage.id, passage.text) else part for part in run]
             if any(part is passage for part in parts):
@@ -150,10 +154,14 @@ class Corpus:
         return list(places.values())[:count]
 
     def was_read_otherwise(self, documents: pa.Table) -> bool:
-        """Whether it is from before splitting was recorded, and holds just these files, whose text now reads better."""
+        """Whether an earlier release made it of these files, whose text reads better today, or of some of them."""
+        is_earlier = self.splitting is None or (
+            self.splitting["version"] < VERSION and "headings" in self.table.column_names
+        )
+        if not is_earlier or "file" not in documents.column_names:
+            return False
         names = documents["doc_id" if "doc_id" in documents.column_names else "id"]
-        earlier = self.splitting is None and "file" in documents.column_names and "file" not in self.table.column_names
-        return earlier and bool(self.table["doc_id"].unique().equals(names.unique()))
+        return bool(pc.all(pc.is_in(self.table["doc_id"], names.unique())).as_py())
 
     def _in_the_same_file(self, old: "Corpus", sources: np.ndarray) -> np.ndarray:
         """`sources`, with -1 for the passages whose file has been moved or renamed."""

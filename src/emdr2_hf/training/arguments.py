@@ -89,9 +89,7 @@ class EMDR2TrainingArguments:
     )
     passages: str | None = _option(None, "passages or documents to index", may_change=True)
     passage_columns: list[str] | None = _option(None, "names of their columns, as in text=body id=key", may_change=True)
-    exclude: list[str] | None = _option(
-        None, "what to leave out of their folder, as in .gitignore", may_change=True
-    )
+    exclude: list[str] | None = _option(None, "what to leave out of their folder, as in .gitignore", may_change=True)
     split: str = _option("auto", "auto splits the documents that an encoder would cut; never splits nothing")
     index: str | None = _option(None, "saved index to start from", READING, may_change=True)
     accept_index_mismatch: bool = _option(False, "use an index that another encoder made", READING)
@@ -158,9 +156,7 @@ class EMDR2TrainingArguments:
     )
     push_to_hub: bool = _option(False, "upload the finished model", may_change=True)
     hub_model_id: str | None = _option(None, "repository to upload to (default: the folder's name)", may_change=True)
-    hub_private: bool | None = _option(
-        None, "a private repository (default: if --with-index)", may_change=True
-    )
+    hub_private: bool | None = _option(None, "a private repository (default: if --with-index)", may_change=True)
     with_index: bool = _option(False, "upload the passages and their index too", may_change=True)
 
     language: str = _option("en", "of the passages, for finding sentences", ("ict", "mss"))
