@@ -34,7 +34,7 @@ def parts_of(lines: list[Line]) -> Iterator[Heading | Table | Line]:
     above: list[Line] = []  # the lines since the last row of a table
     for block in _blocks(lines):
         widest = max(len(line.cells) for line in block)
-        for line, following in pairwise([*block, None]):
+        for line in block:
             follows_a_row = table is not None and not above and not line.after_gap
             if len(line.own) == 1 and not (follows_a_row and len(line.cells) == 1):
                 above.append(line)
@@ -43,7 +43,7 @@ def parts_of(lines: list[Line]) -> Iterator[Heading | Table | Line]:
             elif table and _goes_on(table, line, above):
                 table.group = above.pop().own[0] if above else table.group
                 table.add(line)
-            elif following and _is_header(line, widest):
+            elif line is not block[-1] and _is_header(line, widest):
                 yield from _finished(table)
                 yield from _with_title(above, is_first=table is None)
                 table, above = Table(line), []

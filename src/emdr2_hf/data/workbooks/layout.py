@@ -41,9 +41,10 @@ def read_layout(xml: IO[bytes], targets: dict[str, str]) -> Layout:
             _note_row(layout, row, element)
             element.clear()
         elif tag == "col" and _is_hidden(element, "width"):
-            layout.hidden_columns.update(range(int(element.get("min")), min(int(element.get("max")), _LAST_COLUMN) + 1))
+            first, last = int(element.attrib["min"]), int(element.attrib["max"])
+            layout.hidden_columns.update(range(first, min(last, _LAST_COLUMN) + 1))
         elif tag == "mergeCell":
-            layout.merged.append(_area(element.get("ref")))
+            layout.merged.append(_area(element.attrib["ref"]))
         elif tag == "hyperlink":
             _note_link(layout, element, targets)
     return layout

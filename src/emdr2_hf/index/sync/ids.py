@@ -21,11 +21,11 @@ def ids_in(passages: pa.Table) -> set[str]:
 def given_again(held: pa.Table, loaded: Loaded) -> np.ndarray:
     """A mask of the `held` passages whose documents the source has too. A row's number counts only with its text."""
     rows = zip(rows_of(loaded.table, ["id", "doc_id", "text"]), loaded.numbered, strict=True)
-    texts = {document_of(row): row["text"] if numbered else None for row, numbered in rows}
+    texts = {document_of(row): row["text"] if numbered else "" for row, numbered in rows}
     again = []
     for row in rows_of(held, ["id", "doc_id", "text"]):
         name = document_of(row)
-        again.append(name in texts and (texts[name] is None or row["text"] in texts[name]))
+        again.append(name in texts and (not texts[name] or row["text"] in texts[name]))
     return np.array(again, bool)
 
 

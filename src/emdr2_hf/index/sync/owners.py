@@ -49,7 +49,7 @@ def sparing_unreadable(loaded: Loaded, corpus: Corpus, renewed: np.ndarray) -> t
     files = files_held(held)
     account.expect(filter(None, dict.fromkeys(files)))
     documents = zip(held["doc_id"].to_pylist(), files, strict=True)
-    tables = {file for document, file in documents if is_from_a_table(document, file)}
+    tables = {file for document, file in documents if file and is_from_a_table(document, file)}
     for name in tables.intersection(account.documents):
         account.fail(name, _lost_its_column(Path(account.place, name)))
     failed = {file for file in set(files) if account.failed_at(file or ".")}
