@@ -12,6 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import openpyxl
+from openpyxl.worksheet.cell_range import CellRange
 
 from emdr2_hf import EMDR2ForOpenQA, load_passages
 from emdr2_hf.processing.lengths import split_to_fit
@@ -51,7 +52,7 @@ def write_workbook(folder: Path, count: int) -> None:
         book.active.append([f"Group {number // 10}", f"B-{number}", note, number % 97, number / 8])
         book.active.cell(number + 2, 5).number_format = "#,##0.00"
     # merge_cells would compare each new range with all the others.
-    book.active.merged_cells = " ".join(f"A{row}:A{row + 9}" for row in range(2, 10 * count, 10))
+    book.active.merged_cells.ranges = {CellRange(f"A{row}:A{row + 9}") for row in range(2, 10 * count, 10)}
     book.save(folder / "parts.xlsx")
 
 

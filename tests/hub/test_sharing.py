@@ -187,7 +187,11 @@ with pytest.warns(UserWarning, match="me/given exists and is public"):
     own = {f"me/own-{number}" for number in range(1, 5)}
     assert own <= hub.private and not {"me/given", "me/bare", "me/whole", "me/index"} & hub.private
     uploaded = b"".join(data for name in own for data in hub.files(name).values())
-    assert b"passages.jsonl" not in uploaded and b"layoffs" not in uploaded and b"fox lives" in uploaded
+    assert (
+        bytes(Path(files["passages"]).parent) not in uploaded
+        and b"layoffs" not in uploaded
+        and b"fox lives" in uploaded
+    )
 
 
 def test_a_push_without_the_index_leaves_no_passage_that_the_model_has_dropped(hub, saved):
