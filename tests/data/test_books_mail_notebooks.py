@@ -109,3 +109,9 @@ def test_books_that_are_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "_ALWAYS_UNPACKED", 10**6)
     with pytest.raises(InputError, match="unpacks to over"):
         load_passages(write_book(tmp_path / "a.epub", filler=" " * 2 * 10**6))
+
+
+def test_a_file_without_headers_is_no_mail(tmp_path):
+    (tmp_path / "a.eml").write_bytes(bytes(range(256)))
+    with pytest.raises(InputError, match=r"a\.eml is damaged"):
+        load_passages(tmp_path / "a.eml")

@@ -132,7 +132,7 @@ def test_a_cell_is_never_run_as_code(write):
         (load_passages, '[{"text": "a"},\n{"text": "b"}', "line 2: not valid JSON"),
         (load_passages, b"\xd0\xcf\x11\xe0\xa1\xb1" + bytes(600), "is not text"),
         (load_passages, b"PAR1 cut", "damaged or cut-off Parquet"),
-        (load_passages, b"PK\x03\x04 cut", "damaged workbook"),
+        (load_passages, b"PK\x03\x04 cut", "is damaged"),
         (load_questions, "id,question,answer\n1,Who?,a\n1,Why?,b\n", "line 3: the id '1' was already used"),
         (load_questions, "question,answer\n ,a\n", "line 2: the question is empty"),
         (load_questions, '{"question": "Who?", "answer": "a", "ctxs": [{"id": 1}]}', "passage 1: no 'text'"),

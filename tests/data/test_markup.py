@@ -148,3 +148,13 @@ def test_what_cannot_be_read_is_counted(tmp_path):
 def test_a_terminals_codes_stay_out(tmp_path):
     log = "\x1b[1;31mERROR\x1b(B\x1b[m disk \x1b]8;;file:///a\x07full\x1b]8;;\x07\x1b[K\n"
     assert texts(tmp_path, "build.txt", log * 2) == ["ERROR disk full\nERROR disk full"]
+
+
+def test_a_table_in_a_cell_leaves_the_rows_around_it(tmp_path):
+    page = "<table><tr><td>Boat<td>Price<tr><td>Canoe<td><table><tr><td>15<td>20</table><tr><td>Punt<td>9</table>"
+    assert texts(tmp_path, "a.html", page) == ["| Boat | Price |\n| Canoe | 15 20 |\n| Punt | 9 |"]
+
+
+def test_small_type_that_is_moved_up_is_a_superscript(tmp_path):
+    page = '<p>10<span style="font-size: 0.58em; position: relative; top: -0.33em">6</span></p>'
+    assert texts(tmp_path, "a.html", page) == ["10^6"]

@@ -170,7 +170,8 @@ def test_turned_pages(canvas, path, angle, rotation):
 def test_tables_and_labels_are_read_row_by_row(canvas, path, table, step, order):
     cells = [(60 + 180 * x, 700 - step * y, text) for y, row in enumerate(table) for x, text in enumerate(row) if text]
     lines = read(canvas, path, ORDERS[order](cells)).split("\n")
-    assert [line for line in lines if line] == [flat(" ".join(row)) for row in table]
+    expected = [flat(" ".join(cell or "-" for cell in row)).removesuffix(" -") for row in table]
+    assert [line for line in lines if line] == expected
 
 
 @pytest.mark.parametrize("style", [[], [("GRID", (0, 0), (-1, -1), 0.5, "black")]], ids=["open", "ruled"])

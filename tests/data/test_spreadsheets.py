@@ -4,15 +4,18 @@ import datetime
 
 import openpyxl
 import pytest
+import xlsxwriter
 from openpyxl.cell.rich_text import CellRichText, TextBlock
 from openpyxl.cell.text import InlineFont
-from openpyxl.styles import Font
+from openpyxl.styles import Font, PatternFill
 
 from emdr2_hf import InputError, document_readers, load_passages, load_questions
 from tiny import write_files
 
 BOATS = [["Boat", "Seats", "Price"], ["Canoe", 2, 15], ["Dinghy", 4, 40]]
 TABLE = "| Boat | Seats | Price |\n| Canoe | 2 | 15 |\n| Dinghy | 4 | 40 |"
+HOURS = ["Hour", "Day", "Hour", "Day"]
+TWO_MONTHS = "| Boat | May Hour | May Day | June Hour | June Day |\n| Canoe | 1 | 2 | 3 | 4 |"
 
 
 def workbook(rows, *merged):
@@ -131,6 +134,25 @@ def test_a_cells_link_stays_with_its_passage(passages):
             [BOATS[0], BOATS[1], [], ["Sailing"], BOATS[2]],
             "|  | Boat | Seats | Price |\n|  | Canoe | 2 | 15 |\n| Sailing | Dinghy | 4 | 40 |",
         ),
+        ([BOATS[0], [], *BOATS[1:]], TABLE),
+        (
+            [BOATS[0], [], ["Sailing"], BOATS[2], [], ["Total", 4, 40]],
+            "|  | Boat | Seats | Price |\n| Sailing | Dinghy | 4 | 40 |\n|  | Total | 4 | 40 |",
+        ),
+        ([[None, 2024, 2025], [], ["Sales", 1, 2]], "|  | 2024 | 2025 |\n| Sales | 1 | 2 |"),
+        ([["Boat", "May", None, "June"], [None, *HOURS], ["Canoe", 1, 2, 3, 4]], TWO_MONTHS),
+        ([[None, "May", None, "June"], ["Boat", *HOURS], ["Canoe", 1, 2, 3, 4]], TWO_MONTHS),
+        (
+            [["Name", "Monday"], ["Kim", "early"], [], ["Name", "Friday"], ["Kim", "late"]],
+            "| Name | Monday |\n| Kim | early |\n\n| Name | Friday |\n| Kim | late |",
+        ),
+        (
+            [["From:", "Oslo", "To:", "Rome"], ["Out:", "May", "Back:", "June"]],
+            "From: Oslo, To: Rome\n\nOut: May, Back: June",
+        ),
+        ([["Date", "Text", "Sum"], ["May", "Rent", 400]], "| Date | Text | Sum |\n| May | Rent | 400 |"),
+        ([["Box", "Content"], ["A", "Two oars."], ["B", None]], "| Box | Content |\n| A | Two oars. |\n| B |  |"),
+        ([["Boat", "Content"], ["Canoe", "It has two seats."]], "It has two seats."),
         ([["Field", "Type"], ["note", "text"], ["car", "Body"]], "| Field | Type |\n| note | text |\n| car | Body |"),
     ],
 )
@@ -146,6 +168,50 @@ def test_a_csv_file_keeps_decimal_commas_and_counts_rows_as_excel_does(tmp_path,
     (tmp_path / "a.csv").write_text('sep=;\nBoat;Price\n"Canoe,\nred";1,50\nDinghy;4,00\n')
     (hit,) = make_model(passages=tmp_path / "a.csv").retrieve("Canoe?")
     assert (hit.text, hit.location) == ("| Boat | Price |\n| Canoe, red | 1,50 |\n| Dinghy | 4,00 |", "a.csv, rows 1-3")
+
+
+def test_separators_within_a_quoted_cell_do_not_count(tmp_path):
+    (tmp_path / "a.csv").write_text('Boat,Note\nCanoe,"one; two\nthree; four\nfive; six"\n')
+    assert load_passages(tmp_path / "a.csv")["text"][0] == "| Boat | Note |\n| Canoe | one; two three; four five; six |"
+
+
+def test_a_column_of_passwords_stays_out(text):
+    with pytest.warns(UserWarning, match="left out the column 'Password'"):
+        shown = text(workbook([["User", "Password", "Secretary"], ["kim", "heron", "Lee"]]))
+    assert shown == "| User | Secretary |\n| kim | Lee |"
+
+
+def test_a_header_may_have_three_rows(text):
+    rows = [["Boat", 2025], [None, "May", None, "June"], [None, *HOURS], ["Canoe", 1, 2, 3, 4]]
+    header = text(workbook(rows, "A1:A3", "B1:E1", "B2:C2", "D2:E2")).splitlines()[0]
+    assert header == "| Boat | 2025 May Hour | 2025 May Day | 2025 June Hour | 2025 June Day |"
+
+
+def test_bold_type_starts_a_table_right_under_another(text):
+    book = workbook([*BOATS, ["Lake", "Opens"], ["North", 7]])
+    for cell in book.active[4]:
+        cell.font = Font(bold=True)
+    assert text(book) == f"{TABLE}\n\n| Lake | Opens |\n| North | 7 |"
+
+
+def test_white_text_needs_a_fill_to_be_read(text):
+    book = workbook([["Seen"], ["Secret"]])
+    book.active["A1"].font = book.active["A2"].font = Font(color="FFFFFF")
+    book.active["A1"].fill = PatternFill("solid", fgColor="000080")
+    assert text(book) == "Seen"
+
+
+def test_the_zero_that_a_program_saves_for_a_formula_is_no_value(tmp_path):
+    with xlsxwriter.Workbook(tmp_path / "a.xlsx") as book:
+        sheet = book.add_worksheet("Boats")
+        for number, row in enumerate([["Boat", "Price"], ["Red\r\ncanoe", 15], ["Punt", 0], ["Total", "=B2+B3"]]):
+            sheet.write_row(number, 0, row)
+        chart = book.add_chart({"type": "bar"})
+        chart.add_series({"values": "=Boats!B2:B3"})
+        sheet.insert_chart("D1", chart)
+    with pytest.warns(UserWarning, match="1 chart"), pytest.warns(UserWarning, match="1 formula without a saved value"):
+        (text,) = load_passages(tmp_path / "a.xlsx")["text"]
+    assert text.endswith("| Red canoe | 15 |\n| Punt | 0 |\n| Total |  |")
 
 
 def test_a_sheet_of_contents_does_not_hide_the_others(text):

@@ -276,3 +276,10 @@ def test_entities_and_deep_nesting_are_refused(write, tmp_path):
         load_passages(write(p("&e;"), prolog=prolog))
     with pytest.raises(InputError, match="depth"):
         load_passages(write("<w:tbl><w:tr><w:tc>" * 500 + "</w:tc></w:tr></w:tbl>" * 500))
+
+
+def test_white_text_needs_shading_to_be_read(write):
+    white = tag("color", "FFFFFF")
+    runs = [(white + '<w:shd w:fill="000080"/>', "Seen"), (white, "Secret")]
+    body = "".join(f"<w:p><w:r><w:rPr>{look}</w:rPr><w:t>{words}</w:t></w:r></w:p>" for look, words in runs)
+    assert load_passages(write(body))["text"][0] == "Seen"

@@ -92,8 +92,9 @@ def delimited_lines(file: TextFile) -> Iterator[Line]:
 
 
 def _commonest_width(lines: list[str], delimiter: str) -> tuple[int, int]:
-    """Among the lines that the delimiter parts at all: the number of cells, and how many lines have it."""
-    widths = Counter(len(_cells(line, delimiter)) for line in lines)
+    """Among the rows that the delimiter parts at all: the number of cells, and how many rows have it."""
+    text = re.sub(r'(?m)(?:^|(?<=[\t,;|]))"[^"]*(?:""[^"]*)*"(?=[\t,;|]|$)', "quoted", "".join(lines))
+    widths = Counter(line.count(delimiter) + 1 for line in text.split("\n"))
     return max(((width, count) for width, count in widths.items() if width > 1), key=itemgetter(1), default=(1, 0))
 
 

@@ -1,5 +1,6 @@
 """Rows of cells, from a text table or a sheet, as records: finding the header, and naming the cells."""
 
+import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from emdr2_hf.data.columns import Columns, how_to_name, require_distinct
 from emdr2_hf.errors import InputError, warn
 
 TITLE_ROWS = 20  # how far down a header is looked for
+_LONGEST_LABEL = 50  # characters
 Row = tuple[str, list[str]]
 
 
@@ -44,6 +46,23 @@ def find_header(rows: list[list[str]], columns: Columns) -> Header | None:
     return next((Header(number, number + 1, cells) for number, cells in wide or named), None)
 
 
+def find_table(rows: list[list[str]], columns: Columns) -> Header | None:
+    """A column that only happens to be headed "Content" or "Text", as in a packing list, makes no table of passages."""
+    header = find_header(rows, columns)
+    if header is None or columns.main != "text" or columns.main_is_named:
+        return header
+    is_a_programs = "text" in header.names or "id" in header.names
+    if is_a_programs or columns.knows_all(filter(str.strip, header.names)):
+        return header
+    column = next(number for number, name in enumerate(header.names) if columns.has_main([name]))
+    texts = [cells[column].strip() if column < len(cells) else "" for cells in rows[header.start :]]
+    return header if all(texts) and 2 * sum(map(_is_prose, texts)) >= len(texts) else None
+
+
+def _is_prose(text: str) -> bool:
+    return len(text) > _LONGEST_LABEL or bool(re.search(r"[.!?\u3002\uff01\uff1f]\W?$", text))
+
+
 def _is_data(cells: list[str], above: list[list[str]], columns: Columns) -> bool:
     """Whether a word such as "body" or "text" is only a value in another kind of table, under a row that is as wide."""
     width = _width(cells)
@@ -64,7 +83,7 @@ def grid_records(rows: Iterable[Row], columns: Columns, ragged: bool = False) ->
     rest = ((place, cells) for place, cells in rows if filled(cells))
     if not (head := list(islice(rest, TITLE_ROWS))):
         return
-    if (found := find_header([cells for _, cells in head], columns)) is None:
+    if (found := find_table([cells for _, cells in head], columns)) is None:
         raise NoHeaderError.at(head[0], columns)
     top, start, header = found
     if top:

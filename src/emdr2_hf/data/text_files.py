@@ -3,6 +3,7 @@
 import gzip
 import io
 import re
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -38,6 +39,15 @@ def blocks(path: Path) -> Iterator[bytes]:
 
 def read_bytes(path: Path) -> bytes:
     return b"".join(blocks(path))
+
+
+def open_zip(path: Path, file: IO[bytes]) -> zipfile.ZipFile:
+    """`file` has the bytes of `path`. One that unpacks past the limit is refused."""
+    if not zipfile.is_zipfile(file):
+        raise InputError(f"{path} is damaged, has a password, or is not in the format that its name says.")
+    package = zipfile.ZipFile(file)
+    limits.require_unpacked_size(path, sum(entry.file_size for entry in package.infolist()))
+    return package
 
 
 def declared_encoding(markup: bytes) -> str | None:

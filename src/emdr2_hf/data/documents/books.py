@@ -4,7 +4,6 @@ import io
 import posixpath
 import re
 import statistics
-import zipfile
 from pathlib import Path
 from urllib.parse import unquote
 from xml.etree import ElementTree
@@ -16,7 +15,7 @@ from emdr2_hf.data import limits
 from emdr2_hf.data.documents import pages, writing
 from emdr2_hf.data.documents.web import shown, styles
 from emdr2_hf.data.documents.web.notes import move_notes
-from emdr2_hf.data.text_files import declared_encoding, decoded, read_bytes
+from emdr2_hf.data.text_files import declared_encoding, decoded, open_zip, read_bytes
 from emdr2_hf.errors import InputError, warn
 
 _EMPTY_ELEMENT = re.compile(r"<(?!(?:br|hr|img|meta|link|input|col|wbr)\b)([\w:-]++)([^<>]*)/>")
@@ -65,11 +64,7 @@ def _resolved(file: str, address: str | None) -> str:
 
 class _Book:
     def __init__(self, path: Path) -> None:
-        file = io.BytesIO(read_bytes(path))
-        if not zipfile.is_zipfile(file):
-            raise InputError(f"{path} is damaged, or is no EPUB.")
-        self._path, self._zip = path, zipfile.ZipFile(file)
-        limits.require_unpacked_size(path, sum(entry.file_size for entry in self._zip.infolist()))
+        self._path, self._zip = path, open_zip(path, io.BytesIO(read_bytes(path)))
         self._files = set(self._zip.namelist())
         self._root = self._xml("META-INF/container.xml").findall(".//{*}rootfile")[0].attrib["full-path"]
         self._package = self._xml(self._root)

@@ -11,7 +11,7 @@ from emdr2_hf.data.documents import writing
 from emdr2_hf.data.documents.markup import text_markdown
 from emdr2_hf.data.documents.pages import fragment_markdown
 from emdr2_hf.data.text_files import declared_encoding, decoded, read_bytes
-from emdr2_hf.errors import warn
+from emdr2_hf.errors import InputError, warn
 
 _SIGNATURES = ("application/pgp-signature", "application/pkcs7-signature", "application/x-pkcs7-signature")
 
@@ -19,6 +19,8 @@ _SIGNATURES = ("application/pgp-signature", "application/pkcs7-signature", "appl
 def read_eml(path: Path) -> str:
     """The subject is the title, and the sender and the date stand above the body."""
     message = email.message_from_bytes(read_bytes(path).removeprefix(b"\xef\xbb\xbf"), policy=email.policy.default)
+    if not message.keys():
+        raise InputError(f"{path} is damaged, or is no e-mail: it has no headers.")
     body, attachments = _read(message, str(path), 0)
     if attachments:
         warn(f"{path}: skipped {counted(len(attachments), 'attachment')}, such as {attachments[0]!r:.80}.")

@@ -87,9 +87,11 @@ class _Converter(_Library):
 
     def convert_soup(self, soup: Any) -> Any:
         for table in soup.find_all("table"):
-            if table.find(["table", "h1", "h2"]) or (table.pre and len(_rows(table)) == 1):  # it lays out the page
-                for part in [table, *(cell for row in _rows(table) for cell in (row, *_cells(row)))]:
-                    part.name = "div"
+            if _lays_out_the_page(table):
+                _dissolve(table)
+            else:
+                for inner in table.find_all("table"):
+                    _dissolve(inner)
         for code in soup.find_all(["code", "kbd", "samp"]):
             code.name = "span"  # its text is escaped like any other, and may hold links
         for link in soup.find_all("a", href=True):
@@ -179,6 +181,22 @@ class _Converter(_Library):
                     line |= {column + n: own if not n or not number else "" for n in range(width)}
         cells = [[line.get(n, "") for n in range(max(line) + 1)] for line in grid if line]
         return f"\n\n{text.strip()}\n\n{writing.table(cells)}"
+
+
+def _lays_out_the_page(table: Any) -> bool:
+    """One that holds another table may still be data, if it has several rows and no cell has most of its text."""
+    rows = _rows(table)
+    if table.find(["h1", "h2"]) or (table.pre and len(rows) == 1):
+        return True
+    if not table.table:
+        return False
+    sizes = [len(cell.get_text()) for row in rows for cell in _cells(row)]
+    return len(rows) < 3 or 2 * max(sizes, default=0) > sum(sizes)
+
+
+def _dissolve(table: Any) -> None:
+    for part in [table, *(cell for row in _rows(table) for cell in (row, *_cells(row)))]:
+        part.name = "div"
 
 
 def _link_first_words(link: Any, soup: Any) -> None:

@@ -1,16 +1,21 @@
 """Workbooks and CSV files that are not tables of passages, as Markdown."""
 
 import io
+import re
 import zipfile
 from collections.abc import Iterable
+from itertools import pairwise
 from pathlib import Path
 
 from emdr2_hf.data import limits
 from emdr2_hf.data.cells import Cell, Line
 from emdr2_hf.data.delimited import delimited_lines
 from emdr2_hf.data.documents import writing
-from emdr2_hf.data.documents.sheet_parts import Heading, Table, parts_of
+from emdr2_hf.data.documents.sheet_parts import Heading, Table, is_label, parts_of
 from emdr2_hf.data.text_files import TextFile, read_bytes
+from emdr2_hf.errors import warn
+
+_SECRET = re.compile(r"(?i)(pass(wd|word|phrase)|(api|access|auth|private|secret)[ _-]?(key|token))(s|[ _-]?hash)?")
 
 
 def read_spreadsheet(path: Path) -> str:
@@ -53,16 +58,25 @@ def _within_the_limit(lines: Iterable[Line], place: str) -> list[Line]:
 def _table(table: Table, place: str) -> str:
     lines = [table.header, *table.rows]
     columns = sorted({column for line in lines for column in line.cells})
+    for column, name in table.header.cells.items():
+        if _SECRET.fullmatch(name.text.strip()):
+            columns.remove(column)
+            warn(f"{place}: left out the column {name.text!r}, which may be private. Rename it to have it read.")
     limits.require_row_size(place, 3 * len(columns) * len(lines))
     cells = [[_inline(line.cells[column]) if column in line.cells else "" for column in columns] for line in lines]
     return writing.rows(line.number for line in lines) + writing.table(cells)
 
 
 def _paragraph(line: Line) -> str:
-    """A note, or a label with its value."""
-    label, *values = line.own
-    separator = " " if label.text.rstrip().endswith(":") else ": "
-    text = _inline(label) + (separator + ", ".join(map(_inline, values)) if values else "")
+    """A note, or labels with their values."""
+    cells = line.own
+    text = _inline(cells[0])
+    for before, cell in pairwise(cells):
+        if is_label(before):
+            text += " "
+        else:
+            text += ": " if before is cells[0] and not is_label(cell) else ", "
+        text += _inline(cell)
     return writing.paragraph(text)
 
 

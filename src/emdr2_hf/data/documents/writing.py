@@ -8,6 +8,7 @@ from collections.abc import Iterable
 import yaml
 
 VERBATIM = "paragraph"  # the language of a fenced block that holds prose
+TICKED, UNTICKED = "[x]", "[ ]"
 
 
 def titled(title: str, markdown: str) -> str:

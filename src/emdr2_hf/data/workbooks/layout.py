@@ -28,17 +28,18 @@ class Layout:
     merged: list[Area] = field(default_factory=list)
     links: dict[Place, str] = field(default_factory=dict)
     styled_texts: dict[Place, CellRichText] = field(default_factory=dict)  # those that are stored in the sheet itself
-    uncomputed: int = 0  # visible formulas whose values were not saved
+    uncomputed: set[Place] = field(default_factory=set)  # visible formulas whose values were not saved
+    is_painted: bool = False  # by a table's style, a rule or a picture, behind cells that have no fill of their own
 
 
-def read_layout(xml: IO[bytes], targets: dict[str, str]) -> Layout:
+def read_layout(xml: IO[bytes], targets: dict[str, str], zero_is_unsaved: bool) -> Layout:
     """`targets` has the addresses that the sheet refers to, by their ids."""
     layout, row = Layout(), 0
     for _, element in ElementTree.iterparse(xml):
         tag = element.tag.rpartition("}")[2]
         if tag == "row":
             row = int(float(element.get("r", row + 1)))
-            _note_row(layout, row, element)
+            _note_row(layout, row, element, zero_is_unsaved)
             element.clear()
         elif tag == "col" and _is_hidden(element, "width"):
             first, last = int(element.attrib["min"]), int(element.attrib["max"])
@@ -47,10 +48,12 @@ def read_layout(xml: IO[bytes], targets: dict[str, str]) -> Layout:
             layout.merged.append(_area(element.attrib["ref"]))
         elif tag == "hyperlink":
             _note_link(layout, element, targets)
+        elif tag in ("tablePart", "conditionalFormatting", "picture"):
+            layout.is_painted = True
     return layout
 
 
-def _note_row(layout: Layout, row: int, element: Any) -> None:
+def _note_row(layout: Layout, row: int, element: Any, zero_is_unsaved: bool) -> None:
     if _is_hidden(element, "ht"):
         layout.hidden_rows.add(row)
     column = 0
@@ -66,8 +69,10 @@ def _note_row(layout: Layout, row: int, element: Any) -> None:
         if link := _LINK_FORMULA.match(parts["f"].text or ""):
             layout.links[row, column] = link[1]
         is_saved = "v" in parts and (parts["v"].text or cell.get("t") == "str")
+        is_placeholder = zero_is_unsaved and is_saved and parts["v"].text == "0"
         is_shown = row not in layout.hidden_rows and column not in layout.hidden_columns
-        layout.uncomputed += is_shown and not is_saved
+        if is_shown and (is_placeholder or not is_saved):
+            layout.uncomputed.add((row, column))
 
 
 def _note_link(layout: Layout, element: Any, targets: dict[str, str]) -> None:

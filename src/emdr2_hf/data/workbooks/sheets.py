@@ -13,15 +13,18 @@ from typing import IO, Any
 import openpyxl
 from openpyxl.cell.rich_text import CellRichText
 from openpyxl.packaging.relationship import get_dependents, get_rels_path
+from openpyxl.utils.escape import unescape
 
 from emdr2_hf._words import counted
-from emdr2_hf.data import limits
 from emdr2_hf.data.cell_formats import CellFormats
 from emdr2_hf.data.cells import Cell, Line
 from emdr2_hf.data.documents.pages import raised
+from emdr2_hf.data.text_files import open_zip
 from emdr2_hf.data.workbooks.layout import Area, read_layout
 from emdr2_hf.errors import InputError, warn
 from emdr2_hf.internals import sheet_part
+
+_WHITE = ("FFFFFFFF", "00FFFFFF")
 
 
 class Sheet:
@@ -32,7 +35,9 @@ class Sheet:
         self._sheet, self._formats = sheet, CellFormats()
         related = _related(package, sheet_part(sheet))
         with package.open(sheet_part(sheet)) as xml:
-            self.layout = read_layout(xml, {relation.id: relation.target for relation in related})
+            self.layout = read_layout(
+                xml, {relation.id: relation.target for relation in related}, _awaits_excel(package)
+            )
         self._columns = sorted(self.layout.filled_columns - self.layout.hidden_columns)
         self.text_boxes = _text_boxes(package, related)
         sheet.reset_dimensions()  # some writers state too few rows
@@ -64,48 +69,67 @@ class Sheet:
     def _cells(self, number: int, row: tuple[Any, ...]) -> dict[int, Cell]:
         cells = {}
         for column, cell in enumerate(row, 1):
-            if cell.value is None:
+            if cell.value is None or (number, column) in self.layout.uncomputed or self._is_white_on_white(cell):
                 continue
             text = self._shown(cell, self.layout.styled_texts.get((number, column), cell.value))
             if text.strip():
                 cells[column] = Cell(text, self.layout.links.get((number, column)), bool(cell.font.bold))
         return cells
 
+    def _is_white_on_white(self, cell: Any) -> bool:
+        colour = cell.font.color
+        is_white = colour is not None and not colour.tint and (colour.theme == 0 or colour.rgb in _WHITE)
+        has_one_colour = not isinstance(cell.value, CellRichText) and "[" not in cell.number_format
+        return is_white and has_one_colour and not cell.fill.fill_type and not self.layout.is_painted
+
     def _shown(self, cell: Any, value: Any) -> str:
+        """A line break may be stored as "_x000D_"."""
         if not isinstance(value, CellRichText):
-            return _styled(self._formats.shown(value, cell.number_format), cell.font)
+            return _styled(unescape(self._formats.shown(value, cell.number_format)), cell.font)
         if not self._formats.shown(str(value), cell.number_format):
             return ""
-        runs = (_styled(str(run), getattr(run, "font", cell.font)) for run in value)
-        return "".join(runs).replace("~~~~", "")
+        text = ""
+        for run in value:
+            font = getattr(run, "font", cell.font)
+            if font is not None and font.vertAlign == "subscript" and text[-1:].isdigit():
+                text += "_"
+            text += _styled(unescape(str(run)), font)
+        return text.replace("~~~~", "")
 
 
 @contextmanager
 def visible_sheets(path: Path, file: IO[bytes]) -> Iterator[list[Sheet]]:
     """Within this block, a fault of the file is an InputError. At its end, warnings count what was not read."""
     try:
-        package = zipfile.ZipFile(file)
-        limits.require_unpacked_size(path, sum(entry.file_size for entry in package.infolist()))
+        package = open_zip(path, file)
         with warnings.catch_warnings(action="ignore"):  # of styles and other parts that show no text
             book = openpyxl.load_workbook(file, read_only=True, data_only=True, rich_text=True)
         sheets = [Sheet(sheet, package) for sheet in book.worksheets if sheet.sheet_state == "visible"]
         yield sheets
     except InputError:
         raise
-    except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError, TypeError, IndexError) as error:
+    except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError, TypeError, IndexError, RuntimeError) as error:
         raise InputError(f"{path} is a damaged workbook, or another kind of zip file: {error}") from None
-    _report(path, sheets, [sheet.title for sheet in book.worksheets if sheet.sheet_state != "visible"])
+    _report(path, package, sheets, [sheet.title for sheet in book.worksheets if sheet.sheet_state != "visible"])
 
 
-def _report(path: Path, sheets: list[Sheet], hidden: list[str]) -> None:
+def _report(path: Path, package: zipfile.ZipFile, sheets: list[Sheet], hidden: list[str]) -> None:
     if hidden:
         warn(f"{path}: skipped {counted(len(hidden), 'hidden sheet')}: {', '.join(map(repr, hidden)):.200}.")
     if rows := sum(len(sheet.layout.hidden_rows) for sheet in sheets):
         warn(f"{path}: skipped {counted(rows, 'row')} that Excel hides or filters out.")
-    if formulas := sum(sheet.layout.uncomputed for sheet in sheets):
+    if formulas := sum(len(sheet.layout.uncomputed) for sheet in sheets):
         warn(f"{path}: cannot read {counted(formulas, 'formula')} without a saved value. Save the file in Excel first.")
     if boxes := sum(sheet.text_boxes for sheet in sheets):
         warn(f"{path}: cannot read {counted(boxes, 'text box', 'text boxes')}.")
+    if charts := sum(bool(re.fullmatch(r"xl/charts/chart\w*\.xml", name)) for name in package.namelist()):
+        warn(f"{path}: skipped {counted(charts, 'chart')}. A chart's data is read where visible cells hold it.")
+
+
+def _awaits_excel(package: zipfile.ZipFile) -> bool:
+    """Programs such as XlsxWriter save 0 for every formula, and ask Excel to compute them when it opens the file."""
+    book = zipfile.Path(package, "xl/workbook.xml")
+    return book.exists() and b'fullCalcOnLoad="1"' in book.read_bytes()
 
 
 def _styled(text: str, font: Any) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from emdr2_hf.data.columns import Columns
-from emdr2_hf.data.grids import TITLE_ROWS, NoHeaderError, Row, find_header, grid_records
+from emdr2_hf.data.grids import TITLE_ROWS, NoHeaderError, Row, find_table, grid_records
 from emdr2_hf.data.workbooks.sheets import Sheet, visible_sheets
 from emdr2_hf.errors import warn
 
@@ -15,7 +15,7 @@ def workbook_rows(path: Path, file: IO[bytes], columns: Columns) -> Iterator[tup
     """The rows of every visible sheet that has a header."""
     with visible_sheets(path, file) as sheets:
         heads = {sheet: head for sheet in sheets if (head := list(islice(_rows(path, sheet), TITLE_ROWS)))}
-        headers = {sheet: find_header([cells for _, cells in head], columns) for sheet, head in heads.items()}
+        headers = {sheet: find_table([cells for _, cells in head], columns) for sheet, head in heads.items()}
         others = [sheet for sheet, header in headers.items() if header is None]
         # Beside sheets of another kind, one that is headed "Contents" does not make this a table of passages.
         is_sure = any(columns.is_sure_of(header.names) for header in headers.values() if header)

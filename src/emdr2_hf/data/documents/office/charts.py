@@ -3,6 +3,7 @@
 import re
 from html import escape
 
+from emdr2_hf.data.cell_formats import CellFormats
 from emdr2_hf.data.documents.office import html_pieces
 from emdr2_hf.data.documents.office.drawn_text import paragraph_html
 from emdr2_hf.data.documents.office.elements import Element, attribute, find, find_all, integer, is_on, name_of
@@ -55,12 +56,15 @@ def _words(text: Element | None) -> str:
 
 def _points(data: Element | None, epoch: int) -> dict[int, str]:
     points: dict[int, str] = {}
+    formats = CellFormats()
     code = find(data, ".//formatCode")
     levels = find_all(data, ".//lvl")
     for point in find_all(levels[0] if levels else data, ".//pt"):
         text = point.findtext("{*}v") or ""
         if name_of(point.getparent()).startswith("num"):
-            text = _number(text, attribute(point, "formatCode", "" if code is None else code.text or ""), epoch)
+            text = _number(
+                text, attribute(point, "formatCode", "" if code is None else code.text or ""), epoch, formats
+            )
         points[integer(attribute(point, "idx"))] = escape(text)
     for level in levels[1:]:  # such as years over quarters; each holds until the next
         names = {integer(attribute(point, "idx")): point.findtext("{*}v") or "" for point in find_all(level, "pt")}
@@ -71,7 +75,7 @@ def _points(data: Element | None, epoch: int) -> dict[int, str]:
     return points
 
 
-def _number(text: str, code: str, epoch: int) -> str:
+def _number(text: str, code: str, epoch: int, formats: CellFormats) -> str:
     """Dates and percentages are stored as plain numbers."""
     from openpyxl.styles.numbers import is_date_format
     from openpyxl.utils.datetime import from_excel
@@ -79,8 +83,5 @@ def _number(text: str, code: str, epoch: int) -> str:
     if not re.fullmatch(r"-?[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]+)?", text):
         return text
     number = float(text)
-    if is_date_format(code) and 0 <= number < _LAST_DAY:
-        return str(from_excel(number + epoch)).removesuffix(" 00:00:00")
-    if "%" in re.sub(r'"[^"]*"|\\.', "", code):
-        return f"{number * 100:.12g}%"
-    return f"{number:.15g}"
+    is_date = is_date_format(code) and 0 <= number < _LAST_DAY
+    return formats.shown(from_excel(number + epoch) if is_date else number, code)

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 from emdr2_hf.data.documents.office.elements import Element, find, find_all, is_on, name_of, value
 from emdr2_hf.data.documents.office.html_pieces import GAP
+from emdr2_hf.data.documents.web.formulas import term
 
 _STYLED_LETTER = re.compile("[\U0001d400-\U0001d7ff\u210e]")
-_SINGLE_TERM = re.compile(r"[-\u2212]?(\d+([.,]\d+)?|[^\W\d_]+|.)|\([^()]*\)")
 
 
 def equation_text(equation: Element) -> str:
@@ -42,9 +42,7 @@ def _sequence(element: Element) -> str:
 
 
 def _term(element: Element, name: str) -> str:
-    """A part of the element, in brackets if it is more than one number or name."""
-    text = _text(find(element, name)).strip()
-    return text if not text or _SINGLE_TERM.fullmatch(text) else f"({text})"
+    return term(_text(find(element, name)))
 
 
 def _scripts(element: Element, lower: str = "sub", upper: str = "sup") -> str:

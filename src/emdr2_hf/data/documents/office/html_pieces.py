@@ -7,6 +7,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from emdr2_hf.data.documents import pages
+from emdr2_hf.data.documents.writing import TICKED, UNTICKED
 
 GAP = "\ufdd0"  # a space, except beside another or before punctuation; Unicode keeps this code for such private use
 _NEEDLESS_GAP = re.compile(rf"(?<=[\s({GAP}]){GAP}|{GAP}(?=[\s.,;:!?)\]])")
@@ -101,7 +102,7 @@ def margins(kind: str, lines: Iterable[str]) -> str:
 
 
 def check_box(ticked: bool) -> str:
-    return f"{GAP}[x]{GAP}" if ticked else f"{GAP}[ ]{GAP}"
+    return f"{GAP}{TICKED if ticked else UNTICKED}{GAP}"
 
 
 def description(text: str) -> str:

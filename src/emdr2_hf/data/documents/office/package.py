@@ -3,7 +3,6 @@
 import io
 import posixpath
 import re
-import zipfile
 from collections import Counter
 from pathlib import Path
 from urllib.parse import unquote
@@ -13,7 +12,7 @@ from lxml import etree
 from emdr2_hf._words import counted
 from emdr2_hf.data import limits
 from emdr2_hf.data.documents.office.elements import Element, qualified
-from emdr2_hf.data.text_files import read_bytes
+from emdr2_hf.data.text_files import open_zip, read_bytes
 from emdr2_hf.errors import InputError, warn
 
 _STRICT_NAMESPACE = re.compile(rb"http://purl\.oclc\.org/ooxml/(\w+)/")
@@ -24,14 +23,11 @@ class Package:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.file = io.BytesIO(read_bytes(path))
-        if not zipfile.is_zipfile(self.file):
-            raise InputError(f"{path} is damaged, has a password, or is in Office's older format.")
-        self._zip = zipfile.ZipFile(self.file)
+        self._zip = open_zip(path, self.file)
         self._names = {name.lower(): name for name in self._zip.namelist()}
         self._unpacked = 0
         self._written = 0
         self.unread: Counter[str] = Counter()
-        limits.require_unpacked_size(path, sum(entry.file_size for entry in self._zip.infolist()))
 
     def read(self, name: str) -> bytes:
         """A part that is missing is an empty element."""

@@ -132,9 +132,6 @@ def _unstored_value(field: _Field, package: Package) -> str:
         return entries.get(integer(value(choices, "result") or value(choices, "default")), "")
     if field.kind in ("MACROBUTTON", "GOTOBUTTON"):
         return "".join(field.code.split(maxsplit=2)[2:])
-    symbol = re.match(r'\s*SYMBOL\s+([0-9]{2,3})\s+\\f\s+"([^"]*)"', field.code)
-    if symbol and int(symbol[1]) >= ord(" "):
-        return html_pieces.in_unicode(chr(int(symbol[1])), symbol[2])
     if field.kind in _COMPUTED:
         package.unread["field"] += 1
         return html_pieces.GAP

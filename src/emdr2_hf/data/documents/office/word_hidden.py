@@ -2,6 +2,7 @@
 
 from emdr2_hf.data.documents.office.elements import (
     Element,
+    ancestor,
     attribute,
     descendants,
     find,
@@ -25,8 +26,10 @@ def remove_hidden(root: Element, styles: Styles) -> None:
     for change in descendants(root, "del", "moveFrom"):
         if not name_of(change.getparent()).endswith("Pr"):
             remove(change)
+    is_plain_paper = not descendants(root, "background", "anchor", "pict") and name_of(root) == "document"
     for run in descendants(root, "r"):
-        if is_on(styles.run_properties(run).get("vanish")):
+        properties = styles.run_properties(run)
+        if is_on(properties.get("vanish")) or (is_plain_paper and _is_white_on_white(run, properties, styles)):
             _empty(run)
     for shape in descendants(root, "anchor", "inline", "wsp", "grpSp", "pic", "shape", "rect", "roundrect", "group"):
         if _is_hidden_shape(shape):
@@ -34,6 +37,15 @@ def remove_hidden(root: Element, styles: Styles) -> None:
     for paragraph in descendants(root, "p"):
         if find_all(paragraph, "pPr/rPr/del") or find_all(paragraph, "pPr/rPr/moveFrom"):
             _join_with_next(paragraph)
+
+
+def _is_white_on_white(run: Element, properties: dict[str, Element], styles: Styles) -> bool:
+    """Not in a table, whose cells have many ways to get a colour."""
+    if attribute(properties.get("color"), "val").upper() != "FFFFFF" or ancestor(run, "tc") is not None:
+        return False
+    paragraph = ancestor(run, "p")
+    is_shaded = any(find(holder, "pPr/shd") is not None for holder in [paragraph, *styles.of_paragraph(paragraph)])
+    return not is_shaded and properties.keys().isdisjoint({"shd", "highlight", "textOutline", "textFill"})
 
 
 def _remove_rows_and_cells(root: Element) -> None:

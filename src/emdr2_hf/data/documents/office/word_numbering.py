@@ -6,9 +6,10 @@ from collections import defaultdict
 from emdr2_hf.data.documents.numerals import numeral
 from emdr2_hf.data.documents.office.elements import Element, attribute, find, find_all, integer, is_on, value
 from emdr2_hf.data.documents.office.word_styles import Styles
+from emdr2_hf.data.documents.writing import TICKED, UNTICKED
 
 _LONGEST_PATTERN = 100
-_CHECK_BOXES = {"☐": "[ ]", "☑": "[x]", "☒": "[x]"}  # as bullets
+_CHECK_BOXES = {"☐": UNTICKED, "☑": TICKED, "☒": TICKED}  # as bullets
 _FIRST_NUMBERS = {
     "none": "",
     "bullet": "",

@@ -7,8 +7,8 @@ from typing import Any
 
 from pypdfium2 import raw
 
-from emdr2_hf.data.documents.pdf.fields import TICKED, UNTICKED
 from emdr2_hf.data.documents.pdf.layout import Box, around
+from emdr2_hf.data.documents.writing import TICKED, UNTICKED
 
 _HIDDEN = raw.FPDF_ANNOT_FLAG_HIDDEN | raw.FPDF_ANNOT_FLAG_NOVIEW
 _PASSWORD = raw.FPDF_FORMFLAG_TEXT_PASSWORD

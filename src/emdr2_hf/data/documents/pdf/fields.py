@@ -2,8 +2,8 @@
 
 from emdr2_hf.data.documents.pdf import spans
 from emdr2_hf.data.documents.pdf.layout import Box, Phrase, Run, body_size, rows
+from emdr2_hf.data.documents.writing import TICKED, UNTICKED
 
-TICKED, UNTICKED = "[x]", "[ ]"
 _AFTER_THE_PAGE = 10**9  # in the order of drawing
 _FARTHEST_LABEL = 15  # of the type's size
 

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from emdr2_hf.data.documents.pdf import spans
@@ -29,15 +29,29 @@ def lines_of(region: list[Phrase], page: Page) -> Iterator[Line]:
     bands = _bands(_stacks(region, page))
     tall = [band for band in bands if sum(len(stack) > 1 for stack in band) > 1]
     second_cells = Counter(round(band[1][0].left) for band in tall)
+    above: list[Phrase] = []
     for band in bands:
         phrases = [phrase for stack in band for phrase in stack]
         if len(band) == len(phrases) or len(band) == 1 or _holds_rows(band, second_cells):
             for row in rows(phrases):
+                row = _with_empty_cells(row, above)
+                above = row
                 yield _line([[phrase] for phrase in (row[::-1] if runs_right_to_left(row) else row)])
         elif max(map(len, band)) <= TALLEST_CELL:
             yield _line(band)
         else:
             yield from (_line([[phrase]]) for phrase in phrases)
+
+
+def _with_empty_cells(row: list[Phrase], above: list[Phrase]) -> list[Phrase]:
+    """A dash keeps the place of an empty cell, or the numbers after it would seem to be in its column."""
+    if not 1 < len(row) < len(above) or not row[-1].text[-1:].isdigit():
+        return row
+    under = [[phrase for phrase in row if phrase.left < cell.right and cell.left < phrase.right] for cell in above]
+    if [phrase for found in under for phrase in found] != row or max(map(len, under)) > 1:
+        return row
+    dashes = [replace(cell, text="-", spans=[Span("-")], base=row[0].base, size=row[0].size) for cell in above]
+    return [found[0] if found else dash for found, dash in zip(under, dashes, strict=True)]
 
 
 def _stacks(region: list[Phrase], page: Page) -> list[_Stack]:

@@ -2,6 +2,8 @@
 
 from selectolax.lexbor import LexborNode
 
+from emdr2_hf.data.documents.writing import TICKED, UNTICKED
+
 _NO_TEXT = ("password", "hidden", "file", "image", "submit", "reset", "button")
 # By these, documentation sites switch between tabs and copy their code.
 _SWITCHES = ".tabbed-set > input, .sd-tab-set > input, input.md-toggle, pre > input[type=checkbox], pre > button"
@@ -19,7 +21,7 @@ def _input(field: LexborNode) -> str:
     attributes = field.attributes
     kind = (attributes.get("type") or "").strip().lower()
     if kind in ("checkbox", "radio"):
-        return "[x]" if "checked" in attributes else "[ ]"
+        return TICKED if "checked" in attributes else UNTICKED
     if kind in _NO_TEXT or "password" in (attributes.get("autocomplete") or "").lower():
         return ""
     return attributes.get("value") or ""

@@ -6,7 +6,7 @@ from selectolax.lexbor import LexborNode
 
 _SIGNS = {"msup": "^", "msub": "_", "msubsup": "_^", "mover": "^", "munder": "_", "munderover": "_^"}
 _INVISIBLE_OPERATORS = dict.fromkeys(range(0x2061, 0x2065), " ")
-_ONE_TERM = re.compile(r"[-\u2212]?(?:\d+(?:[.,]\d+)*|[^\W\d_]+)|.?|\([^()]*\)")
+_ONE_TERM = re.compile(r"[-\u2212]?(?:\d+(?:[.,]\d+)*|[^\W\d_]+|.?)|\([^()]*\)")
 
 
 def write_formulas(content: LexborNode) -> None:
@@ -31,11 +31,11 @@ def _line(node: LexborNode) -> str:
     if not parts:
         return node.text().strip().translate(_INVISIBLE_OPERATORS)
     if name in _SIGNS:
-        scripts = [sign + _term(part) for sign, part in zip(_SIGNS[name], parts[1:], strict=False)]
-        return f"{_term(parts[0])}{''.join(scripts)} "
+        scripts = [sign + term(part) for sign, part in zip(_SIGNS[name], parts[1:], strict=False)]
+        return f"{term(parts[0])}{''.join(scripts)} "
     if name == "mfrac":
         has_no_bar = re.fullmatch(r"0[a-z]*", node.attributes.get("linethickness") or "")
-        return f" {(' choose ' if has_no_bar else '/').join(map(_term, parts))} "
+        return f" {(' choose ' if has_no_bar else '/').join(map(term, parts))} "
     if name == "mfenced":
         return f"{node.attributes.get('open', '(') or ''}{', '.join(parts)}{node.attributes.get('close', ')') or ''}"
     return _joined(name, parts)
@@ -43,9 +43,9 @@ def _line(node: LexborNode) -> str:
 
 def _joined(name: str, parts: list[str]) -> str:
     if name == "msqrt":
-        return f"√{_term(_row(parts))} "
+        return f"√{term(_row(parts))} "
     if name == "mroot":
-        return f"{_term(parts[0])}^(1/{_term(parts[-1])})"
+        return f"{term(parts[0])}^(1/{term(parts[-1])})"
     if name in ("semantics", "maction"):
         return parts[0]
     separator = {"mtable": "; ", "mtr": ", ", "mlabeledtr": ", ", "mmultiscripts": " "}.get(name)
@@ -64,6 +64,7 @@ def _row(parts: list[str]) -> str:
     return line
 
 
-def _term(line: str) -> str:
+def term(line: str) -> str:
+    """In brackets, if it is more than one number or name."""
     line = line.strip()
     return line if _ONE_TERM.fullmatch(line) else f"({line})"

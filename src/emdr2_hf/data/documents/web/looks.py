@@ -142,6 +142,8 @@ def _mark(node: LexborNode, style: Style) -> None:
         node.attrs[SHOWN_AS] = "del"
     elif style.get("vertical-align") in ("super", "sub") and node.tag in ("span", "font", "a", "small", "i", "b"):
         node.attrs[SHOWN_AS] = style["vertical-align"][:3]
+    elif node.tag == "span" and "font-size" in style and re.fullmatch(r"-0?\.[3-9]\d*em", style.get("top", "")):
+        node.attrs[SHOWN_AS] = "sup"  # as in LibreOffice's books
     counter = style.get("list-style-type") or style.get("list-style", "")
     if node.tag in ("ol", "ul", "li") and (found := re.search(r"(lower|upper)-(alpha|latin|roman)|decimal", counter)):
         letter = {"roman": "i", None: "1"}.get(found[2], "a")
