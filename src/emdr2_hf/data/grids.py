@@ -51,10 +51,10 @@ def find_table(rows: list[list[str]], columns: Columns) -> Header | None:
     header = find_header(rows, columns)
     if header is None or columns.main != "text" or columns.main_is_named:
         return header
-    is_a_programs = "text" in header.names or "id" in header.names
+    column = next(number for number, name in enumerate(header.names) if columns.has_main([name]))
+    is_a_programs = header.names[column].islower() or "id" in header.names  # people write capitals
     if is_a_programs or columns.knows_all(filter(str.strip, header.names)):
         return header
-    column = next(number for number, name in enumerate(header.names) if columns.has_main([name]))
     texts = [cells[column].strip() if column < len(cells) else "" for cells in rows[header.start :]]
     return header if all(texts) and 2 * sum(map(_is_prose, texts)) >= len(texts) else None
 

@@ -31,7 +31,7 @@ def _count(owner: LexborNode, items: list[LexborNode], kind: str) -> None:
     for item in items:
         number = _integer(item, "value", number)
         if LABEL not in item.attributes:
-            item.attrs[LABEL] = f"{numeral(number, _type(item, kind))}."
+            item.attrs[LABEL] = f"{_written(number, _type(item, kind))}."
         number += -1 if is_reversed else 1
 
 
@@ -46,3 +46,18 @@ def _type(node: LexborNode, default: str) -> str:
 def _integer(node: LexborNode, attribute: str, default: int) -> int:
     found = re.match(r"\s*([-+]?[0-9]{1,9})", node.attributes.get(attribute) or "")
     return int(found[1]) if found else default
+
+
+def _written(number: int, kind: str) -> str:
+    """After z, a browser counts aa, ab, where Word counts aa, bb."""
+    if kind not in "aA" or number < 1:
+        return numeral(number, kind)
+    return _alphabetic(number).upper() if kind == "A" else _alphabetic(number)
+
+
+def _alphabetic(number: int) -> str:
+    letters = ""
+    while number:
+        number, place = divmod(number - 1, 26)
+        letters = chr(ord("a") + place) + letters
+    return letters
