@@ -116,6 +116,31 @@ def test_one_broken_table_does_not_stop_a_folder_of_tables(tmp_path, broken):
         load_passages(tmp_path, strict=True)
 
 
+@pytest.mark.parametrize("batch_rows", [1, 5000])
+@pytest.mark.parametrize(
+    ("values", "held"),
+    [
+        ([[1], 2], [["1"], ["2"]]),
+        ([True, 2], ["true", "2"]),
+        ([["a"], [1]], [["a"], ["1"]]),
+        ([2**70, 1], [str(2**70), "1"]),
+        (["a", 1], ["a", "1"]),
+        (["\ud800", 1], ["\\ud800", "1"]),
+    ],
+)
+def test_a_column_whose_type_differs_between_tables_is_held_as_text(tmp_path, monkeypatch, batch_rows, values, held):
+    monkeypatch.setattr("emdr2_hf.data.tables.BATCH_ROWS", batch_rows)
+    for number, value in enumerate(values):
+        write_rows(tmp_path / f"{number}.jsonl", [{"text": "A row.", "shelf": value}])
+    assert list(load_passages(tmp_path, strict=True)["shelf"]) == held
+
+
+def test_secrets_are_told_from_words_that_look_like_them(tmp_path):
+    names = ["pwd", "github_token", "Authorization", "client_secret", "secretary", "tokens"]
+    write_rows(tmp_path / "rows.jsonl", [{"text": "A row."} | dict.fromkeys(names, "x")])
+    assert {*load_passages(tmp_path).column_names} & {*names} == {"secretary", "tokens"}
+
+
 def test_a_folder_of_questions_is_read_whole_or_not_at_all(tmp_path):
     write_rows(tmp_path / "a.jsonl", QUESTIONS[:2])
     assert len(load_questions(write_files(tmp_path, {".gitignore": "*.jsonl"}))) == 2

@@ -21,7 +21,7 @@ from emdr2_hf.errors import InputError
 
 _TABLE = "doc_table"  # the file of a row whose table has a `file` column of its own
 _SECRET = re.compile(
-    r"(?i)pass(wd|word|phrase)|secret|credential|(api|access|private)[\W_]?key|(^|access|api|auth)[\W_]?token$"
+    r"(?i)pass(wd|word|phrase)|pwd|secret(?!ar)|credential|^authorization$|(api|access|private)[\W_]?key|token$"
 )
 _DESCRIBES_A_TEXT = re.compile(
     r"(?i)id|title|text|doc_id|file|url|source|section|topic|category|tags?|lang(uage)?|date|year|version|product|"
@@ -106,6 +106,7 @@ def _document(name: str, path: Path, reader: str, rows: PassageRows, account: Ac
 
 def _searchable(row: dict[str, Any], text_column: str | None, account: Account) -> dict[str, Any]:
     """The columns that someone could expect to search or filter by. `text_column` is None if the user named it."""
+    row.pop("embeddings", None)  # another program's vectors, under the name that the index gives to its own
     if text_column is None:
         return row
     kept = {}

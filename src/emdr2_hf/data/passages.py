@@ -120,7 +120,7 @@ def _read_folder(folder: Path, origin: Origin, part: Path) -> Loaded:
         if not ids.numbered:
             raise account.nothing_read()
 
-    passages = build_dataset(str(folder), rows())
+    passages = build_dataset(str(folder), rows(), mixed=True)
     loaded = Loaded(passages, np.array(ids.numbered, bool), origin, account).without_unreadable()
     if suspects := ids.suspects():
         places = zip(files_of(loaded.table).to_pylist(), loaded.table["id"].to_pylist(), strict=True)

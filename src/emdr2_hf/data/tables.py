@@ -1,6 +1,7 @@
 """Rows to Arrow tables, a batch at a time, so that a corpus never has to fit in memory."""
 
 import functools
+import json
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
@@ -19,6 +20,7 @@ from emdr2_hf.errors import InputError
 
 BATCH_ROWS = 5000
 _TEXTS = pa.list_(pa.string())
+_WRITTEN_BY_US = {"links", "rows", "page", "slide", "doc_position", "doc_start", "doc_end"}
 
 
 def as_dataset(table: pa.Table) -> Dataset:
@@ -39,9 +41,12 @@ def no_progress_bars() -> Iterator[None]:
             datasets.enable_progress_bars()
 
 
-def build_dataset(name: str, rows: Iterable[dict[str, Any]]) -> Dataset:
-    """A dataset with every column that any row has. Beyond one batch of rows it is mapped from a temporary file."""
-    return join_tables(name, _batches(name, iter(rows)))
+def build_dataset(name: str, rows: Iterable[dict[str, Any]], mixed: bool = False) -> Dataset:
+    """A dataset with every column that any row has. Beyond one batch of rows it is mapped from a temporary file.
+
+    `mixed` rows come from several files, which need not agree on a column's type. It is then held as text.
+    """
+    return join_tables(name, _batches(name, iter(rows), mixed))
 
 
 def join_tables(name: str, batches: Iterator[pa.Table]) -> Dataset:
@@ -76,13 +81,16 @@ def write_tables(path: Path, tables: Iterable[pa.Table], schema: pa.Schema) -> N
                 writer.write_batch(batch)
 
 
-def rows_table(name: str, rows: list[dict[str, Any]]) -> pa.Table:
+def rows_table(name: str, rows: list[dict[str, Any]], mixed: bool = False) -> pa.Table:
     columns = {}
     for column in dict.fromkeys(key for row in rows for key in row):
+        values = [row.get(column) for row in rows]
         try:
-            columns[column] = _array([row.get(column) for row in rows])
-        except (pa.ArrowException, OverflowError, UnicodeError) as error:
-            raise InputError(f"{name}: the values of column {column!r} are not of one type ({error}).") from None
+            columns[column] = _array(values)
+        except (pa.ArrowException, OverflowError, UnicodeError, TypeError) as error:
+            if not mixed:
+                raise InputError(f"{name}: the values of column {column!r} are not of one type ({error}).") from None
+            columns[column] = _text_array(values, as_lists=any(isinstance(value, list) for value in values))
     return pa.table(columns)
 
 
@@ -97,7 +105,13 @@ def without_empty_columns(table: pa.Table) -> pa.Table:
 
 
 def concatenated(tables: list[pa.Table]) -> pa.Table:
-    """With every column that any of them has. A text becomes a list where the others have lists of texts."""
+    """With every column that any of them has.
+
+    One on whose type they disagree is held as text. A text becomes a list where the others have lists of texts.
+    """
+    for name in {name for table in tables for name in table.column_names} - _WRITTEN_BY_US:
+        if not _have_a_common_type(tables, name):
+            tables = [_with_text_column(table, name) for table in tables]
     listed = {field.name for table in tables for field in table.schema if field.type == _TEXTS}
 
     def promoted(table: pa.Table) -> pa.Table:
@@ -110,9 +124,39 @@ def concatenated(tables: list[pa.Table]) -> pa.Table:
     return pa.concat_tables(map(promoted, tables), promote_options="permissive")
 
 
-def _batches(name: str, rows: Iterator[dict[str, Any]]) -> Iterator[pa.Table]:
+def _have_a_common_type(tables: list[pa.Table], name: str) -> bool:
+    schemas = [table.select([name]).schema for table in tables if name in table.column_names]
+    try:
+        pa.unify_schemas(schemas, promote_options="permissive")
+    except pa.ArrowException:
+        return False
+    return True
+
+
+def _with_text_column(table: pa.Table, name: str) -> pa.Table:
+    if name not in table.column_names or table[name].type in (pa.string(), _TEXTS):
+        return table
+    texts = _text_array(table[name].to_pylist(), as_lists=pa.types.is_list(table[name].type))
+    return table.set_column(table.column_names.index(name), name, texts)
+
+
+def _text_array(values: list[Any], as_lists: bool) -> pa.Array:
+    if not as_lists:
+        return pa.array(map(_text, values), pa.string())
+    lists = [value if value is None or isinstance(value, list) else [value] for value in values]
+    return pa.array([items and list(map(_text, items)) for items in lists], _TEXTS)
+
+
+def _text(value: Any) -> str | None:
+    if value is None:
+        return None
+    text = json.dumps(value, default=str, ensure_ascii=False) if isinstance(value, bool | dict | list) else str(value)
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _batches(name: str, rows: Iterator[dict[str, Any]], mixed: bool) -> Iterator[pa.Table]:
     while batch := list(islice(rows, BATCH_ROWS)):
-        yield rows_table(name, batch)
+        yield rows_table(name, batch, mixed)
 
 
 def _array(values: list[Any]) -> pa.Array:
@@ -120,10 +164,14 @@ def _array(values: list[Any]) -> pa.Array:
     kinds = set(map(type, values)) - {type(None)}
     if len(kinds) > 1 and str in kinds and kinds <= {str, int, float, TypedFloat, bool}:
         values = [str(value).lower() if isinstance(value, bool) else value for value in values]
-        values = [None if value is None or value != value else as_text("", "", value) for value in values]
+        values = [None if value is None or value != value else _as_typed(value) for value in values]
     elif kinds == {str, list}:
         values = [[value] if isinstance(value, str) else value for value in values]
     return pa.array(values)
+
+
+def _as_typed(value: str | float) -> str:
+    return value if isinstance(value, str) else as_text("", "", value)
 
 
 def _spill(tables: Iterable[pa.Table], schema: pa.Schema) -> Path:
