@@ -7,6 +7,7 @@ import warnings
 import pytest
 
 from emdr2_hf import EMDR2ForOpenQA, InputError, load_passages
+from emdr2_hf.data.tables import read_table, write_tables
 from tiny import write_files, write_rows
 
 FILES = {
@@ -37,6 +38,17 @@ def reloaded(model, folder):
 def as_downloaded(model, folder):
     model.save_pretrained(folder)
     (folder / "index/sources.json").unlink()
+    return EMDR2ForOpenQA.from_pretrained(folder)
+
+
+def as_released(model, folder):
+    """Indexes of format 2 do not note their sources."""
+    model.save_pretrained(folder)
+    file = folder / "index/passages.arrow"
+    table = read_table(file)
+    table = table.replace_schema_metadata({"splitting": table.schema.metadata[b"splitting"]})
+    file.unlink(), (folder / "index/sources.json").unlink()
+    write_tables(file, [table], table.schema)
     return EMDR2ForOpenQA.from_pretrained(folder)
 
 
@@ -105,7 +117,7 @@ def test_columns_exclusions_and_splitting_are_remembered(make_model, folder, tmp
     assert model.sync_passages(exclude=["!hr/"]).added == ["hr/leave.md", "hr/pay.md"]
 
 
-@pytest.mark.parametrize("opened", [reloaded, as_downloaded])
+@pytest.mark.parametrize("opened", [reloaded, as_downloaded, as_released])
 @pytest.mark.parametrize(
     ("part", "changed", "removed"),
     [("a.md", ["a.md"], []), ("hr", ["hr/leave.md"], ["hr/pay.md"]), ("rows.csv", ["r1"], ["r2"])],
@@ -246,3 +258,103 @@ def test_the_commands_remember_their_flags_and_keep_paths_in_one_file(saved, fol
         assert "0 added, 1 changed, 0 removed" in emdr2("index", "--update", "--model", qa).out
         assert [path.name for path in qa.glob("index/*") if bytes(folder) in path.read_bytes()] == ["sources.json"]
         assert json.loads((qa / "index/sources.json").read_text())["origins"][0]["place"] == str(folder)
+
+
+def test_an_earlier_index_of_two_folders_keeps_both(make_model, folder, tmp_path):
+    model, wiki = make_model(passages=folder), write_files(tmp_path / "wiki", {"c.md": WIKI["c.md"]})
+    model.add_passages(wiki)
+    model = as_released(model, tmp_path / "qa")
+    (folder / "b.md").unlink()
+    assert model.sync_passages(write_files(folder, {"hr/new.md": "New."}) / "hr/new.md").added == ["hr/new.md"]
+    assert model.sync_passages(folder).removed == ["b.md"]
+    assert model.sync_passages(write_files(wiki, {"c.md": "New."})).changed == ["c.md"]
+
+
+def test_an_earlier_index_finds_a_folder_that_was_unmounted_when_first_named(make_model, folder, tmp_path):
+    model = as_released(make_model(passages=folder), tmp_path / "qa")
+    before, away = texts(model), folder.rename(tmp_path / "away")
+    assert model.sync_passages(write_files(folder, {"NOT_MOUNTED.txt": "Call IT."})).removed == []
+    shutil.rmtree(folder), away.rename(folder)
+    assert model.sync_passages(folder).removed == ["NOT_MOUNTED.txt"]
+    assert texts(model) == before
+
+
+@pytest.mark.parametrize("source", [".", "rows.csv"])
+def test_an_earlier_table_is_not_added_again_as_a_document(make_model, tmp_path, source):
+    folder = write_files(tmp_path / "docs", {"rows.csv": FILES["rows.csv"].replace("text", "prose")})
+    model, columns = make_model(passages=None), {"text": "prose"}
+    model.index_passages(folder / source, columns=columns)
+    model = as_released(model, tmp_path / "qa")
+    with pytest.raises(InputError, match="has no text column"):
+        model.sync_passages(folder / source)
+    assert model.sync_passages(folder / source, columns=columns).embedded == 0
+
+
+@pytest.mark.parametrize("opened", [as_downloaded, as_released])
+def test_a_folder_is_recognised_by_one_file_and_a_lone_file_as_itself(make_model, tmp_path, opened):
+    wiki = write_files(tmp_path / "wiki", WIKI)
+    model = opened(make_model(passages=wiki), tmp_path / "qa")
+    (wiki / "c.md").unlink()
+    changes = model.sync_passages(write_files(wiki, {"d.md": "New."}))
+    assert (changes.added, changes.removed) == (["d.md"], ["c.md"])
+
+    model = opened(make_model(passages=wiki / "d.md"), tmp_path / "lone")
+    model.sync_passages(wiki / "d.md")
+    write_files(wiki, {"d.md": "Newer."})
+    model.sync_passages()
+    assert texts(model) == {"d.md": "Newer."}
+
+
+def test_a_part_of_a_folder_that_has_moved_is_not_added_again(make_model, folder, tmp_path):
+    model = make_model(passages=folder)
+    changes = model.sync_passages(write_files(folder.rename(tmp_path / "moved"), {"b.md": "New."}) / "b.md")
+    assert (changes.added, changes.changed) == ([], ["b.md"])
+
+
+@pytest.mark.parametrize("name", ["before.jsonl", "then.jsonl"])
+def test_a_new_table_in_a_folder_does_not_displace_rows_with_its_ids(make_model, folder, name):
+    model = make_model(passages=folder)
+    before, table = texts(model), write_rows(folder / name, [{"id": "r1", "text": "Another."}])
+    with pytest.raises(InputError, match="the id 'r1' belongs to a passage of another file"):
+        model.sync_passages(table)
+    assert name in model.sync_passages().unreadable
+    assert texts(model) == before
+
+
+def test_tables_that_share_a_document_are_synced_apart(make_model, folder):
+    for name in "xy":
+        write_rows(folder / f"{name}.jsonl", [{"id": name, "text": name, "doc_id": "both"}])
+    model = make_model(passages=folder)
+    before = texts(model)
+    model.sync_passages(folder / "x.jsonl")
+    assert texts(model) == before
+
+
+def test_a_file_that_is_added_from_an_indexed_folder_is_a_part_of_it(make_model, folder):
+    model = make_model(passages=folder)
+    write_files(folder, {"hr/new.md": "New.", "more.csv": "id,text\nm,More.\n"})
+    assert model.add_passages(folder / "hr/new.md") + model.add_passages(folder / "more.csv") == ["hr/new.md", "m"]
+    assert model.sync_passages(folder / "hr").added == []
+    changes = model.sync_passages(write_files(folder, {"more.csv": ""}))
+    assert (changes.removed, list(changes.unreadable)) == ([], ["more.csv"])
+
+
+def test_what_is_wholly_deleted_or_ignored_goes_once_that_is_confirmed(make_model, folder, tmp_path):
+    model, wiki = make_model(passages=folder), write_files(tmp_path / "wiki", {"c.md": WIKI["c.md"]})
+    model.add_passages(wiki)
+    write_files(wiki, {".gitignore": "*"})
+    (folder / "hr/leave.md").unlink(), (folder / "hr/pay.md").unlink()
+    for source, removed in ((wiki, ["c.md"]), (folder / "hr", ["hr/leave.md", "hr/pay.md"])):
+        with pytest.raises(InputError, match="--allow-removal"):
+            model.sync_passages(source)
+        assert model.sync_passages(source, allow_removal=True).removed == removed
+    with pytest.raises(InputError, match="No passages found"):
+        model.sync_passages(write_files(folder, {"a.md": ""}) / "a.md", allow_removal=True)
+
+
+def test_a_sync_joins_columns_of_different_types(make_model, folder, tmp_path):
+    table = write_rows(folder / "x.jsonl", [{"id": "x", "text": "X.", "year": 2020, "embeddings": [0.5]}])
+    model = make_model(passages=write_files(folder, {"a.md": "---\nyear: 2020\n---\nA."}))
+    assert model.sync_passages(table).changed == []
+    model.sync_passages(write_rows(tmp_path / "y.jsonl", [{"id": "y", "text": "Y.", "year": [2020, 2021]}]))
+    assert sorted(hit.id for hit in model.retrieve("When?", where={"year": 2020})) == ["a.md", "x", "y"]

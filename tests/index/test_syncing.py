@@ -107,8 +107,10 @@ def test_a_file_that_comes_again_is_refused_or_reported(make_model, folder):
     model = make_model(passages=folder)
     with pytest.raises(InputError, match=r"already holds 'fox\.md'"):
         model.add_passages(folder / "fox.md")
+    with pytest.raises(InputError, match=r"already holds 'hr/leave\.md'"):
+        model.add_passages(folder / "hr/leave.md")
     with pytest.warns(UserWarning, match=r"'leave\.md' is added beside 'hr/leave\.md'.*sync_passages"):
-        model.add_passages(write_files(folder, {"hr/leave.md": "Leave is 300 hours."}) / "hr/leave.md")
+        model.add_passages(write_files(folder.parent, {"leave.md": "Leave is 300 hours."}) / "leave.md")
 
 
 def test_an_index_records_its_splitting_and_edits_follow_it_or_warn(make_model, folder, tmp_path):

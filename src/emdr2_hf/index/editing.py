@@ -10,8 +10,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from emdr2_hf.data.folders import WHOLE_FOLDER
 from emdr2_hf.data.ignoring import Rules
 from emdr2_hf.data.origins import Origin
+from emdr2_hf.data.passages import Loaded, read_passages
+from emdr2_hf.data.records import Source
 from emdr2_hf.data.tables import concatenated
 from emdr2_hf.errors import InputError, warn
 from emdr2_hf.index import faiss_search
@@ -68,6 +71,15 @@ def joined(*tables: pa.Table) -> pa.Table:
         raise InputError(f"A column of the new passages has another type than in the index ({error}).") from None
 
 
+def read_addition(index: IndexStore, source: Source) -> Loaded:
+    """A file or a subfolder of an indexed folder is read as a part of that, so that a sync knows it again."""
+    given = Origin.of(source, first_id=next_id(index))
+    known, part = _holder(index.corpus, given)
+    if known is None or part == WHOLE_FOLDER or given.is_missing:
+        return read_passages(source, given)
+    return read_passages(str(known.place), replace(known, first_id=given.first_id), part)
+
+
 def with_passages(index: IndexStore, new: Corpus) -> Edit:
     require_new_ids(index, new.table)
     sources = index.corpus.sources + Sources.of(_owner(index.corpus, new.sources.origins[0]), len(new))
@@ -81,8 +93,14 @@ def _owner(corpus: Corpus, given: Origin) -> Origin | None:
     """The source that added passages count to. Rows count to none, so no sync removes them."""
     if given.in_memory:
         return None
+    return _holder(corpus, given)[0] or given
+
+
+def _holder(corpus: Corpus, given: Origin) -> tuple[Origin | None, Path]:
+    """The source that `given` is a part of, unless it leaves that out; and the part."""
     known, part = corpus.sources.holding(given)
-    return known if known and Rules(known.path or Path(), known.exclude or ()).reaches(part) else given
+    is_read = known and Rules(known.path or Path(), known.exclude or ()).reaches(part)
+    return (known if is_read else None), part
 
 
 def without_passages(index: IndexStore, ids: list[str]) -> Edit:

@@ -121,7 +121,7 @@ class IndexedModel(EMDR2PreTrainedModel):
         """
         if self._index is None:
             return list(self.index_passages(source, split=split).store.corpus.table["id"].to_pylist())
-        loaded = read_passages(source, Origin.of(source, first_id=editing.next_id(self._index.store))).reported()
+        loaded = editing.read_addition(self._index.store, source).reported()
         editing.require_new_ids(self._index.store, loaded.table)
         new = self._corpus(loaded.table, split, loaded.origin)
         self._edit(editing.with_passages(self._index.store, new), passage_encoder(self.retriever))

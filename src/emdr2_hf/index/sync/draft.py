@@ -15,7 +15,7 @@ from emdr2_hf.data.passages import Loaded, read_passages
 from emdr2_hf.data.records import Source, describe
 from emdr2_hf.errors import InputError, warn
 from emdr2_hf.index.corpus import Corpus
-from emdr2_hf.index.sync import owners
+from emdr2_hf.index.sync import owners, recognition
 from emdr2_hf.index.sync.changes import refuse_large_removal
 from emdr2_hf.index.sync.merging import Splitter, merged
 
@@ -77,7 +77,7 @@ class Draft:
         elif given.is_missing:
             raise _missing(describe(source))
         else:
-            self._merge(self._read_again(known, part), self.corpus.sources.rows_of(known), part)
+            self._follow_known(known, part)
         self._keep(self._follow_each([origin for origin in inside if origin in self._origins]))
 
     @property
@@ -86,6 +86,29 @@ class Draft:
 
     def _inside(self, outer: Origin) -> list[Origin]:
         return [origin for origin in self._origins if outer.part_at(origin) not in (None, WHOLE_FOLDER)]
+
+    def _follow_known(self, origin: Origin, part: Path) -> None:
+        try:
+            loaded = self._read_again(origin, part)
+        except InputError as error:
+            if not owners.is_given_up(self.corpus, origin, part):
+                raise
+            if not self._request.allow_removal:
+                raise InputError(
+                    f"{error}\nTo remove its passages, give --allow-removal or allow_removal=True."
+                ) from None
+            self._drop(origin, part)
+        else:
+            own = self._rows_of(origin, loaded) if part == WHOLE_FOLDER else self.corpus.sources.rows_of(origin)
+            self._merge(loaded, own, part)
+
+    def _rows_of(self, origin: Origin, loaded: Loaded) -> np.ndarray:
+        """Its passages. An earlier release's may be among them, if the source was unmounted when first named."""
+        own = self.corpus.sources.rows_of(origin)
+        for other in self._origins:
+            if other.split is None and recognition.resembles(loaded, self.corpus, other):
+                own |= recognition.claimed_rows(loaded, self.corpus, other)
+        return own
 
     def _follow_each(self, origins: list[Origin]) -> dict[str, str]:
         """Returns why some could not be read, by their places."""
@@ -98,7 +121,7 @@ class Draft:
                     raise
                 failures[printable(str(origin.place))] = printable(str(error))
             else:
-                self._merge(loaded, self.corpus.sources.rows_of(origin))
+                self._merge(loaded, self._rows_of(origin, loaded))
         return failures
 
     def _keep(self, failures: dict[str, str]) -> None:
@@ -110,13 +133,16 @@ class Draft:
         """It may be a source that has moved, or one whose place the index was never told, or a part of that."""
         for origin in self._origins:
             own = self.corpus.sources.rows_of(origin)
-            if origin.place is None and given.path and (root := owners.folder_above(given.path, self.corpus, own)):
+            is_lost = origin.place is None or origin.is_missing
+            if is_lost and given.path and (root := recognition.folder_above(given.path, self.corpus, own)):
                 part = given.path.relative_to(root)
+                own = recognition.rows_from(root, self.corpus, origin)
                 return self._merge(self._read(root, origin, part), own, part)
-            if given.in_memory or origin.place is None or origin.is_missing:
+            if is_lost or given.in_memory:
                 loaded = self._try(source, _moved(origin, given))
-                if loaded and owners.resembles(loaded, self.corpus, origin):
-                    return self._merge(loaded, owners.claimed_rows(loaded, self.corpus, origin))
+                if loaded and recognition.resembles(loaded, self.corpus, origin):
+                    owners.require_still_a_table(loaded, self.corpus, origin)
+                    return self._merge(loaded, recognition.claimed_rows(loaded, self.corpus, origin))
         earlier_rows = [origin for origin in self._origins if origin.in_memory and given.in_memory]
         origin = earlier_rows[0] if earlier_rows else given
         return self._merge(self._read(source, origin), self.corpus.sources.rows_of(origin))
@@ -151,7 +177,7 @@ class Draft:
             )
         renewed = own & owners.within(old, part)
         if account := loaded.account:
-            loaded, renewed = owners.sparing_unreadable(loaded, old, renewed)
+            loaded, renewed = owners.sparing_unreadable(loaded, old, own, renewed)
             loaded.reported(self._request.strict)
             self.accounts.append(account)
             self.unreadable |= account.unreadable

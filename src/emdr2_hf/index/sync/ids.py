@@ -1,5 +1,6 @@
 """Ids for a source's passages that no other source's have."""
 
+import re
 from itertools import count
 from pathlib import Path
 
@@ -16,6 +17,12 @@ from emdr2_hf.index.sync.changes import document_of
 def ids_in(passages: pa.Table) -> set[str]:
     """Those of the passages and of their documents."""
     return {key for row in rows_of(passages, ["id", "doc_id"]) for key in row.values() if key}
+
+
+def row_ids_in(passages: pa.Table) -> set[str]:
+    """Those of the passages and of the rows that they were cut from. Two tables of a folder may share a `doc_id`."""
+    ids = passages["id"].to_pylist()
+    return {*ids, *(re.sub(r"#\d+$", "", key) for key in ids)}
 
 
 def given_again(held: pa.Table, loaded: Loaded) -> np.ndarray:
@@ -63,5 +70,5 @@ def _qualified(name: str, loaded: Loaded, taken: set[str]) -> str:
 def _clash(key: str, loaded: Loaded) -> InputError:
     return InputError(
         f"The id {key!r} in {loaded.origin.place or 'the given rows'} belongs to a passage from elsewhere. "
-        "Give the rows other ids, or if they replace that source, delete it first. Nothing was changed."
+        "Give the rows other ids, or if they replace that source, remove its passages first. Nothing was changed."
     )

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import PurePosixPath
 
 import numpy as np
 import pyarrow as pa
@@ -12,8 +11,8 @@ from emdr2_hf.data.tables import without_empty_columns
 from emdr2_hf.index.corpus import Corpus
 from emdr2_hf.index.editing import joined, warn_of_copies, warn_of_mixing
 from emdr2_hf.index.sources import Sources
-from emdr2_hf.index.sync.ids import given_again, ids_in, with_free_ids
-from emdr2_hf.index.sync.owners import files_held, is_from_a_table
+from emdr2_hf.index.sync.ids import given_again, ids_in, row_ids_in, with_free_ids
+from emdr2_hf.index.sync.owners import files_held, place_in_folder, whose_file_is_there
 
 Splitter = Callable[[pa.Table, str], Corpus]  # cuts documents into passages, in the way that is named
 
@@ -24,11 +23,12 @@ def merged(
     """The new corpus, and the source's passages in it. `own` marks its old ones, and `renewed` those that go."""
     by_hand = old.sources.rows_of(None)
     stays = ~renewed
-    yielding = stays & (by_hand | own)
+    yielding = stays & (by_hand | own) & ~whose_file_is_there(old, stays & own, loaded)
     stays[yielding] = ~given_again(old.table.filter(yielding), loaded)
 
     origin = replace(loaded.origin, split=loaded.origin.split or (old.splitting or {}).get("split", "auto"))
-    fresh = split(with_free_ids(loaded, ids_in(old.table.filter(stays))), str(origin.split))
+    taken = ids_in(old.table.filter(stays & ~own)) | row_ids_in(old.table.filter(stays & own))
+    fresh = split(with_free_ids(loaded, taken), str(origin.split))
     source = fresh.table
     if (stays & own).any():
         source = _in_order_of_files(_joined(source, old.table.filter(stays & own)))
@@ -52,9 +52,5 @@ def _joined(*tables: pa.Table) -> pa.Table:
 
 
 def _in_order_of_files(passages: pa.Table) -> pa.Table:
-    """As a folder is read: its tables, and then its documents."""
-    keys = [
-        (not is_from_a_table(document, file), PurePosixPath(file or "").parts)
-        for document, file in zip(passages["doc_id"].to_pylist(), files_held(passages), strict=True)
-    ]
+    keys = list(map(place_in_folder, passages["doc_id"].to_pylist(), files_held(passages)))
     return passages.take(sorted(range(len(keys)), key=keys.__getitem__))
