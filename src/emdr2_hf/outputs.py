@@ -1,7 +1,7 @@
 """Passages and answers."""
 
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 Kind = Literal["phrase", "sentence", "section", "written"]
@@ -83,6 +83,7 @@ class Answer:
         evidence: the sentences that support it, the best first.
         alternatives: other documents' different answers, each with its own `text` and `evidence`.
         unsupported: the numbers, names and addresses of a written answer that no passage holds.
+        reviewed: whether the owner has given this answer, or this decline, in a server's feedback file.
     """
 
     text: str | None
@@ -95,6 +96,7 @@ class Answer:
     evidence: list[Quote] = field(default_factory=list)
     alternatives: list["Answer"] = field(default_factory=list)
     unsupported: list[str] = field(default_factory=list)
+    reviewed: bool = False
     _candidates: tuple[Any, ...] = field(default=(), repr=False, compare=False)  # what it was chosen from
 
     @property
@@ -137,11 +139,18 @@ class Answer:
                 for other in self.alternatives
             ],
             "unsupported": self.unsupported,
+            "reviewed": self.reviewed,
             "passages": [passage.to_dict() for passage in self.passages],
         }
 
 
 NO_PASSAGE = Passage(id="", title="", text="")  # what a closed-book question reads
+
+
+def declined(answer: Answer) -> Answer:
+    """Its passages and scores, without the answer."""
+    passages = [replace(passage, answer_offsets=()) for passage in answer.passages]
+    return replace(answer, text=None, kind=None, phrase=None, evidence=[], alternatives=[], passages=passages)
 
 
 def neighbors(passage: Passage) -> tuple[str, str]:

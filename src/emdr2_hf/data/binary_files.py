@@ -1,4 +1,4 @@
-"""Parquet files and Excel workbooks."""
+"""Parquet files, Excel workbooks and feedback files."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,6 +9,7 @@ from pyarrow import parquet
 
 from emdr2_hf.data import limits
 from emdr2_hf.data.columns import Columns, require_distinct
+from emdr2_hf.data.feedback.store import FeedbackFile
 from emdr2_hf.errors import InputError
 
 
@@ -31,6 +32,16 @@ def read_parquet(path: Path, file: IO[bytes], columns: Columns) -> Iterator[tupl
                 yield place, row
     except pa.ArrowException as error:
         raise InputError(f"{path} is a damaged or cut-off Parquet file: {error}") from None
+
+
+def read_feedback(path: Path, file: IO[bytes], columns: Columns) -> Iterator[tuple[str, Any]]:
+    """The reviewed questions of a feedback file. What only askers have said is never read."""
+    reviews = FeedbackFile(path).reviews()
+    if columns.main != "question":
+        raise InputError(f"{path} is a feedback file, which holds questions and no passages.")
+    if not reviews:
+        raise InputError(f"{path} has no reviewed questions yet. Review some with `emdr2 review`.")
+    return ((f"{path}, review {number}", review.as_question()) for number, review in enumerate(reviews, 1))
 
 
 def read_workbook(path: Path, file: IO[bytes], columns: Columns) -> Iterator[tuple[str, Any]]:

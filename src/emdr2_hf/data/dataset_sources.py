@@ -10,7 +10,7 @@ from emdr2_hf.errors import InputError, require_known
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.\[\]%+-]+){0,2}|\w[\w-]*(:[\w.\[\]%+-]+){1,2}")
 _FILE_NAME = re.compile(
-    r"(?i)\.([ct]sv|jsonl?|parquet|xls[xm]?|txt|mdx?|rst|html?|pdf|docx|pptx|odt|ipynb|epub|eml|gz|arrow)$"
+    r"(?i)\.([ct]sv|jsonl?|parquet|xls[xm]?|txt|mdx?|rst|html?|pdf|docx|pptx|odt|ipynb|epub|eml|gz|arrow|db)$"
 )
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from emdr2_hf.data.account import printable
-from emdr2_hf.data.binary_files import read_parquet, read_workbook
+from emdr2_hf.data.binary_files import read_feedback, read_parquet, read_workbook
 from emdr2_hf.data.columns import Columns
 from emdr2_hf.data.delimited import read_delimited
 from emdr2_hf.data.documents.readers import document_readers, read_document, suffix
@@ -22,7 +22,7 @@ from emdr2_hf.errors import InputError
 
 Rows = Iterator[tuple[str, Any]]
 _NAMED_FOR_QUESTIONS = re.compile(r"(?i)(?<![a-z])(?<!asked.)(questions|train|dev|test|eval)(?![a-z])")
-_BINARY_READERS = {b"PAR1": read_parquet, b"PK\x03\x04": read_workbook}
+_BINARY_READERS = {b"PAR1": read_parquet, b"PK\x03\x04": read_workbook, b"SQLi": read_feedback}
 
 
 class Document(dict[str, Any]):

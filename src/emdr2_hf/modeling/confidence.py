@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import Any, Self
 
 import xxhash
@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from emdr2_hf.configuration import EMDR2Config
 from emdr2_hf.errors import InputError, warn
-from emdr2_hf.outputs import Answer
+from emdr2_hf.outputs import Answer, declined
 from emdr2_hf.persistence.calibrations import current_calibration
 from emdr2_hf.readers.base import Reader
 from emdr2_hf.readers.scores import FREE_TEXT, WRITTEN, Scores, read_scores
@@ -60,10 +60,7 @@ class Thresholds:
             raise InputError("min_score needs the answer's log-probability, which this reader does not give.")
         if self.min_relevance not in (None, -math.inf) and answer.relevance is None:
             raise InputError("min_relevance needs retrieved passages. To do without, give min_relevance=-math.inf.")
-        if not self.declines(answer):
-            return answer
-        passages = [replace(passage, answer_offsets=()) for passage in answer.passages]
-        return replace(answer, text=None, kind=None, phrase=None, evidence=[], alternatives=[], passages=passages)
+        return declined(answer) if self.declines(answer) else answer
 
 
 def starting_scores(config: EMDR2Config) -> Scores:

@@ -84,6 +84,7 @@ class Answer(BaseModel):
     links: list[Link] = Field(description="Those in the answer's words, and then the others in its evidence")
     alternatives: list[Alternative] = Field(description="Other documents' different answers")
     unsupported: list[str] = Field(description="A written answer's numbers, names and addresses that no passage holds")
+    reviewed: bool = Field(description="Whether the owner has given this answer, or this decline")
     passages: list[Passage]
 
 

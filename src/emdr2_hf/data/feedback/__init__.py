@@ -1,0 +1,1 @@
+"""What colleagues say of answers, and what the owner makes of that."""

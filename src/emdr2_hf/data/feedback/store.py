@@ -1,0 +1,198 @@
+"""The feedback file: SQLite, shared by the server, the review page and learning."""
+
+import json
+import os
+import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+from emdr2_hf._files import StrPath, require_format
+from emdr2_hf.data import limits
+from emdr2_hf.data.feedback.records import Excerpt, Mark, Review, Waiting, question_key
+from emdr2_hf.errors import InputError
+
+FORMAT_VERSION = 1
+MOST_WAITING, MOST_WAITING_CHARACTERS = 50_000, 50_000_000  # different marks, and all their text
+LONGEST_TEXT = 20_000  # characters, of an answer or of selected words
+_APPLICATION = 0x454D4452  # "EMDR", in the file's header
+_PATIENCE = 30  # seconds to wait for another process's write
+_SCHEMA = (
+    """CREATE TABLE marks (
+        key TEXT NOT NULL, question TEXT NOT NULL, verdict TEXT NOT NULL, answer TEXT NOT NULL, words TEXT NOT NULL,
+        passage_id TEXT NOT NULL, count INTEGER NOT NULL, size INTEGER NOT NULL,
+        UNIQUE (key, verdict, answer, words, passage_id)
+    )""",
+    "CREATE INDEX sizes ON marks (size)",
+    "CREATE TABLE reviews (key TEXT PRIMARY KEY, review TEXT NOT NULL, asked INTEGER NOT NULL)",
+    "CREATE TABLE trained (key TEXT PRIMARY KEY)",
+    f"PRAGMA application_id = {_APPLICATION}",
+    f"PRAGMA user_version = {FORMAT_VERSION}",
+)
+
+
+class FullError(InputError):
+    """Too much waits for review."""
+
+
+class FeedbackFile:
+    """Each call is one transaction, and is on disk when it returns. Threads and processes may share the file."""
+
+    def __init__(self, path: StrPath) -> None:
+        self.path = Path(path).expanduser().absolute()
+        if not self.path.is_file():
+            raise InputError(f"{path}: no such feedback file.")
+        with _transaction(self.path) as database:
+            (application,) = database.execute("PRAGMA application_id").fetchone()
+            (version,) = database.execute("PRAGMA user_version").fetchone()
+        if application != _APPLICATION:
+            raise InputError(f"{path} is not a feedback file.")
+        require_format(str(path), version, FORMAT_VERSION)
+
+    @classmethod
+    def beside(cls, model: StrPath | None, path: StrPath) -> "FeedbackFile":
+        """Open it, or create it so that only this user can read it. In the `model`'s folder it would be shared."""
+        file = Path(path).expanduser()
+        if model is not None and Path(model).is_dir() and file.resolve().is_relative_to(Path(model).resolve()):
+            raise InputError(f"{path} is inside the model's folder, and would be shared with it. Put it elsewhere.")
+        if file.is_dir():
+            raise InputError(f"{path} is a folder; name a file.")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        os.close(os.open(file, os.O_CREAT | os.O_RDONLY, 0o600))
+        if not file.stat().st_size:
+            _create_tables(file)
+        return cls(file)
+
+    def add(self, marks: Iterable[Mark]) -> None:
+        """A repeat raises a count. A reviewed question waits again only if the mark puts its review in doubt."""
+        with _transaction(self.path, writes=True) as database:
+            for mark in marks:
+                _add(database, mark)
+            waiting, characters = database.execute("SELECT COUNT(*), TOTAL(size) FROM marks").fetchone()
+            if waiting > MOST_WAITING or characters > MOST_WAITING_CHARACTERS:
+                raise FullError("The feedback file is full, until its owner has reviewed some of it.")
+
+    def waiting(self) -> list[Waiting]:
+        """The most useful first, and among equals the oldest."""
+        with _transaction(self.path) as database:
+            rows = database.execute(
+                "SELECT key, review, question, verdict, answer, words, passage_id, count "
+                "FROM marks LEFT JOIN reviews USING (key) ORDER BY marks.rowid"
+            ).fetchall()
+        found: dict[str, Waiting] = {}
+        for key, review, question, verdict, answer, words, passage_id, count in rows:
+            if key not in found:
+                found[key] = Waiting(question, review=_review(review) if review else None)
+            found[key].marks.append(Mark(question, verdict, answer or None, words or None, passage_id or None, count))
+        return sorted(found.values(), key=lambda waiting: -waiting.usefulness)
+
+    def decide(self, review: Review) -> None:
+        """It replaces any earlier review of the question, and settles the marks, of which only their number stays."""
+        key = question_key(_checked_question(review.question))
+        with _transaction(self.path, writes=True) as database:
+            (asked,) = database.execute("SELECT TOTAL(count) FROM marks WHERE key = ?", [key]).fetchone()
+            database.execute(
+                "INSERT INTO reviews VALUES (?, ?, ?) "
+                "ON CONFLICT DO UPDATE SET review = excluded.review, asked = asked + excluded.asked",
+                [key, json.dumps(asdict(review)), int(asked)],
+            )
+            database.execute("DELETE FROM marks WHERE key = ?", [key])
+
+    def reopen(self, question: str) -> None:
+        """Take back a review. The question waits again."""
+        with _transaction(self.path, writes=True) as database:
+            database.execute("DELETE FROM reviews WHERE key = ?", [question_key(question)])
+            _add(database, Mark(question, "listed"))
+
+    def review_of(self, question: str) -> Review | None:
+        with _transaction(self.path) as database:
+            row = database.execute("SELECT review FROM reviews WHERE key = ?", [question_key(question)]).fetchone()
+        return _review(row[0]) if row else None
+
+    def reviews(self) -> list[Review]:
+        """Those that say something about the documents, oldest first."""
+        return [review for review, _ in self.counted_reviews() if review.outcome != "dismissed"]
+
+    def counted_reviews(self) -> list[tuple[Review, int]]:
+        """All, oldest first, each with how often its question was marked or declined."""
+        with _transaction(self.path) as database:
+            rows = database.execute("SELECT review, asked FROM reviews ORDER BY rowid").fetchall()
+        return [(_review(review), asked) for review, asked in rows]
+
+    def trained(self) -> set[str]:
+        """The keys of the questions that a model's networks have trained on. They can no longer judge it."""
+        with _transaction(self.path) as database:
+            return {key for (key,) in database.execute("SELECT key FROM trained")}
+
+    def note_trained(self, questions: Iterable[str]) -> None:
+        with _transaction(self.path, writes=True) as database:
+            keys = [[question_key(question)] for question in questions]
+            database.executemany("INSERT OR IGNORE INTO trained VALUES (?)", keys)
+
+
+@contextmanager
+def _transaction(path: Path, writes: bool = False) -> Iterator[sqlite3.Connection]:
+    address = f"{path.absolute().as_uri()}?mode=rw"  # which creates no file, and reads one that is read-only
+    try:
+        with closing(sqlite3.connect(address, _PATIENCE, isolation_level=None, uri=True)) as database:
+            database.execute("PRAGMA synchronous = EXTRA")
+            database.execute("PRAGMA secure_delete = ON")  # a settled mark leaves no trace
+            database.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
+            yield database
+            database.execute("COMMIT")
+    except sqlite3.OperationalError as error:
+        raise OSError(f"Cannot use the feedback file {path}: {error}.") from None
+    except sqlite3.DatabaseError as error:
+        raise InputError(f"{path} is damaged, or is not a feedback file: {error}.") from None
+
+
+def _create_tables(path: Path) -> None:
+    with _transaction(path, writes=True) as database:
+        if not database.execute("SELECT 1 FROM sqlite_master").fetchone():  # another process may have been first
+            for statement in _SCHEMA:
+                database.execute(statement)
+
+
+def _add(database: sqlite3.Connection, mark: Mark) -> None:
+    question = _checked_question(mark.question)
+    key = question_key(question)
+    texts = [_checked_text(text or "") for text in (mark.answer, mark.words, mark.passage_id)]
+    saved = database.execute("SELECT review FROM reviews WHERE key = ?", [key]).fetchone()
+    if saved and not _doubts(mark, _review(saved[0])):
+        database.execute("UPDATE reviews SET asked = asked + ? WHERE key = ?", [mark.count, key])
+        return
+    database.execute(
+        "INSERT INTO marks VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET count = count + excluded.count",
+        [key, question, mark.verdict, *texts, mark.count, sum(map(len, [key, question, *texts]))],
+    )
+
+
+def _doubts(mark: Mark, review: Review) -> bool:
+    """Whether an asker objects, or the server no longer gives what the owner has decided."""
+    if mark.verdict == "listed" or review.outcome == "dismissed":
+        return mark.verdict == "wrong"
+    return mark.verdict == "wrong" or mark.answer != review.answer
+
+
+def _checked_question(question: str) -> str:
+    limits.require_question_length("The question", question)
+    if not question.strip():
+        raise InputError("The question is empty.")
+    return _checked_text(question.strip())
+
+
+def _checked_text(text: str) -> str:
+    if len(text) > LONGEST_TEXT:
+        raise InputError(f"A text has {len(text):,} characters, above the limit of {LONGEST_TEXT:,}.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"A text is not valid Unicode ({error.reason}).") from None
+    return text
+
+
+def _review(saved: str) -> Review:
+    values = json.loads(saved)
+    excerpts = tuple(Excerpt(**excerpt) for excerpt in values["excerpts"])
+    return Review(**values | {"excerpts": excerpts, "nearest": tuple(values["nearest"])})
