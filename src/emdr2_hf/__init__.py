@@ -40,6 +40,9 @@ if TYPE_CHECKING:
     from emdr2_hf.evaluation.report import EvaluationReport as EvaluationReport
     from emdr2_hf.index.passage_index import PassageIndex as PassageIndex
     from emdr2_hf.index.search import search_backends as search_backends
+    from emdr2_hf.learning.lessons import learn as learn
+    from emdr2_hf.learning.replacing import restore_previous as restore_previous
+    from emdr2_hf.learning.verdict import Lesson as Lesson
     from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA as EMDR2ForOpenQA
     from emdr2_hf.modeling.reader import EMDR2FiDReader as EMDR2FiDReader
     from emdr2_hf.modeling.retriever import EMDR2Retriever as EMDR2Retriever
@@ -80,6 +83,9 @@ _NAMES = {
     "evaluation.report": ["EvaluationReport"],
     "index.passage_index": ["PassageIndex"],
     "index.search": ["search_backends"],
+    "learning.lessons": ["learn"],
+    "learning.replacing": ["restore_previous"],
+    "learning.verdict": ["Lesson"],
     "modeling.open_qa": ["EMDR2ForOpenQA"],
     "modeling.reader": ["EMDR2FiDReader"],
     "modeling.retriever": ["EMDR2Retriever"],

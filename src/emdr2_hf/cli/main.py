@@ -18,6 +18,7 @@ from emdr2_hf.cli import (
     evaluate,
     export,
     index,
+    learn,
     pretrain,
     questions,
     serve,
@@ -26,7 +27,22 @@ from emdr2_hf.cli import (
 from emdr2_hf.cli.terminal import reporting
 from emdr2_hf.errors import InputError
 
-_MODULES = (demo, check, index, questions, train, pretrain, evaluate, calibrate, ask, export, convert, serve, doctor)
+_MODULES = (
+    demo,
+    check,
+    index,
+    questions,
+    train,
+    pretrain,
+    evaluate,
+    calibrate,
+    ask,
+    export,
+    convert,
+    serve,
+    learn,
+    doctor,
+)
 _COMMANDS = {module.__name__.rpartition(".")[2]: module for module in _MODULES}
 
 

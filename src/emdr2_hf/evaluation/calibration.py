@@ -1,7 +1,7 @@
 """Fitting a model's confidence to held-out questions."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -28,10 +28,11 @@ from emdr2_hf.outputs import Answer
 from emdr2_hf.persistence.calibrations import Calibration, current_calibration, question_mark, state_of
 from emdr2_hf.persistence.indexes import require_index
 from emdr2_hf.processing.lengths import require_readable
+from emdr2_hf.readers.scores import Scores
 from emdr2_hf.retrieval.search import Retrieval
 from emdr2_hf.settings import MIN_F1, require_share
 
-_FEWEST, _ENOUGH = 20, 100
+FEWEST_QUESTIONS, _ENOUGH = 20, 100
 # More near misses, or heavier ones, would make the confidence too low for questions that have an answer.
 _NEAR_MISS_EVERY, _NEAR_MISS_COUNTS = 4, 0.5
 
@@ -131,53 +132,75 @@ def fit_calibration(
     share: Share = map,
 ) -> CalibrationReport:
     """`questions` have their judges. `share` is as in `predict`."""
-    if (count := len(questions)) + len(unanswerable) < _FEWEST:
-        raise NotCalibratedError(f"A calibration needs {_FEWEST} questions or more, not {count + len(unanswerable)}.")
-    top_k, start, grader = model.config.top_k, starting_scores(model.config), _grader(model, min_f1)
-    options: dict[str, Any] = {"progress": progress, "share": share, "min_score": -math.inf}
-    rows = [*plain_rows(questions), *unanswerable]
-    answers = _answers(predict(model, retrieval, _asking(rows), top_k, **options))
-    cases = [Case(row, answer, number) for number, (row, answer) in enumerate(zip(rows, answers, strict=True))]
-    right = list(map(grader, answers, rows))
+    if (count := len(questions)) + len(unanswerable) < FEWEST_QUESTIONS:
+        raise NotCalibratedError(
+            f"A calibration needs {FEWEST_QUESTIONS} questions or more, not {count + len(unanswerable)}."
+        )
+    start, grader = starting_scores(model.config), grader_of(model, min_f1)
+    cases = calibration_cases(model, retrieval, questions, unanswerable, progress, share)
+    right = [grader(case.answer, case.row) for case in cases[: count + len(unanswerable)]]
     if not start and min(sum(right), len(right) - sum(right)) < 2:
         raise NotCalibratedError(
             f"A calibration needs at least two right answers and two wrong ones, but of {counted(len(right), 'answer')}"
             f", {sum(right):,} have an F1 of {min_f1:g} or more. Give more questions, or another min_f1."
         )
-
-    again = questions.select(range(0, count, _NEAR_MISS_EVERY))
-    missed = {n * _NEAR_MISS_EVERY: p for n, p in near_misses(retrieval, again, top_k, progress, share).items()}
-    second = _answers(read_ranked(model, _asking([rows[n] for n in missed]), list(missed.values()), top_k, **options))
-    cases += [Case(rows[n], answer, n, _NEAR_MISS_COUNTS) for n, answer in zip(missed, second, strict=True)]
-
-    model.config.calibration = asdict(
-        Calibration(
-            scores={role: asdict(score) for role, score in fit_scores(cases, grader, start).items()},
-            min_f1=min_f1,
-            questions=" ".join(sorted({question_mark(row["question"]) for row in rows})),
-            state=state_of(model),
-            reader=reader_digest(model.stand_in),
-            reader_name=(model.stand_in or model.reader).name,
-        )
-    )
+    model.config.calibration = calibration_of(model, cases, min_f1, start)
     unseen = cross_validated(cases, grader, start)
     confidences = [answer.confidence or 0.0 for answer in unseen]
-    right = list(map(grader, unseen[:count], rows))
+    right = [grader(answer, case.row) for answer, case in zip(unseen[:count], cases, strict=False)]
     findings = confidence_findings(confidences[:count], right, min_f1, confidences[count:])
     return CalibrationReport(findings["calibration_error"], findings["thresholds"], findings)
 
 
+def calibration_cases(
+    model: EMDR2ForOpenQA,
+    retrieval: Retrieval,
+    questions: Dataset,
+    unanswerable: Sequence[Row],
+    progress: bool = True,
+    share: Share = map,
+) -> list[Case]:
+    """The model's answers to the questions, to the unanswerable ones, and then to some that have lost their answer."""
+    top_k = model.config.top_k
+    options: dict[str, Any] = {"progress": progress, "share": share, "min_score": -math.inf}
+    rows = [*plain_rows(questions), *unanswerable]
+    answers = _answers(predict(model, retrieval, _asking(rows), top_k, **options))
+    cases = [Case(row, answer, number) for number, (row, answer) in enumerate(zip(rows, answers, strict=True))]
+
+    again = questions.select(range(0, len(questions), _NEAR_MISS_EVERY))
+    missed = {n * _NEAR_MISS_EVERY: p for n, p in near_misses(retrieval, again, top_k, progress, share).items()}
+    second = _answers(read_ranked(model, _asking([rows[n] for n in missed]), list(missed.values()), top_k, **options))
+    return cases + [Case(rows[n], answer, n, _NEAR_MISS_COUNTS) for n, answer in zip(missed, second, strict=True)]
+
+
+def calibration_of(
+    model: EMDR2ForOpenQA, cases: list[Case], min_f1: float, start: Scores, earlier_marks: Iterable[str] = ()
+) -> dict[str, Any]:
+    """As a config holds it. `earlier_marks` are those of the questions that `start` was fitted to."""
+    scores = fit_scores(cases, grader_of(model, min_f1), start)
+    marks = {*earlier_marks, *(question_mark(case.row["question"]) for case in cases)}
+    calibration = Calibration(
+        scores={role: asdict(score) for role, score in scores.items()},
+        min_f1=min_f1,
+        questions=" ".join(sorted(marks)),
+        state=state_of(model),
+        reader=reader_digest(model.stand_in),
+        reader_name=(model.stand_in or model.reader).name,
+    )
+    return asdict(calibration)
+
+
 def as_if_calibrated(model: EMDR2ForOpenQA, predictions: list[Prediction], questions: Dataset) -> list[Prediction]:
     """With the answers that a calibration would choose between two readers, each by a fit that has not seen it."""
-    if not model.config.choice or len(questions) < _FEWEST:
+    if not model.config.choice or len(questions) < FEWEST_QUESTIONS:
         return predictions
     pairs = enumerate(zip(plain_rows(questions), _answers(predictions), strict=True))
     cases = [Case(row, answer, number) for number, (row, answer) in pairs]
-    unseen = cross_validated(cases, _grader(model, MIN_F1), starting_scores(model.config))
+    unseen = cross_validated(cases, grader_of(model, MIN_F1), starting_scores(model.config))
     return [replace(prediction, answer=answer) for prediction, answer in zip(predictions, unseen, strict=True)]
 
 
-def _grader(model: EMDR2ForOpenQA, min_f1: float) -> Grader:
+def grader_of(model: EMDR2ForOpenQA, min_f1: float) -> Grader:
     """Only a model with a span reader answers in sentences and sections, which F1 alone would count as wrong."""
     return partial(is_sound if model.config.choice else _overlaps, min_f1=min_f1)
 
@@ -201,7 +224,7 @@ def judged_confidence(model: EMDR2ForOpenQA, answers: list[Answer], rows: list[R
     if not answers:
         warn("The model was calibrated on these very questions, so they cannot judge its confidence.")
         return {}
-    is_right = _grader(model, min_f1)
+    is_right = grader_of(model, min_f1)
     right = [is_right(answer, row) for answer, row in new if row.get("answers")]
     findings = confidence_findings([answer.confidence or 0.0 for answer in answers], right, min_f1, lost)
     if all(map(math.isfinite, scores := [answer.score for answer in answers])):

@@ -1,0 +1,1 @@
+"""Learning from a feedback file, and replacing the served model if that is no worse."""
