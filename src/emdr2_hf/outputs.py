@@ -113,7 +113,7 @@ class Answer:
         others: list[tuple[str, str]] = []
         for quote in self.evidence:
             passage = passages.get(quote.passage_id, NO_PASSAGE)
-            for link in _links(passage):
+            for link in links_of(passage):
                 pair = (link["text"], link["url"])
                 if self.kind == "section":
                     own.append(pair)
@@ -163,7 +163,7 @@ def candidates(answer: Answer) -> tuple[Any, ...]:
     return answer._candidates  # noqa: SLF001
 
 
-def _links(passage: Passage) -> list[dict[str, Any]]:
+def links_of(passage: Passage) -> list[dict[str, Any]]:
     """A table of passages may have a column of this name that holds something else."""
     links = passage.metadata.get("links")
     types = {"text": str, "url": str, "start": int, "end": int}

@@ -44,7 +44,7 @@ def accepted(question: str, answer: Answer) -> Review:
 
 def uncovered(question: str, nearest: Iterable[Passage]) -> Review:
     """The review that says that the documents lack the answer, as far as these passages show."""
-    return Review(question=question, outcome="uncovered", nearest=tuple(dict.fromkeys(map(_digest, nearest))))
+    return Review(question=question, outcome="uncovered", nearest=tuple(dict.fromkeys(map(digest_of, nearest))))
 
 
 def reviewed_answer(review: Review, corpus: Corpus, where: Mapping[str, Any] | None = None) -> Answer | None:
@@ -77,7 +77,7 @@ def reviewed_answer(review: Review, corpus: Corpus, where: Mapping[str, Any] | N
 
 def still_uncovered(review: Review, found: Sequence[Passage]) -> bool:
     """Whether the best passage for the question is one that the owner has seen. A new one may have the answer."""
-    return review.outcome == "uncovered" and all(_digest(passage) in review.nearest for passage in found[:1])
+    return review.outcome == "uncovered" and all(digest_of(passage) in review.nearest for passage in found[:1])
 
 
 def in_the_light_of(review: Review | None, answer: Answer) -> Answer:
@@ -114,5 +114,5 @@ def _find(excerpt: Excerpt, corpus: Corpus, allowed: np.ndarray) -> tuple[Passag
     return None
 
 
-def _digest(passage: Passage) -> str:
+def digest_of(passage: Passage) -> str:
     return xxhash.xxh3_64_hexdigest(passage.text.encode())

@@ -8,7 +8,7 @@ from emdr2_hf.outputs import Answer, Passage, Quote
 
 NOT_FOUND = "Not found in the documents."
 _SURENESS = ((0.85, "Very likely right"), (0.6, "Likely right"), (0.0, "Uncertain, so check the source"))
-_NEAREST, _EXCERPT = 3, 140
+NEAREST, _EXCERPT = 3, 140
 
 
 def answer_text(question: str, answer: Answer, verbose: bool = False) -> str:
@@ -20,10 +20,19 @@ def answer_text(question: str, answer: Answer, verbose: bool = False) -> str:
 
 
 def sureness(answer: Answer) -> str:
+    if answer.reviewed:
+        return "Reviewed by the owner of these documents."
     if answer.confidence is None:
         return "This model has no confidence, so check the source."
     words = next(words for lowest, words in _SURENESS if answer.confidence >= lowest)
     return f"{words} ({min(answer.confidence, 0.99):.0%})."
+
+
+def sureness_level(answer: Answer) -> int:
+    """From 1 to 3, in step with the words of `sureness`; 0 without a confidence."""
+    if answer.confidence is None:
+        return 0
+    return sum(answer.confidence >= lowest for lowest, _ in _SURENESS)
 
 
 def cautions(answer: Answer) -> list[str]:
@@ -40,6 +49,10 @@ def remarks(answer: Answer) -> str:
     return ", ".join(
         f"{name} {value:.2f}" for name, value in values.items() if value is not None and math.isfinite(value)
     )
+
+
+def place_of(passage: Passage) -> str:
+    return passage.location or f"{passage.title} [{passage.id}]".strip()
 
 
 def terms_text(passage: Passage) -> str:
@@ -78,18 +91,14 @@ def _links(answer: Answer) -> list[str]:
 
 
 def _place(quote: Quote, answer: Answer) -> str:
-    return _location(next(passage for passage in answer.passages if passage.id == quote.passage_id))
-
-
-def _location(passage: Passage) -> str:
-    return passage.location or f"{passage.title} [{passage.id}]".strip()
+    return place_of(next(passage for passage in answer.passages if passage.id == quote.passage_id))
 
 
 def _declined(answer: Answer) -> list[str]:
     lines = [f"A: {NOT_FOUND}" + (" The nearest sections:" if answer.passages else "")]
-    for passage in answer.passages[:_NEAREST]:
+    for passage in answer.passages[:NEAREST]:
         excerpt = textwrap.wrap(" ".join(passage.text.split()), _EXCERPT, max_lines=2)
-        lines += [f"   - {_location(passage)}", f"     {excerpt[0] if excerpt else ''}{' ...' * (len(excerpt) > 1)}"]
+        lines += [f"   - {place_of(passage)}", f"     {excerpt[0] if excerpt else ''}{' ...' * (len(excerpt) > 1)}"]
     return lines
 
 

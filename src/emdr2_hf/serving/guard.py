@@ -1,36 +1,51 @@
-"""What every request must pass, whichever route it is for: the key, and the limits on its body."""
+"""What every request must pass, whichever route it is for: where it comes from, the key, and the limits on its body."""
 
 import base64
 import hmac
 from contextlib import suppress
 
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from emdr2_hf.serving.access import Access
+
 BODY_BYTES = 1_000_000
-_TOO_LARGE = f"The body is above the limit of {BODY_BYTES:,} bytes."
+_RESPONSE_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+        "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "Cross-Origin-Opener-Policy": "same-origin",
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "private, no-cache",
+}
 
 
 class Guard:
     """ASGI middleware. No more of a body is read than the limit, and none without the key."""
 
-    def __init__(self, app: ASGIApp, key: str | None) -> None:
-        self._app, self._key = app, key
+    def __init__(self, app: ASGIApp, access: Access, body_bytes: int = BODY_BYTES) -> None:
+        self._app, self._access, self._body_bytes = app, access, body_bytes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        if refusal := self._refusal(scope["path"], Headers(scope=scope)):
+        send = _with_our_headers(send)
+        headers = Headers(scope=scope)
+        refusal = self._stranger(scope, headers) or self._without_key(scope, headers) or self._bad_body(headers)
+        if refusal:
             return await refusal(scope, receive, send)
         body, more = bytearray(), True
         while more:
-            if (message := await receive())["type"] == "http.disconnect":
+            message = await receive()
+            if message["type"] == "http.disconnect":
                 return None
             body += message.get("body", b"")
             more = message.get("more_body", False)
-            if len(body) > BODY_BYTES:  # one that is sent in chunks states no length
-                return await _refuse(413, _TOO_LARGE)(scope, receive, send)
+            if len(body) > self._body_bytes:  # one that is sent in chunks states no length
+                return await self._too_large()(scope, receive, send)
         unread: list[Message] = [{"type": "http.request", "body": bytes(body)}]
 
         async def again() -> Message:
@@ -38,16 +53,60 @@ class Guard:
 
         return await self._app(scope, again, send)
 
-    def _refusal(self, path: str, headers: Headers) -> Response | None:
-        if self._key and path != "/health" and not hmac.compare_digest(_given_key(headers), self._key.encode()):
-            response = _refuse(401, "Give the API key as a Bearer token, or as the password of any user.")
-            response.headers["WWW-Authenticate"] = 'Basic realm="EMDR2", charset="UTF-8"'  # a browser then asks
-            return response
-        if int(headers.get("content-length", 0)) > BODY_BYTES:
-            return _refuse(413, _TOO_LARGE)
+    def _stranger(self, scope: Scope, headers: Headers) -> Response | None:
+        if not self._access.key and not self._access.answers_to(headers.get("host", "")):
+            return _refuse(403, "This server has no key, so it answers only to its own names. See --allowed-hosts.")
+        # A browser adds a stored password to any site's request, but never a token.
+        has_token = self._access.key and headers.get("authorization", "").lower().startswith("bearer ")
+        if _is_from_another_site(headers) and not has_token and not _follows_a_link(scope, headers):
+            return _refuse(403, "This server takes no requests from other sites' pages.")
+        return None
+
+    def _without_key(self, scope: Scope, headers: Headers) -> Response | None:
+        key = self._access.key
+        if not key or scope["path"] == "/health" or hmac.compare_digest(_given_key(headers), key.encode()):
+            return None
+        response = _refuse(401, "Give the API key as a Bearer token, or as the password of any user.")
+        response.headers["WWW-Authenticate"] = 'Basic realm="EMDR2", charset="UTF-8"'  # a browser then asks
+        return response
+
+    def _bad_body(self, headers: Headers) -> Response | None:
+        if int(headers.get("content-length", 0)) > self._body_bytes:
+            return self._too_large()
         if any("multipart/" in kind.lower() for kind in headers.getlist("content-type")):
             return _refuse(415, "The body must be JSON. This server takes no files.")
         return None
+
+    def _too_large(self) -> Response:
+        return _refuse(413, f"The body is above the limit of {self._body_bytes:,} bytes.")
+
+
+def is_from_our_page(headers: Headers) -> bool:
+    """Whether the browser vouches for that. It does so only over HTTPS and on loopback."""
+    return headers.get("sec-fetch-site") == "same-origin"
+
+
+def _is_from_another_site(headers: Headers) -> bool:
+    if is_from_our_page(headers):  # also behind a proxy that changes the Host
+        return False
+    if headers.get("sec-fetch-site", "none") != "none":
+        return True
+    host = headers.get("host", "").lower()
+    return "origin" in headers and headers["origin"].lower() not in (f"http://{host}", f"https://{host}")
+
+
+def _follows_a_link(scope: Scope, headers: Headers) -> bool:
+    """A shared address must open. The other site cannot read the page, and nothing is stored for such a request."""
+    return scope["method"] == "GET" and headers.get("sec-fetch-dest") == "document"
+
+
+def _with_our_headers(send: Send) -> Send:
+    async def sending(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            MutableHeaders(scope=message).update(_RESPONSE_HEADERS)
+        await send(message)
+
+    return sending
 
 
 def _given_key(headers: Headers) -> bytes:

@@ -1,9 +1,10 @@
 """What the routes take and give."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, create_model
 
+from emdr2_hf.data.feedback.store import LONGEST_TEXT
 from emdr2_hf.data.limits import QUESTION_CHARACTERS
 from emdr2_hf.errors import InputError
 from emdr2_hf.outputs import Kind
@@ -11,29 +12,41 @@ from emdr2_hf.processing.inputs import text_list
 
 _Text = Annotated[str, Field(max_length=QUESTION_CHARACTERS)]
 _Value = _Text | int | float | bool | None
+_Words = Annotated[str, Field(max_length=LONGEST_TEXT)]
+QuestionText = Annotated[_Text, AfterValidator(lambda text: text_list("question", text)[0])]
 
 
 class Question(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
-    question: Annotated[_Text, AfterValidator(lambda text: text_list("question", text)[0])]
+    question: QuestionText
     top_k: int | None = None
     where: dict[_Text, _Value | list[_Value]] | None = Field(
         default=None, description="Columns, with the values to keep"
     )
 
 
-def question_schema(fewest: int, most: int) -> type[Question]:
-    """With a server's limits on K."""
+def question_schema(most: int) -> type[Question]:
+    """With a server's limit on K."""
 
     def within(top_k: int) -> int:
-        if not fewest <= top_k <= most:
-            raise InputError(f"This server reads at least {fewest} and at most {most} passages.")
+        if not 1 <= top_k <= most:
+            raise InputError(f"This server reads at least 1 and at most {most} passages.")
         return top_k
 
-    limited = Annotated[int, AfterValidator(within), Field(json_schema_extra={"minimum": fewest, "maximum": most})]
+    limited = Annotated[int, AfterValidator(within), Field(json_schema_extra={"minimum": 1, "maximum": most})]
     top_k: Any = limited | None, Field(None, description="How many passages; by default as the model says")
     return create_model("Question", __base__=Question, top_k=top_k)
+
+
+class Feedback(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    question: QuestionText
+    answer: _Words | None = Field(description="The answer that was given; null for a decline")
+    verdict: Literal["right", "wrong"]
+    words: _Words | None = Field(default=None, description="The right words, from a passage")
+    passage_id: _Words | None = Field(default=None, description="The passage that has them")
 
 
 class Passage(BaseModel):
@@ -88,5 +101,5 @@ class Answer(BaseModel):
     passages: list[Passage]
 
 
-class Health(BaseModel):
+class Status(BaseModel):
     status: str

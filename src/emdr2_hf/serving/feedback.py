@@ -1,0 +1,106 @@
+"""A server's use of its feedback file: taking marks, noting declines, and giving reviewed answers."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from fastapi import APIRouter, HTTPException, Request
+
+from emdr2_hf.data.feedback.records import Mark, Review
+from emdr2_hf.data.feedback.store import FeedbackFile, FullError
+from emdr2_hf.errors import InputError
+from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
+from emdr2_hf.outputs import Answer
+from emdr2_hf.persistence.indexes import require_index
+from emdr2_hf.readers.reviewed import in_the_light_of, reviewed_answer
+from emdr2_hf.serving import schemas
+from emdr2_hf.serving.answering import Answerer, Asked
+from emdr2_hf.serving.rates import Rate
+from emdr2_hf.serving.routes import client_of
+
+EACH_A_MINUTE, ALL_A_MINUTE = 60, 600  # marks, and as many declines
+_NOTING_SECONDS = 2  # the longest that a decline waits for its note
+_FAILURES: dict[int | str, dict[str, Any]] = {
+    429: {"description": "Too many marks in a minute"},
+    503: {"description": "The feedback file cannot be written"},
+    507: {"description": "The feedback file is full"},
+}
+_warn = logging.getLogger(__name__).warning
+
+
+class MarkWriter:
+    """Writes one at a time and off the event loop, so that a slow disk holds up one thread."""
+
+    def __init__(self, file: FeedbackFile) -> None:
+        self.file = file
+        self._turn = asyncio.Lock()
+
+    async def add(self, mark: Mark) -> None:
+        async with self._turn:
+            await asyncio.to_thread(self.file.add, [mark])
+
+
+class WithFeedback:
+    """An `Answerer` that puts the owner's reviews before another's answers, and notes what is declined.
+
+    Trouble with the file is logged, and fails no answer.
+    """
+
+    def __init__(self, inner: Answerer, writer: MarkWriter, current: Callable[[], EMDR2ForOpenQA]) -> None:
+        self._inner, self._writer, self._current = inner, writer, current
+        self._rate = Rate(EACH_A_MINUTE, ALL_A_MINUTE)
+        self._notes: set[asyncio.Task[None]] = set()  # the event loop itself would not keep them alive
+
+    async def answer(self, asked: Asked) -> Answer:
+        review = await asyncio.to_thread(self._review_of, asked.question)
+        reviewed = await asyncio.to_thread(self._reviewed_answer, review, asked) if review else None
+        if reviewed:
+            return reviewed
+        answer = in_the_light_of(review, await self._inner.answer(asked))
+        if answer.text is None and asked.client and not self._rate.take_turn(asked.client):
+            note = asyncio.create_task(self._note_decline(asked.question))
+            self._notes.add(note)
+            note.add_done_callback(self._notes.discard)
+            await asyncio.wait([note], timeout=_NOTING_SECONDS)
+        return answer
+
+    def _review_of(self, question: str) -> Review | None:
+        try:
+            return self._writer.file.review_of(question)
+        except (InputError, OSError) as error:
+            _warn("The reviews cannot be read, so the model answers: %s", error)
+            return None
+
+    def _reviewed_answer(self, review: Review, asked: Asked) -> Answer | None:
+        with suppress(InputError):  # a bad filter, which the inner answerer reports
+            return reviewed_answer(review, require_index(self._current()).corpus, asked.where)
+        return None
+
+    async def _note_decline(self, question: str) -> None:
+        try:
+            await self._writer.add(Mark(question, "declined"))
+        except (InputError, OSError) as error:
+            _warn("A declined question was not noted: %s", error)
+
+
+def feedback_routes(writer: MarkWriter) -> APIRouter:
+    routes, rate = APIRouter(), Rate(EACH_A_MINUTE, ALL_A_MINUTE)
+
+    @routes.post("/feedback", responses=_FAILURES)
+    async def feedback(body: schemas.Feedback, request: Request) -> schemas.Status:
+        """Say whether an answer was right. The reply comes once that is on disk."""
+        seconds = rate.take_turn(client_of(request))
+        if seconds:
+            raise HTTPException(429, "There is too much feedback at the moment.", {"Retry-After": str(seconds)})
+        try:
+            await writer.add(Mark(body.question, body.verdict, body.answer, body.words, body.passage_id))
+        except FullError as error:
+            raise HTTPException(507, str(error)) from None
+        except (InputError, OSError) as error:
+            _warn("A mark was not stored: %s", error)  # which names a path, and so is not for the asker
+            raise HTTPException(503, "The server cannot write to its feedback file.") from None
+        return schemas.Status(status="stored")
+
+    return routes

@@ -1,0 +1,1 @@
+"""The web pages: passages as HTML, the templates, and the page for askers."""

@@ -1,0 +1,65 @@
+"""The page on which colleagues ask."""
+
+from fastapi import APIRouter, HTTPException, Request
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import HTMLResponse
+from pydantic import BaseModel
+
+from emdr2_hf.data.limits import QUESTION_CHARACTERS
+from emdr2_hf.outputs import Answer
+from emdr2_hf.serving.answering import Answerer, Asked
+from emdr2_hf.serving.guard import is_from_our_page
+from emdr2_hf.serving.pages.library import Libraries
+from emdr2_hf.serving.pages.site import render
+from emdr2_hf.serving.routes import client_of, for_client
+
+# By status. The page's script has them too, since a server that is down cannot send one.
+PROBLEMS = {
+    "401": "The server did not accept your key. Reload the page to enter it again.",
+    "413": f"This question is too long. Shorten it to at most {QUESTION_CHARACTERS:,} characters.",
+    "422": "This question could not be read. Try it in other words.",
+    "502": "The service that writes the answers is not responding. Try again later.",
+    "503": "The server is busy with other questions. Try again in a moment.",
+    "down": "The server cannot be reached. It may be down, or you may be offline.",
+    "other": "The server could not answer this question. Try again, or tell whoever runs it.",
+}
+
+
+class _Typed(BaseModel):
+    question: str
+
+
+def asking_routes(answerer: Answerer, libraries: Libraries, takes_feedback: bool) -> APIRouter:
+    routes = APIRouter(include_in_schema=False)
+
+    async def answer_to(question: str, request: Request, client: str | None) -> Answer:
+        if len(question) > QUESTION_CHARACTERS:
+            raise HTTPException(413, PROBLEMS["413"])
+        if not question or any("\ud800" <= character <= "\udfff" for character in question):
+            raise HTTPException(422, PROBLEMS["422"])
+        return await for_client(request, answerer.answer(Asked(question, client)))
+
+    async def respond(template: str, question: str, answer: Answer | None, status: int = 200) -> HTMLResponse:
+        problem = "" if status == 200 else PROBLEMS.get(str(status), PROBLEMS["other"])
+        values = {"question": question, "answer": answer, "problem": problem, "problems": PROBLEMS}
+        return await run_in_threadpool(
+            render, template, libraries.current(), status, takes_feedback=takes_feedback, **values
+        )
+
+    @routes.get("/")
+    async def page(request: Request, q: str = "") -> HTMLResponse:
+        question = q.strip()
+        # Any site can make a browser open an address, so only the page's own form may lead to a stored question.
+        client = client_of(request) if is_from_our_page(request.headers) else None
+        try:
+            answer = await answer_to(question, request, client) if question else None
+        except HTTPException as error:
+            return await respond("asking.html", question, None, error.status_code)
+        return await respond("asking.html", question, answer)
+
+    @routes.post("/result")
+    async def result(body: _Typed, request: Request) -> HTMLResponse:
+        question = body.question.strip()
+        return await respond("result.html", question, await answer_to(question, request, client_of(request)))
+
+    return routes
