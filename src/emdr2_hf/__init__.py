@@ -55,6 +55,7 @@ if TYPE_CHECKING:
     from emdr2_hf.readers.base import Reading as Reading
     from emdr2_hf.readers.endpoint import EndpointReader as EndpointReader
     from emdr2_hf.serving.export import export_model as export_model
+    from emdr2_hf.serving.review.server import review_feedback as review_feedback
     from emdr2_hf.serving.server import serve_model as serve_model
     from emdr2_hf.synthesis.questions import generate_questions as generate_questions
     from emdr2_hf.training.arguments import EMDR2TrainingArguments as EMDR2TrainingArguments
@@ -95,6 +96,7 @@ _NAMES = {
     "readers.base": ["Reader", "Reading"],
     "readers.endpoint": ["EndpointReader"],
     "serving.export": ["export_model"],
+    "serving.review.server": ["review_feedback"],
     "serving.server": ["serve_model"],
     "synthesis.questions": ["generate_questions"],
     "training.arguments": ["EMDR2TrainingArguments"],

@@ -21,6 +21,7 @@ from emdr2_hf.cli import (
     learn,
     pretrain,
     questions,
+    review,
     serve,
     train,
 )
@@ -40,6 +41,7 @@ _MODULES = (
     export,
     convert,
     serve,
+    review,
     learn,
     doctor,
 )

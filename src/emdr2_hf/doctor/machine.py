@@ -29,7 +29,7 @@ _PACKAGES = (
     "faiss-cpu",
     "faiss-gpu",
     "peft",
-    "gradio",
+    "fastapi",
     "jax",
 )
 

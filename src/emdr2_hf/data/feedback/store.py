@@ -10,7 +10,7 @@ from pathlib import Path
 
 from emdr2_hf._files import StrPath, require_format
 from emdr2_hf.data import limits
-from emdr2_hf.data.feedback.records import Excerpt, Mark, Review, Waiting, question_key
+from emdr2_hf.data.feedback.records import Excerpt, Mark, Review, Verdict, Waiting, question_key
 from emdr2_hf.errors import InputError
 
 FORMAT_VERSION = 1
@@ -18,6 +18,7 @@ MOST_WAITING, MOST_WAITING_CHARACTERS = 50_000, 50_000_000  # different marks, a
 LONGEST_TEXT = 20_000  # characters, of an answer or of selected words
 _APPLICATION = 0x454D4452  # "EMDR", in the file's header
 _PATIENCE = 30  # seconds to wait for another process's write
+_MARK = "question, verdict, answer, words, passage_id, count"
 _SCHEMA = (
     """CREATE TABLE marks (
         key TEXT NOT NULL, question TEXT NOT NULL, verdict TEXT NOT NULL, answer TEXT NOT NULL, words TEXT NOT NULL,
@@ -77,38 +78,42 @@ class FeedbackFile:
         """The most useful first, and among equals the oldest."""
         with _transaction(self.path) as database:
             rows = database.execute(
-                "SELECT key, review, question, verdict, answer, words, passage_id, count "
-                "FROM marks LEFT JOIN reviews USING (key) ORDER BY marks.rowid"
+                f"SELECT key, review, {_MARK} FROM marks LEFT JOIN reviews USING (key) ORDER BY marks.rowid"
             ).fetchall()
         found: dict[str, Waiting] = {}
-        for key, review, question, verdict, answer, words, passage_id, count in rows:
+        for key, review, *columns in rows:
+            mark = _mark(*columns)
             if key not in found:
-                found[key] = Waiting(question, review=_review(review) if review else None)
-            found[key].marks.append(Mark(question, verdict, answer or None, words or None, passage_id or None, count))
+                found[key] = Waiting(mark.question, review=_review(review) if review else None)
+            found[key].marks.append(mark)
         return sorted(found.values(), key=lambda waiting: -waiting.usefulness)
 
-    def decide(self, review: Review) -> None:
-        """It replaces any earlier review of the question, and settles the marks, of which only their number stays."""
+    def decide(self, review: Review) -> Waiting:
+        """It replaces any earlier review of the question, and settles the marks, of which only their number stays.
+
+        Returns what was there before, for `reopen`.
+        """
         key = question_key(_checked_question(review.question))
         with _transaction(self.path, writes=True) as database:
-            (asked,) = database.execute("SELECT TOTAL(count) FROM marks WHERE key = ?", [key]).fetchone()
-            database.execute(
-                "INSERT INTO reviews VALUES (?, ?, ?) "
-                "ON CONFLICT DO UPDATE SET review = excluded.review, asked = asked + excluded.asked",
-                [key, json.dumps(asdict(review)), int(asked)],
-            )
+            rows = database.execute(f"SELECT {_MARK} FROM marks WHERE key = ? ORDER BY rowid", [key])
+            before = Waiting(review.question, [_mark(*row) for row in rows], _saved_review(database, key))
+            _save_review(database, review, sum(mark.count for mark in before.marks))
             database.execute("DELETE FROM marks WHERE key = ?", [key])
+        return before
 
-    def reopen(self, question: str) -> None:
-        """Take back a review. The question waits again."""
+    def reopen(self, before: Waiting) -> None:
+        """Take back a decision: the question has its earlier review and its marks again."""
         with _transaction(self.path, writes=True) as database:
-            database.execute("DELETE FROM reviews WHERE key = ?", [question_key(question)])
-            _add(database, Mark(question, "listed"))
+            if before.review:
+                _save_review(database, before.review, -sum(mark.count for mark in before.marks))
+            else:
+                database.execute("DELETE FROM reviews WHERE key = ?", [question_key(before.question)])
+            for mark in before.marks:
+                _add(database, mark)
 
     def review_of(self, question: str) -> Review | None:
         with _transaction(self.path) as database:
-            row = database.execute("SELECT review FROM reviews WHERE key = ?", [question_key(question)]).fetchone()
-        return _review(row[0]) if row else None
+            return _saved_review(database, question_key(question))
 
     def reviews(self) -> list[Review]:
         """Those that say something about the documents, oldest first."""
@@ -158,14 +163,31 @@ def _add(database: sqlite3.Connection, mark: Mark) -> None:
     question = _checked_question(mark.question)
     key = question_key(question)
     texts = [_checked_text(text or "") for text in (mark.answer, mark.words, mark.passage_id)]
-    saved = database.execute("SELECT review FROM reviews WHERE key = ?", [key]).fetchone()
-    if saved and not _doubts(mark, _review(saved[0])):
-        database.execute("UPDATE reviews SET asked = asked + ? WHERE key = ?", [mark.count, key])
+    review = _saved_review(database, key)
+    is_repeat = mark.verdict != "listed"  # the same list may be loaded again, and then counts once
+    if review and not _doubts(mark, review):
+        if is_repeat:
+            database.execute("UPDATE reviews SET asked = asked + ? WHERE key = ?", [mark.count, key])
         return
+    count = "count + excluded.count" if is_repeat else "MAX(count, excluded.count)"
     database.execute(
-        "INSERT INTO marks VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET count = count + excluded.count",
+        "INSERT INTO marks VALUES (?, ?, ?, ?, ?, ?, ?, ?) "
+        f"ON CONFLICT (key, verdict, answer, words, passage_id) DO UPDATE SET count = {count}",
         [key, question, mark.verdict, *texts, mark.count, sum(map(len, [key, question, *texts]))],
     )
+
+
+def _save_review(database: sqlite3.Connection, review: Review, more_asked: int) -> None:
+    database.execute(
+        "INSERT INTO reviews VALUES (?, ?, ?) "
+        "ON CONFLICT (key) DO UPDATE SET review = excluded.review, asked = asked + excluded.asked",
+        [question_key(review.question), json.dumps(asdict(review)), more_asked],
+    )
+
+
+def _saved_review(database: sqlite3.Connection, key: str) -> Review | None:
+    row = database.execute("SELECT review FROM reviews WHERE key = ?", [key]).fetchone()
+    return _review(row[0]) if row else None
 
 
 def _doubts(mark: Mark, review: Review) -> bool:
@@ -190,6 +212,10 @@ def _checked_text(text: str) -> str:
     except UnicodeEncodeError as error:
         raise InputError(f"A text is not valid Unicode ({error.reason}).") from None
     return text
+
+
+def _mark(question: str, verdict: Verdict, answer: str, words: str, passage_id: str, count: int) -> Mark:
+    return Mark(question, verdict, answer or None, words or None, passage_id or None, count)
 
 
 def _review(saved: str) -> Review:

@@ -1,0 +1,1 @@
+"""The owner's page: reviewing what askers have marked, and learning from that."""
