@@ -1,4 +1,4 @@
-"""`emdr2 serve` in a process of its own, on loopback."""
+"""`emdr2 serve` or `emdr2 review` in a process of its own, on loopback."""
 
 import contextlib
 import socket
@@ -16,10 +16,10 @@ def eventually(condition):
 
 
 @contextlib.contextmanager
-def serving(folder, *flags, code=COMMAND, **variables):
+def serving(folder, *flags, command="serve", code=COMMAND, **variables):
     """Gives the address and the `Child`."""
     port = free_port()
-    child = Child(code, "serve", folder, "--port", port, *flags, **variables)
+    child = Child(code, command, folder, "--port", port, *flags, **variables)
 
     def listens():
         assert child.process.is_alive(), child.wait()

@@ -10,7 +10,8 @@ from sentence_transformers import CrossEncoder
 
 from emdr2_hf import EMDR2ForOpenQA, EMDR2Retriever, InputError, metrics, scorers
 from emdr2_hf.retrieval.pools import for_whole_pool
-from emdr2_hf.serving.page import answer_html
+from emdr2_hf.serving.pages.library import Library
+from emdr2_hf.serving.pages.site import render
 from plain import assert_same_gradients
 from tiny import ASKED, GOLD, PASSAGES
 
@@ -117,7 +118,8 @@ def test_a_users_scorer_sees_metadata_and_is_shown_everywhere(make_model, regist
     assert [passage.scores["re.<cent>"] for passage in answer.passages] == [11, 10, 9]
     assert "re.<cent> 11.00" in emdr2("ask", tmp_path, ASKED[0], "--verbose").out
     assert json.loads(emdr2("ask", tmp_path, ASKED[0], "--json").out) == {"question": ASKED[0]} | answer.to_dict()
-    assert "re.&lt;cent&gt; 11.00" in answer_html(answer)
+    shown = {"question": ASKED[0], "answer": answer, "problem": "", "takes_feedback": False}
+    assert b"re.&lt;cent&gt; 11.00" in render("result.html", Library(model.index.store.corpus), **shown).body
     assert model.answer(ASKED[0], passages=answer.to_dict()["passages"]) == answer
     del scorers._entries["re.<cent>"]
     with pytest.raises(InputError, match="Unknown scorer"):

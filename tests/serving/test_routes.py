@@ -11,7 +11,6 @@ import httpx
 import pytest
 
 from emdr2_hf import EMDR2ForOpenQA
-from emdr2_hf.serving import server
 from emdr2_hf.serving.batching import AT_ONCE, WAITING, Batcher, FieldError, Job
 from endpoints import Scripted, chat
 from processes import COMMAND
@@ -68,7 +67,7 @@ def test_what_is_no_json_or_matches_nothing_is_refused(served):
         assert served[1].post("/answer", content=body, headers=JSON).status_code in (400, 422)
 
 
-@pytest.mark.parametrize("route", ["/answer", "/gradio_api/call/answer", "/gradio_api/upload", "/nowhere"])
+@pytest.mark.parametrize("route", ["/answer", "/result", "/feedback", "/nowhere"])
 def test_no_route_takes_a_large_body_or_a_file(served, route):
     client = served[1]
     assert client.post(route, content=b" " * 1_000_001, headers=JSON).status_code == 413
@@ -79,19 +78,27 @@ def test_no_route_takes_a_large_body_or_a_file(served, route):
 def test_the_key_guards_all_but_health(served):
     with httpx.Client(base_url=served[1].base_url) as stranger:
         assert stranger.get("/health").json() == {"status": "ok"}
-        for route in ("/", "/config", "/openapi.json", "/answer", "/gradio_api/call/answer", "/health/x"):
+        for route in ("/", "/document", "/openapi.json", "/answer", "/static/page.css", "/health/x"):
             for header in (b"", b"Bearer", b"Bearer wrong", b"Basic !", b"Bearer \xe9", KEY.encode()):
                 assert stranger.post(route, headers={"Authorization": header}).status_code == 401
         assert stranger.get("/").headers["WWW-Authenticate"].startswith("Basic")
         assert stranger.get("/", auth=("anyone", KEY)).status_code == 200
 
 
-def test_serving_beyond_loopback_without_a_key_warns(recwarn):
-    with socket.socket() as unbound:  # its address is 0.0.0.0, and it listens nowhere
-        server._announce(unbound, KEY)
-        assert not recwarn
-        with pytest.warns(UserWarning, match="EMDR2_API_KEY"):
-            server._announce(unbound, None)
+def test_another_sites_request_does_not_ride_on_a_stored_password(served):
+    body, foreign = {"question": "Why?"}, {"Origin": "https://elsewhere.example"}
+    with httpx.Client(base_url=served[1].base_url, auth=("anyone", KEY)) as browser:
+        assert browser.post("/answer", json=body, headers={"Host": "qa.example"}).status_code == 200
+        assert browser.post("/answer", json=body, headers=foreign).status_code == 403
+        assert browser.get("/?q=Why", headers={"Sec-Fetch-Site": "cross-site"}).status_code == 403
+    assert served[1].post("/answer", json=body, headers=foreign).status_code == 200  # a token is given on purpose
+
+
+def test_without_the_flag_there_is_no_feedback(served):
+    client = served[1]
+    assert client.post("/feedback", json={"question": "Why?", "answer": None, "verdict": "wrong"}).status_code == 404
+    page = client.get("/", params={"q": ASKED[0]}).text
+    assert "does not store your questions" in page and "Wrong" not in page
 
 
 def test_waiting_jobs_share_a_call_and_a_bad_one_fails_alone(model):
@@ -136,6 +143,8 @@ def test_a_full_queue_refuses_at_once_and_those_who_leave_cost_nothing(saved):
         assert client.get(f"{url}/health").is_success
         others = [threads.submit(post, "stay") for _ in range(WAITING + 1)]
         assert next(as_completed(others, 60)).result() == 503
+        busy = client.get(f"{url}/?q=stay")
+        assert busy.status_code == 503 and '<p class="problem">The server is busy' in busy.text
         gate.set()
         assert sorted(future.result() for future in (first, *others)) == [200] * (WAITING + 1) + [503]
         assert "gone" not in asked

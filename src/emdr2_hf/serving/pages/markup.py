@@ -76,9 +76,10 @@ class _Writer:
 
     def _table(self, table: Table) -> Markup:
         rows = [row for row in table.rows if self._shows((row[0][0], row[-1][1]))]
-        if not rows:
-            return Markup()
         header = table.rows[0] if len(table.rows) > 1 else None
+        only_grazed = rows == [header] and self._shown[0] < table.rows[0][0][0] - len("| ")
+        if not rows or only_grazed:
+            return Markup()
         head = _element("thead", self._row("th", header)) if header else ""
         body = _element("tbody", _joined(self._row("td", row) for row in rows if row is not header))
         frame = Markup('<div class="table" role="group" aria-label="Table" tabindex="0"><table>{}{}</table></div>')

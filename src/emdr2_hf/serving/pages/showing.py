@@ -13,6 +13,7 @@ from emdr2_hf.serving.pages.library import Library, citation
 from emdr2_hf.serving.pages.markup import Anchor, text_html
 
 _CONTEXT_CHARACTERS = 300  # a longer sentence beside a quote is left out
+_BEGINNING_CHARACTERS = 200
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class Showing:
     def beginning(self, passage: Passage) -> Markup:
         """Its first few sentences."""
         ends = [end for _, end in sentences_of(passage.text)] or [len(passage.text)]
-        end = max(end for end in ends if end <= max(_CONTEXT_CHARACTERS, ends[0]))
+        end = max(end for end in ends if end <= max(_BEGINNING_CHARACTERS, ends[0]))
         return self.passage(passage, shown=(0, end))
 
     def links(self, answer: Answer) -> list[tuple[str, str]]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from emdr2_hf.data.feedback.records import Mark
 from emdr2_hf.data.sentences import Span
-from emdr2_hf.outputs import Passage
+from emdr2_hf.outputs import Answer, Passage
 from emdr2_hf.readers.grounding import find_offsets
 from emdr2_hf.readers.quotes import sentences_of
 from emdr2_hf.serving.pages.library import Library
@@ -21,10 +21,12 @@ class Suggestion:
     sentence: Span
 
 
-def suggestions_in(marks: list[Mark], library: Library, retrieved: list[Passage]) -> list[Suggestion]:
-    """Askers' selections come first, the commonest leading."""
+def suggestions_in(marks: list[Mark], library: Library, answer: Answer, searched: list[Passage]) -> list[Suggestion]:
+    """Askers' selections come first, the commonest leading. An answer that the model still gives is left out."""
+    retrieved = searched + answer.passages
     found: dict[tuple[str, Span], Suggestion] = {}
-    offering = sorted(filter(_words_of, marks), key=lambda mark: (not mark.words, -mark.count))
+    offering = [mark for mark in marks if _words_of(mark) and (mark.words or mark.answer != answer.text)]
+    offering.sort(key=lambda mark: (not mark.words, -mark.count))
     for mark in offering[:_MARKS_TRIED]:
         named = library.passage(mark.passage_id) if mark.passage_id else None
         suggestion = _located(mark, [named, *retrieved] if named else retrieved)

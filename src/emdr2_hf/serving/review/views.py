@@ -69,13 +69,12 @@ def _findings(item: Waiting, search: str, proposals: Proposals, library: Library
     """All that helps to decide on a question."""
     require_question_length("The question", item.question)
     proposal = proposals.of(item.question)
-    read = proposal.answer.passages
     found = proposals.current().retrieve(search, _FOUND) if search else []
     is_lapsed = item.review and item.review.answer and not reviewed_answer(item.review, library.corpus)
     return {
         "proposal": proposal,
         "can_accept": _can_accept(item.question, proposal.answer),
-        "suggestions": suggestions_in(item.marks, library, found + read),
+        "suggestions": suggestions_in(item.marks, library, proposal.answer, found),
         "is_lapsed": bool(is_lapsed),
         "search": search,
         "found": found,

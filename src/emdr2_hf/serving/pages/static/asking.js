@@ -49,7 +49,8 @@ async function post(address, body) {
   try {
     const headers = { "Content-Type": "application/json" };
     const signal = AbortSignal.timeout(PATIENCE);
-    const reply = await fetch(address, { method: "POST", headers, body: JSON.stringify(body), signal });
+    const url = new URL(address, location.href); // without any password that was typed into the address
+    const reply = await fetch(url, { method: "POST", headers, body: JSON.stringify(body), signal });
     const isFromProxy = reply.status >= 502 && !reply.headers.get("Content-Type")?.includes("json");
     return { status: isFromProxy ? "down" : reply.status, text: await reply.text() };
   } catch {

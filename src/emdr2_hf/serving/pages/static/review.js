@@ -47,7 +47,8 @@ async function post(address, body, type) {
   if (isSending) return undefined;
   isSending = true;
   try {
-    const reply = await fetch(address, { method: "POST", headers: { "Content-Type": type }, body });
+    const url = new URL(address, location.href); // without any password that was typed into the address
+    const reply = await fetch(url, { method: "POST", headers: { "Content-Type": type }, body });
     const content = await reply.json().catch(() => ({ detail: "The server has failed. Its terminal says why." }));
     showTrouble(reply.ok ? "" : (content.detail[0]?.msg ?? content.detail));
     return reply.ok ? (content ?? {}) : undefined;
@@ -100,7 +101,7 @@ async function followRun() {
 
 async function refresh(selectors) {
   try {
-    const fresh = new DOMParser().parseFromString(await (await fetch(location.pathname)).text(), "text/html");
+    const fresh = new DOMParser().parseFromString(await (await fetch(location.href)).text(), "text/html");
     for (const selector of selectors) {
       const [shown, current] = [document.querySelector(selector), fresh.querySelector(selector)];
       if (shown.innerHTML !== current.innerHTML) shown.replaceChildren(...current.childNodes);

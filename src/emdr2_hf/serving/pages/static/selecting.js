@@ -6,7 +6,7 @@ const WORD = new RegExp(`[${UNSPACED}]|[^\\s${UNSPACED}]*[^\\s.,;:!?。、${UNSP
 // `onSelect` gets {passage_id, seen, start, end, words}. A selection that only vanishes, as at a tap, is not reported.
 export function makeSelectable(passage, onSelect) {
   passage.tabIndex = 0;
-  passage.role = "application"; // a screen reader then passes on the arrow keys
+  passage.role = "group";
   passage.ariaLabel = "Passage. The arrow keys select a word, and Shift extends the selection.";
   let words, anchor, focus, awaitsLastWord;
 
