@@ -1,6 +1,7 @@
 """Learning from reviews. The preset's span reader marks numbers, so that the right answers are known."""
 
 import logging
+import math
 
 import pytest
 
@@ -11,6 +12,7 @@ from emdr2_hf.learning.reviews import is_held_out
 from emdr2_hf.learning.verdict import Tally
 from emdr2_hf.persistence.fingerprint import weights_digest
 from emdr2_hf.readers.reviewed import selected, uncovered
+from emdr2_hf.retrieval.weights import log_factors
 from emdr2_hf.training.trainer import EMDR2Trainer
 
 NAMES = [f"{first}{second}" for first in "bcdfghjklm" for second in ("al", "em", "ir", "ob", "ux", "an", "ek", "it")]
@@ -46,19 +48,18 @@ def given(model, names=NAMES[-10:]):
 def test_a_few_dozen_reviews_teach_a_timid_model_to_answer_and_that_can_be_undone(loop, emdr2):
     folder, file = loop(30)
     timid = load(folder)
-    for score in timid.config.choice["scores"].values():
-        confidence = timid.answer("What is the fee for bal?", min_confidence=0).confidence
-        score["bias"] -= 1
-    timid.config.min_confidence = confidence = timid.answer("What is the fee for bal?", min_confidence=0).confidence
-    timid.config.min_confidence += (1 - confidence) / 8
+    scores = timid.config.choice["scores"]
+    scores["sentence"]["bias"] = -50
+    sure = timid.answer("What is the fee for bal?", min_confidence=0).confidence
+    scores["phrase"]["bias"] -= math.log(sure / (1 - sure)) + 0.5  # to below the threshold
     timid.save_pretrained(folder)
     before = given(timid)
     printed = emdr2("learn", folder, "--feedback", file.path).out
     assert "Learned from 30 reviewed questions" in printed and "The new model has replaced" in printed
     assert ".lesson" not in printed
     after = given(load(folder))
-    assert after.count(None) < before.count(None)
-    assert all(text in (None, str(n + 100)) for n, text in enumerate(after, len(NAMES) - 10))
+    assert before == [None] * 10
+    assert after == [str(n + 100) for n in range(len(NAMES))][-10:]
 
     synced = load(folder)
     synced.add_passages([{"id": "new", "text": "The fee for zup is 7."}])
@@ -93,8 +94,9 @@ def test_a_training_that_does_harm_is_not_served(loop, monkeypatch):
 
     def harmful(trainer):
         train(trainer)
-        trainer.model.retriever.term_factors["bm25"].data -= 9
-        trainer.model.retriever.term_factors["sentence_bm25"].data -= 9
+        for factor in log_factors(trainer.model.retriever).values():
+            factor.data -= 20
+        next(iter(log_factors(trainer.model.retriever).values())).data += 40  # the tiny encoder ranks alone
 
     monkeypatch.setattr(EMDR2Trainer, "train", harmful)
     lesson = learn(folder, file.path)
