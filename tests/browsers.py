@@ -7,6 +7,7 @@ import pytest
 from selenium import webdriver
 from selenium.webdriver.support.ui import WebDriverWait
 
+HOSTILE = """<img src=x onerror="document.title=1"> </script>'{{7*7}}&amp;"""
 # For each piece of visible text: its colour, and the first background behind it.
 _COLOURS = """
 const found = [], walker = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT);

@@ -4,6 +4,7 @@ import contextlib
 import socket
 import time
 
+from emdr2_hf.readers.reviewed import selected
 from processes import COMMAND, Child, free_port
 
 
@@ -13,6 +14,14 @@ def eventually(condition):
             return
         time.sleep(0.05)
     raise AssertionError("It did not happen within a minute.")
+
+
+def review_saying(model, question, words):
+    """The review that selects these words, in the first passage that has them."""
+    corpus = model.index.store.corpus
+    passage = next(p for p in corpus.fetch(list(range(len(corpus))), [None] * len(corpus)) if words in p.text)
+    start = passage.text.index(words)
+    return selected(question, passage, start, start + len(words))
 
 
 @contextlib.contextmanager
