@@ -1,9 +1,10 @@
-"""`emdr2 serve` in a process of its own, on loopback."""
+"""`emdr2 serve` or `emdr2 review` in a process of its own, on loopback."""
 
 import contextlib
 import socket
 import time
 
+from emdr2_hf.readers.reviewed import selected
 from processes import COMMAND, Child, free_port
 
 
@@ -15,11 +16,19 @@ def eventually(condition):
     raise AssertionError("It did not happen within a minute.")
 
 
+def review_saying(model, question, words):
+    """The review that selects these words, in the first passage that has them."""
+    corpus = model.index.store.corpus
+    passage = next(p for p in corpus.fetch(list(range(len(corpus))), [None] * len(corpus)) if words in p.text)
+    start = passage.text.index(words)
+    return selected(question, passage, start, start + len(words))
+
+
 @contextlib.contextmanager
-def serving(folder, *flags, code=COMMAND, **variables):
+def serving(folder, *flags, command="serve", code=COMMAND, **variables):
     """Gives the address and the `Child`."""
     port = free_port()
-    child = Child(code, "serve", folder, "--port", port, *flags, **variables)
+    child = Child(code, command, folder, "--port", port, *flags, **variables)
 
     def listens():
         assert child.process.is_alive(), child.wait()

@@ -40,6 +40,9 @@ if TYPE_CHECKING:
     from emdr2_hf.evaluation.report import EvaluationReport as EvaluationReport
     from emdr2_hf.index.passage_index import PassageIndex as PassageIndex
     from emdr2_hf.index.search import search_backends as search_backends
+    from emdr2_hf.learning.lessons import learn as learn
+    from emdr2_hf.learning.replacing import restore_previous as restore_previous
+    from emdr2_hf.learning.verdict import Lesson as Lesson
     from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA as EMDR2ForOpenQA
     from emdr2_hf.modeling.reader import EMDR2FiDReader as EMDR2FiDReader
     from emdr2_hf.modeling.retriever import EMDR2Retriever as EMDR2Retriever
@@ -52,6 +55,7 @@ if TYPE_CHECKING:
     from emdr2_hf.readers.base import Reading as Reading
     from emdr2_hf.readers.endpoint import EndpointReader as EndpointReader
     from emdr2_hf.serving.export import export_model as export_model
+    from emdr2_hf.serving.review.server import review_feedback as review_feedback
     from emdr2_hf.serving.server import serve_model as serve_model
     from emdr2_hf.synthesis.questions import generate_questions as generate_questions
     from emdr2_hf.training.arguments import EMDR2TrainingArguments as EMDR2TrainingArguments
@@ -80,6 +84,9 @@ _NAMES = {
     "evaluation.report": ["EvaluationReport"],
     "index.passage_index": ["PassageIndex"],
     "index.search": ["search_backends"],
+    "learning.lessons": ["learn"],
+    "learning.replacing": ["restore_previous"],
+    "learning.verdict": ["Lesson"],
     "modeling.open_qa": ["EMDR2ForOpenQA"],
     "modeling.reader": ["EMDR2FiDReader"],
     "modeling.retriever": ["EMDR2Retriever"],
@@ -89,6 +96,7 @@ _NAMES = {
     "readers.base": ["Reader", "Reading"],
     "readers.endpoint": ["EndpointReader"],
     "serving.export": ["export_model"],
+    "serving.review.server": ["review_feedback"],
     "serving.server": ["serve_model"],
     "synthesis.questions": ["generate_questions"],
     "training.arguments": ["EMDR2TrainingArguments"],

@@ -18,15 +18,33 @@ from emdr2_hf.cli import (
     evaluate,
     export,
     index,
+    learn,
     pretrain,
     questions,
+    review,
     serve,
     train,
 )
 from emdr2_hf.cli.terminal import reporting
 from emdr2_hf.errors import InputError
 
-_MODULES = (demo, check, index, questions, train, pretrain, evaluate, calibrate, ask, export, convert, serve, doctor)
+_MODULES = (
+    demo,
+    check,
+    index,
+    questions,
+    train,
+    pretrain,
+    evaluate,
+    calibrate,
+    ask,
+    export,
+    convert,
+    serve,
+    review,
+    learn,
+    doctor,
+)
 _COMMANDS = {module.__name__.rpartition(".")[2]: module for module in _MODULES}
 
 
