@@ -57,7 +57,8 @@ def test_baselines_errors_and_the_sweep_agree_with_the_api(train, emdr2, model, 
     ]
     assert found["sweep"]["1"]["scores"]["f1"] == pytest.approx(np.mean(alone))
     page = LexborHTMLParser((tmp_path / "out/page.html").read_text())
-    assert [image.attributes["src"][:10] for image in page.css("[src], [href]")] == ["data:image"] * 3
+    assert [image.attributes["src"][:10] for image in page.css("[src]")] == ["data:image"] * 3
+    assert {link.attributes["href"] for link in page.css("[href]")} == {"#questions"}
 
 
 def test_text_in_the_report_stays_text(emdr2, saved, tmp_path):

@@ -26,7 +26,7 @@ def test_a_baseline_has_no_scores_when_no_gold_answer_is_in_a_passage(make_model
     report = evaluate_model(model, questions, baselines=["bm25"], sweep_k=[1], save_report=tmp_path / "page.html")
     assert report.compared["bm25"]["scores"] == {}
     headings, plots = parts_of((tmp_path / "page.html").read_text())
-    assert headings == ["Scores", "Answers by kind", "Errors", "Passages read"]
+    assert headings == ["Scores", "Answers by kind", "Errors", "Passages read", "Questions"]
     assert plots == ["The scores as bars", "EM and F1 by K"]
     assert "left out of recall" in repr(report)
 

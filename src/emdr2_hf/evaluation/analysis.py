@@ -1,4 +1,4 @@
-"""Predictions as findings: scores with intervals, paired comparisons, and where the errors come from."""
+"""Predictions as findings: scores with intervals, and paired comparisons."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,12 +6,9 @@ from typing import Any
 from datasets import Dataset
 
 from emdr2_hf import metrics
-from emdr2_hf.evaluation.relevance import Row, counts_for_recall, is_relevant, notes, plain_rows
+from emdr2_hf.evaluation.relevance import Row, notes, plain_rows
 from emdr2_hf.evaluation.scoring import RIGHT, Prediction, first_stages, marked_rankings, score, scored_answers
 from emdr2_hf.evaluation.uncertainty import interval, paired
-from emdr2_hf.readers.choosing import short_answer
-
-_EXAMPLES = 5
 
 
 def analyse(
@@ -37,12 +34,9 @@ def analyse(
             "paired": {key: paired(ours[key], theirs[key], key != "f1") for key in ours if key in theirs}
         }
     swept = {str(k): summary([Prediction(p.answer, None) for p in found], depths)[0] for k, found in sweep.items()}
-    errors = (
-        _errors(predictions, questions, ours["exact_match"], ours["f1"]) if predictions[0].ranked is not None else {}
-    )
     first = first_stages(predictions)
     stages = {"the first stage": summary(first, depths)[0], "all the terms": own} if first else {}
-    parts: dict[str, Any] = {"compared": compared, "errors": errors, "sweep": swept, "stages": stages}
+    parts: dict[str, Any] = {"compared": compared, "sweep": swept, "stages": stages}
     parts |= {"notes": notes(questions, predictions[0].ranked is not None)}
     return {"name": name, "questions": len(gold), **own, **parts}
 
@@ -55,26 +49,3 @@ def per_question(predictions: list[Prediction], rows: list[Row], depths: Sequenc
     if rankings := marked_rankings(predictions, rows, max(depths)):
         values |= {f"recall@{k}": [float(RIGHT in hits[:k]) for hits in rankings] for k in depths}
     return values
-
-
-def _errors(predictions: list[Prediction], questions: Dataset, right: list[float], f1: list[float]) -> dict[str, Any]:
-    """The answers that are no exact match, by how far a right passage came."""
-    kinds: dict[str, list[dict[str, Any]]] = {"not retrieved": [], "ranked out": [], "retrieved but misread": []}
-    for row, prediction, correct, overlap in zip(questions, predictions, right, f1, strict=True):
-        if correct or prediction.answer is None:
-            continue
-        read = prediction.answer.passages
-        holding, lower = (
-            [passage for passage in passages if is_relevant(passage, row)]
-            for passages in (read, prediction.ranked or ())
-        )
-        shown = next(({"id": p.id, "title": p.title, "text": p.text} for p in holding or lower or read), None)
-        example = {
-            "question": row["question"],
-            "answers": row["answers"],
-            "prediction": short_answer(prediction.answer),
-        }
-        kind = "retrieved but misread" if holding else "ranked out" if lower else "not retrieved"
-        kind = kind if counts_for_recall(row) else "right passage unknown"
-        kinds.setdefault(kind, []).append(example | {"f1": overlap, "passage": shown})
-    return {kind: {"count": len(rows), "examples": rows[:_EXAMPLES]} for kind, rows in kinds.items()}

@@ -1,7 +1,7 @@
 """Scores as tables and as text for a terminal."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from emdr2_hf._words import counted, inert
@@ -82,7 +82,7 @@ def _gap(test: dict[str, Any] | None) -> str:
 
 def _error_cells(errors: Mapping[str, Any], questions: int) -> Cells:
     rows = [[kind, f"{row['count']:,}", f"{row['count'] / questions:.1%}"] for kind, row in errors.items()]
-    return [["No exact match", "Questions", "Share"], *rows]
+    return [["Kind of error", "Questions", "Share"], *rows]
 
 
 def kind_cells(kinds: Mapping[str, Mapping[str, int]]) -> Cells:
@@ -95,14 +95,34 @@ def kind_cells(kinds: Mapping[str, Mapping[str, int]]) -> Cells:
 
 
 def findings_text(findings: dict[str, Any]) -> str:
-    examples = [
-        inert(f"{kind}: {example['question']} Gold: {example['answers'][0]!r}. Answer: {example['prediction']!r}.")
-        for kind, found in findings["errors"].items()
-        for example in found["examples"][:_EXAMPLES_SHOWN]
-    ]
-    tables = map(_markdown, findings_tables(findings).values())
-    notes = [findings["confidence"] and confidence_note(findings["confidence"]), *findings["notes"]]
-    return "\n\n".join(filter(None, [*tables, *notes, "\n".join(examples)]))
+    parts = [_markdown(cells) for cells in findings_tables(findings).values()]
+    parts.append(inexact_note(findings["answers"]))
+    if findings["confidence"]:
+        parts.append(confidence_note(findings["confidence"]))
+    parts += findings["notes"]
+    parts.append(_examples_text(findings["errors"]))
+    return "\n\n".join(filter(None, parts))
+
+
+def _examples_text(errors: Mapping[str, Any]) -> str:
+    lines = []
+    for kind, found in errors.items():
+        for example in found["examples"][:_EXAMPLES_SHOWN]:
+            said = example["answer"] or example["withheld"]
+            lines.append(
+                inert(f"{kind}: {example['question']} Gold: {example['answers'][0]!r}. Answer: {said!r:.200}.")
+            )
+    if not lines:
+        return ""
+    total = sum(found["count"] for found in errors.values())
+    heading = f"{len(lines)} of {counted(total, 'error')}. The page from --report or save() lists every question."
+    return "\n".join([heading, *lines])
+
+
+def inexact_note(entries: Sequence[Mapping[str, Any]]) -> str:
+    """Why there are fewer errors than EM suggests."""
+    count = sum(entry["outcome"] == "right" and not entry["exact_match"] for entry in entries)
+    return f"{counted(count, 'answer is', 'answers are')} right without being an exact match." if count else ""
 
 
 def confidence_text(found: dict[str, Any]) -> str:

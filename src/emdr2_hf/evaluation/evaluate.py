@@ -17,7 +17,7 @@ from emdr2_hf.evaluation import files
 from emdr2_hf.evaluation.analysis import analyse
 from emdr2_hf.evaluation.baselines import bm25_predictions, index_alike, stack_predictions, untrained
 from emdr2_hf.evaluation.calibration import judged_confidence
-from emdr2_hf.evaluation.grading import outcomes_by_kind
+from emdr2_hf.evaluation.listing import counts_by_kind, entry_of, errors_by_kind
 from emdr2_hf.evaluation.relevance import Row, plain_rows, with_judges
 from emdr2_hf.evaluation.report import EvaluationReport
 from emdr2_hf.evaluation.scoring import Prediction, predict, read_ranked
@@ -99,11 +99,17 @@ def evaluate_model(
     searches = bool(loading.get("index")) or "ctxs" not in questions.column_names
     live = model if isinstance(model, EMDR2ForOpenQA) else None
     study = _Study(questions, searches, max([*recall_at, *sweep_k]), device, precision, live)
-    from_files = {name: predictions} if predictions else {}
-    from_files |= {label: run for label, run in others.items() if isinstance(run, str | os.PathLike) and _is_file(run)}
-    runs = {label: files.read_predictions(os.fspath(path), questions, columns) for label, path in from_files.items()}
+    rows = plain_rows(questions)
+    from_files = {label: run for label, run in others.items() if isinstance(run, str | os.PathLike) and _is_file(run)}
+    runs: Runs = {}
+    to_unanswerable = [Prediction(None, None)] * len(unanswerable)
+    if predictions:
+        saved = files.read_predictions(os.fspath(predictions), rows + unanswerable, columns)
+        runs[name], to_unanswerable = saved[: len(rows)], saved[len(rows) :]
+    runs |= {label: files.read_predictions(os.fspath(path), rows, columns) for label, path in from_files.items()}
     sweep: dict[int, list[Prediction]] = {}
-    as_asked: dict[str, Any] = {"confidence": {}, "kinds": {}}
+    confidence: dict[str, Any] = {}
+    floors = Thresholds(None, None, None)
     corpus = None
     if model is not None:
         # A model that is given keeps its own settings, but another reader can still take this one.
@@ -114,11 +120,24 @@ def evaluate_model(
             raise InputError("With --top-k 0 nothing is retrieved, which --save-retrieval and --sweep-k need.")
         own, rivals = study.with_baselines(opened, baselines, save_predictions, save_retrieval)
         runs, sweep = {name: own} | rivals | runs, study.sweep(opened, own, sweep_k)
-        as_asked = _as_asked(opened, own, questions, unanswerable if corpus else [])
-    report_skipped(source, [] if corpus else unanswerable)
+        if corpus:
+            answers = opened.answer([row["question"] for row in unanswerable], **UNCHECKED)
+            to_unanswerable = [Prediction(answer, None) for answer in answers]
+        else:
+            report_skipped(source, unanswerable)
+        floors = Thresholds.of(opened.config, None, None, None)
+        confidence = _confidence(opened, own + to_unanswerable, rows + unanswerable)
     runs |= {label: study.predict(study.open(run)) for label, run in others.items() if label not in runs}
     folder = live.name_or_path if live else name
-    findings = analyse(runs, sweep, with_judges(questions, corpus), recall_at) | as_asked
+    judged = with_judges(questions, corpus)
+    pairs = zip(plain_rows(judged) + unanswerable, runs[name] + to_unanswerable, strict=True)
+    entries = [entry_of(row, prediction, floors) for row, prediction in pairs]
+    findings = analyse(runs, sweep, judged, recall_at) | {
+        "confidence": confidence,
+        "kinds": {} if predictions else counts_by_kind(entries),  # a file has phrases, and not whole answers
+        "errors": {} if runs[name][0].ranked is None else errors_by_kind(entries),
+        "answers": entries,
+    }
     report = EvaluationReport(findings, Path(folder, "log.jsonl") if folder else None)
     if save_report:
         report.save(save_report)
@@ -191,16 +210,11 @@ class _Study:
         return model.run_on(self.device or self.live.device, precision)
 
 
-def _as_asked(
-    model: EMDR2ForOpenQA, predictions: list[Prediction], questions: Dataset, unanswerable: list[Row]
-) -> dict[str, Any]:
-    """The findings on whole answers, as a person gets them: their confidence, and how many are right or declined."""
-    rows = [*plain_rows(questions), *unanswerable]
+def _confidence(model: EMDR2ForOpenQA, predictions: list[Prediction], rows: list[Row]) -> dict[str, Any]:
+    """The findings on the confidence, from the questions that were asked."""
     answers = [prediction.answer for prediction in predictions if prediction.answer]
-    answers += model.answer([row["question"] for row in unanswerable], **UNCHECKED)
-    floors = Thresholds.of(model.config, None, None, None)
-    shown = [None if floors.declines(answer) else answer.text for answer in answers]
-    return {"confidence": judged_confidence(model, answers, rows), "kinds": outcomes_by_kind(shown, rows)}
+    asked = [row for row, prediction in zip(rows, predictions, strict=True) if prediction.answer]
+    return judged_confidence(model, answers, asked)
 
 
 def _listed(values: Any) -> list[Any]:

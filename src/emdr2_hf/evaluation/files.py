@@ -17,10 +17,11 @@ from emdr2_hf.data.questions import question_columns
 from emdr2_hf.data.records import read_records
 from emdr2_hf.errors import InputError, warn
 from emdr2_hf.evaluation.contexts import as_context
-from emdr2_hf.evaluation.relevance import JUDGED_BY
+from emdr2_hf.evaluation.display import is_figure
+from emdr2_hf.evaluation.relevance import JUDGED_BY, Row
 from emdr2_hf.evaluation.scoring import Prediction
 from emdr2_hf.hub.layout import CARD_FILE, CONFIG_FILE, GENERATION_FILE
-from emdr2_hf.outputs import Answer
+from emdr2_hf.outputs import Answer, Passage
 from emdr2_hf.readers.choosing import short_answer
 
 _RECORDS = (CONFIG_FILE, GENERATION_FILE, CARD_FILE, "results.json", "run.json", "log.jsonl")
@@ -62,23 +63,34 @@ def write_retrieval(path: Path, questions: Dataset, predictions: list[Prediction
     )
 
 
-def read_predictions(path: str, questions: Dataset, columns: Mapping[str, str] | None) -> list[Prediction]:
+def read_predictions(path: str, questions: Iterable[Row], columns: Mapping[str, str] | None) -> list[Prediction]:
     """The file's answers to these questions, matched by their text."""
-    found: dict[str, list[str | None]] = {}
+    found: dict[str, list[Answer]] = {}
     for place, row in read_records(path, question_columns(columns)):
         if "prediction" not in row:
             raise InputError(f"{place}: no 'prediction' column. The columns are: {', '.join(row):.200}.")
-        text = None if row["prediction"] is None else as_text(place, "the prediction", row["prediction"])
-        found.setdefault(required_text(place, row, "question"), []).append(text)
+        found.setdefault(required_text(place, row, "question"), []).append(_saved_answer(place, row))
     predictions = []
-    for question in questions["question"]:
+    for asked in questions:
+        question = asked["question"]
         if not found.get(question):
             raise InputError(f"{path} has no prediction for {question!r:.100}.")
-        text = found[question].pop(0)
-        predictions.append(Prediction(Answer(text=text, phrase=text, score=0.0, passages=[]), None))
+        predictions.append(Prediction(found[question].pop(0), None))
     if spare := sum(map(len, found.values())):
         warn(f"{path}: left out {counted(spare, 'prediction')} for other questions.")
     return predictions
+
+
+def _saved_answer(place: str, row: dict[str, Any]) -> Answer:
+    """Other programs' files may have a `confidence` or `sources` of another form, which are left out."""
+    text = None if row["prediction"] is None else as_text(place, "the prediction", row["prediction"])
+    confidence = row.get("confidence")
+    if not is_figure(confidence) or not 0 <= row["confidence"] <= 1:
+        confidence = None
+    sources = row["sources"] if isinstance(row.get("sources"), list) else []
+    ids = [as_text(place, "a source", source) for source in sources if isinstance(source, str | int)]
+    passages = [Passage(id=source, title="", text="") for source in ids]
+    return Answer(text=text, phrase=text, score=0.0, passages=passages, confidence=confidence)
 
 
 def _rows(questions: Dataset) -> Iterator[dict[str, Any]]:
