@@ -31,6 +31,7 @@ MISREAD, BADLY_CUT = "retrieved but misread", "too short or too long"
         ("24 hours", "240 hours", MISREAD),
         ("2.40 hours", "240 hours", MISREAD),
         ("240 days", "240 hours", MISREAD),
+        ("5 g", "5 mg", MISREAD),
         ("three weeks", "two weeks", MISREAD),
         ("5 degrees", "-5 degrees", MISREAD),
         ("5", "5 million", MISREAD),

@@ -92,7 +92,7 @@ def _scores(row: Row, prediction: Prediction) -> dict[str, float | None]:
 
 def _evidence(answer: Answer) -> list[dict[str, str]]:
     places = {passage.id: _location(passage) for passage in answer.passages}
-    return [{"text": quote.text, "location": places[quote.passage_id]} for quote in answer.evidence]
+    return [{"text": quote.text, "location": places.get(quote.passage_id, quote.location)} for quote in answer.evidence]
 
 
 def _passages_read(row: Row, prediction: Prediction) -> list[dict[str, Any]]:

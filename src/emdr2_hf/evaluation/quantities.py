@@ -12,7 +12,7 @@ _QUANTITY = re.compile(
     rf"""
     (?P<number> (?:(?<!\w)-)? \d+ (?:[.,]\d+)* | \b (?:{"|".join(_DIGITS)}) \b )
     (?: \s+ (?P<scale> hundred | thousand | million | billion ) \b )?
-    (?= [\s-]* (?P<unit> [^\W\d]* ) )
+    (?= [\s-]* (?P<unit> [a-z]* ) )
     """,
     re.VERBOSE,
 )
@@ -21,10 +21,10 @@ _THOUSANDS_COMMA = re.compile(r",(?=\d{3}\b)")
 
 @dataclass(frozen=True)
 class _Quantities:
-    """A text's numbers, each with the word that follows it, if any."""
+    """A text's numbers, each with the word that follows it, if any; and all its words. None has a plural s."""
 
     units: dict[str, str]
-    text: str
+    words: set[str]
 
     @classmethod
     def of(cls, text: str) -> "_Quantities":
@@ -32,7 +32,11 @@ class _Quantities:
         for found in _QUANTITY.finditer(text.lower()):
             digits = _THOUSANDS_COMMA.sub("", _DIGITS.get(found["number"], found["number"]))
             units[digits + (found["scale"] or "")] = found["unit"].removesuffix("s")
-        return cls(units, text.lower())
+        words = {word.removesuffix("s") for word in re.findall("[a-z]+", text.lower())}
+        return cls(units, words)
+
+    def has_other_unit(self, number: str, other: "_Quantities") -> bool:
+        return bool(self.units[number]) and self.units[number] not in other.words
 
 
 def misstates(text: str, gold: str) -> bool:
@@ -45,7 +49,7 @@ def misstates(text: str, gold: str) -> bool:
         return True
     if wanted.units.keys() - kept and said.units.keys() - kept:
         return True
-    return any(said.units[number] not in wanted.text and wanted.units[number] not in said.text for number in kept)
+    return any(said.has_other_unit(number, wanted) and wanted.has_other_unit(number, said) for number in kept)
 
 
 def keeps_the_numbers(text: str, gold: str) -> bool:
