@@ -11,14 +11,17 @@ import time
 from pathlib import Path
 from typing import Any
 
-from emdr2_hf import EMDR2ForOpenQA, learn, load_questions
+from emdr2_hf import Answer, EMDR2ForOpenQA, learn, load_questions
 from emdr2_hf.data.feedback.records import Review
 from emdr2_hf.data.feedback.store import FeedbackFile
 from emdr2_hf.evaluation.grading import outcome
 from emdr2_hf.evaluation.uncertainty import interval, paired
 from emdr2_hf.index.corpus import Corpus
 from emdr2_hf.metrics.text import f1
-from emdr2_hf.readers.choosing import short_answer
+from emdr2_hf.modeling.confidence import Thresholds, scores_for
+from emdr2_hf.outputs import candidates
+from emdr2_hf.persistence.calibrations import state_of
+from emdr2_hf.readers.choosing import choose, short_answer
 from emdr2_hf.readers.reviewed import selected
 from measure import hardware, table
 
@@ -52,16 +55,28 @@ def reviews_of(questions: Path, folder: Path, count: int, dev: list[dict[str, An
     raise SystemExit(f"{questions} has only {len(reviews)} questions whose answers are in a passage.")
 
 
-def scores(folder: Path, dev: list[dict[str, Any]]) -> Point:
-    """For each question, the F1 of its phrase with declining off, and the outcome of its answer with declining on."""
-    model = EMDR2ForOpenQA.from_pretrained(folder).run_on("auto")
-    answers = model.answer([row["question"] for row in dev], min_confidence=0, batch_size=8)
-    lowest = model.config.min_confidence or 0
-    shown = [answer.text if (answer.confidence or 0) >= lowest else None for answer in answers]
-    return {
-        "f1": [f1(short_answer(answer) or "", row["answers"]) for answer, row in zip(answers, dev, strict=True)],
-        "outcomes": [outcome(text, row) for text, row in zip(shown, dev, strict=True)],
-    }
+class Scorer:
+    """If only a model's confidence is new, its answers are chosen again among the candidates that it had."""
+
+    def __init__(self, dev: list[dict[str, Any]]) -> None:
+        self._dev = dev
+        self._state: dict[str, Any] = {}
+        self._answers: list[Answer] = []
+
+    def __call__(self, folder: Path) -> Point:
+        """For each question, the F1 of its phrase with declining off, and its outcome with declining on."""
+        model = EMDR2ForOpenQA.from_pretrained(folder).run_on("auto")
+        if state_of(model) != self._state:
+            self._state = state_of(model)
+            self._answers = model.answer([row["question"] for row in self._dev], min_confidence=0, batch_size=8)
+        thresholds = Thresholds.of(model.config, None, None, None)
+        scores = scores_for(model, None, [], thresholds, quiet=True)
+        point: Point = {"f1": [], "outcomes": []}
+        for earlier, row in zip(self._answers, self._dev, strict=True):
+            answer = choose(candidates(earlier), scores)
+            point["f1"].append(f1(short_answer(answer) or "", row["answers"]))
+            point["outcomes"].append(outcome(thresholds.applied(answer).text, row))
+        return point
 
 
 def replay(flags: argparse.Namespace) -> None:
@@ -69,7 +84,8 @@ def replay(flags: argparse.Namespace) -> None:
     if not saved.exists():
         shutil.copytree(flags.model, folder, dirs_exist_ok=True)
     dev = load_questions(flags.questions).to_list()[: flags.first]
-    points = json.loads(saved.read_text()) if saved.exists() else [{"reviews": 0, "learned": ""} | scores(folder, dev)]
+    scores = Scorer(dev)
+    points = json.loads(saved.read_text()) if saved.exists() else [{"reviews": 0, "learned": ""} | scores(folder)]
     saved.write_text(json.dumps(points))
     reviews = reviews_of(flags.train_questions, folder, max(flags.counts), dev)
     file = FeedbackFile.beside(folder, flags.output_dir / "feedback.db")
@@ -81,7 +97,7 @@ def replay(flags: argparse.Namespace) -> None:
         point = {"reviews": count, "seconds": time.monotonic() - started, "learned": ""}
         print(lesson, flush=True)
         if lesson.replaced:
-            point |= scores(folder, dev) | {"learned": lesson.trials[-1].learned}
+            point |= scores(folder) | {"learned": lesson.trials[-1].learned}
         points.append(points[-1] | point)
         saved.write_text(json.dumps(points))
     print(f"\n{hardware()}; {len(dev)} questions\n\n{summary(points)}")

@@ -5,6 +5,7 @@ import math
 
 import pytest
 
+import feedback_loop
 from emdr2_hf import EMDR2ForOpenQA, InputError, learn, restore_previous
 from emdr2_hf.data.feedback.records import Mark, question_key
 from emdr2_hf.data.feedback.store import FeedbackFile
@@ -14,6 +15,7 @@ from emdr2_hf.persistence.fingerprint import weights_digest
 from emdr2_hf.readers.reviewed import selected, uncovered
 from emdr2_hf.retrieval.weights import log_factors
 from emdr2_hf.training.trainer import EMDR2Trainer
+from tiny import write_rows
 
 NAMES = [f"{first}{second}" for first in "bcdfghjklm" for second in ("al", "em", "ir", "ob", "ux", "an", "ek", "it")]
 NAMES += [f"{name}o" for name in NAMES[:30]]
@@ -147,6 +149,18 @@ def test_an_index_update_during_a_lesson_is_kept_and_a_new_model_is_not_overwrit
     with pytest.raises(InputError, match="was changed meanwhile"):
         learn(folder, file.path)
     assert load(folder).config.min_confidence == 0.01
+
+
+def test_the_benchmark_replays_answers_and_plots(loop, tmp_path, capsys):
+    folder, _ = loop(0)
+    rows = [{"question": f"What is the fee for {name}?", "answers": [str(n + 100)]} for n, name in enumerate(NAMES)]
+    train, dev = write_rows(tmp_path / "train.jsonl", rows), write_rows(tmp_path / "dev.jsonl", rows[:5])
+    run = f"--output-dir={tmp_path}/run"
+    feedback_loop.main([str(folder), f"--train-questions={train}", f"--questions={dev}", "--counts", "20", "24", run])
+    assert "| 24 | the confidence | 100.0 (p = 1.000) | 100.0" in capsys.readouterr().out
+    assert FeedbackFile(tmp_path / "run/feedback.db").review_of(rows[0]["question"]) is None
+    feedback_loop.main([run, "--plot", f"{tmp_path}/run"])
+    assert (tmp_path / "run/feedback-loop.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_too_little_to_learn_from_is_said_and_changes_nothing(loop, emdr2):
