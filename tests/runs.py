@@ -34,7 +34,7 @@ def assert_same_run(first, second, exact=False):
     ):
         torch.testing.assert_close(logged(first, f"train/{key}"), logged(second, f"train/{key}"), **close)
     # Softmax ignores a bias on keys or on all passages, so its gradient is rounding error, which Adam scales up.
-    noise = () if exact else ("key.bias", "layer.1.output.LayerNorm.bias", "classifier.bias")
+    noise = () if exact else ("key.bias", "layer.1.output.LayerNorm.bias", "classifier.bias", "qa_outputs.bias")
     kept = (
         {name: value for name, value in weights(run).items() if not name.endswith(noise)} for run in (first, second)
     )

@@ -24,6 +24,7 @@ QUESTIONS = [
         (f"What does the {animal} eat?", food),
     )
 ]
+UNANSWERABLE = [{"question": f"What does the {animal} say?", "unanswerable": True} for animal in ("fox", "owl", "hen")]
 ASKED = [row["question"] for row in QUESTIONS]
 GOLD = [row["answers"][0] for row in QUESTIONS]
 

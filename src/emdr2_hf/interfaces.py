@@ -61,6 +61,7 @@ class Seq2SeqReader(Protocol):
 class SpanReader(Protocol):
     config: EMDR2SpanReaderConfig
     processor: SpanProcessor
+    extractor: PreTrainedModel
     dtype: dtype
 
 

@@ -72,6 +72,8 @@ class ReaderSettings:
 @dataclass(kw_only=True, repr=False, eq=False)
 class SpanReaderSettings:
     uniform_questions: bool = False
+    reader_lora_rank: int = 0
+    low_memory: bool = False
     precision: str | None = None
 
 

@@ -9,8 +9,8 @@ import feedback_loop
 from emdr2_hf import EMDR2ForOpenQA, InputError, learn, restore_previous
 from emdr2_hf.data.feedback.records import Mark, question_key
 from emdr2_hf.data.feedback.store import FeedbackFile
+from emdr2_hf.evaluation.tallies import Tally
 from emdr2_hf.learning.reviews import is_held_out
-from emdr2_hf.learning.verdict import Tally
 from emdr2_hf.persistence.fingerprint import weights_digest
 from emdr2_hf.readers.reviewed import selected, uncovered
 from emdr2_hf.retrieval.weights import log_factors

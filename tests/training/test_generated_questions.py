@@ -10,7 +10,7 @@ from emdr2_hf import EndpointReader, InputError, evaluate_model, generate_questi
 from emdr2_hf.index.corpus import Corpus
 from emdr2_hf.modeling.generative.fusion import FusionInDecoder
 from emdr2_hf.synthesis.sampling import spread_sentences
-from emdr2_hf.training.plan import hold_out
+from emdr2_hf.training.holdout import hold_out
 from endpoints import Scripted, chat
 from tiny import ANIMALS, FOODS, write_rows
 

@@ -10,6 +10,7 @@ import pytest
 
 from processes import COMMAND, ROOT, environment, free_port, ranks
 from runs import assert_same_run, at_step, logged, results
+from tiny import QUESTIONS, UNANSWERABLE, write_rows
 
 MODES = {
     "shared": "--eval-questions {questions} --eval-steps 2 --metric recall@1",
@@ -20,6 +21,7 @@ MODES = {
     "retriever": "--freeze question_tower passage_tower",
     "hybrid": "--lexical bm25 --async-refresh --max-steps 6 --neighbor-padding",
     "reranker": "--reranker {cross} --rerank-top-k 4 --pool-size 6 --fit-weights 12 --holdout 2 --max-steps 2",
+    "span": "--span-reader {span} --train-questions {mixed} --holdout 0 --lexical bm25",
 }
 COUNTS = {2: ["shared", "ict"], 3: [*MODES, "ict"]}
 EACH = """
@@ -33,13 +35,15 @@ assert torch.distributed.get_world_size() == int(sys.argv[2])
 @pytest.fixture(scope="module")
 def commands(train_command, backbone, files, tmp_path_factory):
     root = tmp_path_factory.mktemp("ranks")
+    mixed = write_rows(root / "mixed.jsonl", QUESTIONS + UNANSWERABLE)
+    names = files | {"cross": backbone("cross"), "span": backbone("span"), "mixed": mixed}
 
     def command(mode, count):
         folder = root / f"{mode}-{count}"
         if mode == "ict":
             flags = f"--retriever {backbone('minilm')} --passages {files['passages']} --batch-size 5 --max-steps 3"
             return folder, ["pretrain", "ict", *flags.split(), "--no-dropout", "--output-dir", str(folder)]
-        return folder, train_command(folder, f"--no-dropout {MODES[mode].format(**files, cross=backbone('cross'))}")
+        return folder, train_command(folder, f"--no-dropout {MODES[mode].format(**names)}")
 
     for count, modes in COUNTS.items():
         for child in ranks(count, EACH, json.dumps([command(mode, count)[1] for mode in modes]), count):

@@ -9,7 +9,8 @@ import tiny
 from emdr2_hf import EMDR2ForOpenQA
 from emdr2_hf.data.questions import load_questions
 from emdr2_hf.training.arguments import RunArguments
-from emdr2_hf.training.plan import Plan, global_batch, hold_out
+from emdr2_hf.training.holdout import hold_out
+from emdr2_hf.training.plan import Plan, global_batch
 from processes import COMMAND, Child
 from runs import assert_fresh_index, assert_same_run, logged, results, weights
 

@@ -20,8 +20,9 @@ from emdr2_hf.evaluation.grading import is_sound
 from emdr2_hf.evaluation.near_misses import near_misses
 from emdr2_hf.evaluation.relevance import Row, as_scored, generated_note, plain_rows, with_judges
 from emdr2_hf.evaluation.scoring import Prediction, Share, predict, read_ranked
+from emdr2_hf.evaluation.tallies import Tally
 from emdr2_hf.metrics.text import f1
-from emdr2_hf.modeling.confidence import reader_digest, starting_scores
+from emdr2_hf.modeling.confidence import Thresholds, reader_digest, starting_scores
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA, answering_with
 from emdr2_hf.modeling.other_readers import AnyReader
 from emdr2_hf.outputs import Answer
@@ -130,6 +131,7 @@ def fit_calibration(
     min_f1: float = MIN_F1,
     progress: bool = True,
     share: Share = map,
+    only_if_no_worse: bool = False,
 ) -> CalibrationReport:
     """`questions` have their judges. `share` is as in `predict`."""
     if (count := len(questions)) + len(unanswerable) < FEWEST_QUESTIONS:
@@ -144,12 +146,21 @@ def fit_calibration(
             f"A calibration needs at least two right answers and two wrong ones, but of {counted(len(right), 'answer')}"
             f", {sum(right):,} have an F1 of {min_f1:g} or more. Give more questions, or another min_f1."
         )
-    model.config.calibration = calibration_of(model, cases, min_f1, start)
     unseen = cross_validated(cases, grader, start)
+    if only_if_no_worse:
+        _require_no_worse(model, cases[: len(right)], unseen[: len(right)])
+    model.config.calibration = calibration_of(model, cases, min_f1, start)
     confidences = [answer.confidence or 0.0 for answer in unseen]
     right = [grader(answer, case.row) for answer, case in zip(unseen[:count], cases, strict=False)]
     findings = confidence_findings(confidences[:count], right, min_f1, confidences[count:])
     return CalibrationReport(findings["calibration_error"], findings["thresholds"], findings)
+
+
+def _require_no_worse(model: EMDR2ForOpenQA, cases: list[Case], unseen: list[Answer]) -> None:
+    thresholds, rows = Thresholds.of(model.config, None, None, None), [case.row for case in cases]
+    present = Tally.of([case.answer for case in cases], rows, thresholds)
+    if objection := Tally.of(unseen, rows, thresholds).objection(present):
+        raise NotCalibratedError(f"It keeps its confidence, since a new fit is worse in cross-validation: {objection}.")
 
 
 def calibration_cases(

@@ -66,7 +66,8 @@ def coverage_plot(curves: dict[str, list[list[float]]]) -> str | None:
 def learning_plot(log: Path) -> str | None:
     """The losses and interim scores in a run's log.jsonl."""
     series = _logged_series(log)
-    losses = [name for name in ("train/reader_loss", "train/retriever_loss") if any(series.get(name, {}).values())]
+    names = ("train/reader_loss", "train/span_reader_loss", "train/retriever_loss")
+    losses = [name for name in names if any(series.get(name, {}).values())]
     scores = [name for name in series if name.startswith("eval/")]
     if not losses:
         return None

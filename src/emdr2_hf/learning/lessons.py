@@ -10,10 +10,11 @@ from emdr2_hf._words import counted
 from emdr2_hf.data.feedback.store import FeedbackFile
 from emdr2_hf.errors import InputError
 from emdr2_hf.evaluation.calibration import FEWEST_QUESTIONS, NotCalibratedError
+from emdr2_hf.evaluation.tallies import Tally
 from emdr2_hf.learning.confidence import Refit, refit
 from emdr2_hf.learning.replacing import identity_of, learning_in, replace_model
 from emdr2_hf.learning.reviews import Reviews, is_held_out
-from emdr2_hf.learning.verdict import Lesson, Tally, Trial
+from emdr2_hf.learning.verdict import Lesson, Trial
 from emdr2_hf.modeling.confidence import Thresholds
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
 from emdr2_hf.outputs import Answer
@@ -107,6 +108,7 @@ def _train(
         str(folder),
         fit_weights=len(rows) if fits_weights else 0,
         weights_only=not trains_networks,
+        holdout=0,  # the verdict is given on the reviews that were kept aside
         freeze=["passage_tower"],  # so that the index fits both models
         device=device,
         precision=precision,

@@ -28,7 +28,7 @@ from emdr2_hf.modeling.other_readers import AnyReader, as_reader, with_answer_le
 from emdr2_hf.modeling.outputs import OpenQAOutput
 from emdr2_hf.modeling.reader import EMDR2FiDReader
 from emdr2_hf.modeling.retriever import EMDR2Retriever
-from emdr2_hf.modeling.span_reader import EMDR2SpanReader
+from emdr2_hf.modeling.span_reader import INPUT_PREFIX, EMDR2SpanReader
 from emdr2_hf.outputs import NO_PASSAGE, Answer, Passage
 from emdr2_hf.persistence.indexes import require_index
 from emdr2_hf.presets import DEFAULT_PRESET, fitted_choice, preset_keywords
@@ -149,7 +149,7 @@ class EMDR2ForOpenQA(IndexedModel):
         prompt_input_ids: Tensor | None = None,
         prompt_attention_mask: Tensor | None = None,
         teacher_log_probs: Tensor | None = None,
-        **retriever_inputs: Tensor,
+        **inputs: Tensor,
     ) -> OpenQAOutput:
         """Compute the losses for a batch from `prepare`.
 
@@ -167,10 +167,12 @@ class EMDR2ForOpenQA(IndexedModel):
             prompt_input_ids: for a decoder-only reader, those passages in one prompt.
             prompt_attention_mask: its mask.
             teacher_log_probs: log p(answer | question, passage), [questions, K], in place of the reader's own.
-            **retriever_inputs: those of `EMDR2Retriever.forward`, which scores the passages again, with gradients.
+            **inputs: those of `EMDR2Retriever.forward`, which scores the passages again, with gradients; and the span
+                reader's, whose names begin with "span_".
 
         Returns:
-            The `loss`, which is `reader_loss + retriever_loss`, the `logits` and the `retrieval_log_probs`.
+            The `loss`, which is the sum of `reader_loss`, `retriever_loss` and any `span_reader_loss`; the `logits`;
+            and the `retrieval_log_probs`.
 
         Example:
             >>> model(**model.prepare("Who approves refunds?", "the duty manager")).loss.backward()
@@ -178,6 +180,9 @@ class EMDR2ForOpenQA(IndexedModel):
         if labels is None:
             raise InputError("forward needs labels: give prepare() the answers. To answer, call generate or answer.")
         objective = objectives.get(self.config.objective)
+        span_inputs = {name: tensor for name, tensor in inputs.items() if name.startswith(INPUT_PREFIX)}
+        retriever_inputs = {name: tensor for name, tensor in inputs.items() if name not in span_inputs}
+        questions = len(labels) if num_questions is None else num_questions
         judges = bool(retriever_inputs) or "passage_likelihoods_with_grad" in objective.needs
         read_mask, answer_mask = attention_mask.bool().any(-1), labels != IGNORED_LABEL
         passage_mask = read_mask if pool_mask is None else pool_mask
@@ -188,6 +193,13 @@ class EMDR2ForOpenQA(IndexedModel):
 
         # p(z | q), from the retriever. With a re-ranker, the first stage's own follows it.
         log_priors = self._retrieval_log_probs(passage_mask, passage_scores, retriever_inputs)
+        # A span reader learns from the spans that spell the answer. Its p(a | q, z) teaches, with the gradient stopped.
+        span_reader_loss = None
+        if self.span_reader is not None and span_inputs:
+            spans = self.span_reader.likelihoods(span_inputs)
+            span_reader_loss = spans.losses.sum() / questions
+            if teacher_log_probs is None and "passage_likelihoods" in objective.needs:
+                teacher_log_probs = spans.alone.detach()
         # p(a | q, all the z) and p(a | q, z) for each, from the reader.
         needs = [need for need in objective.needs if judges or need == "fused_loss"]
         given = {name: tensor for name, tensor in batch.items() if tensor is not None}
@@ -205,11 +217,12 @@ class EMDR2ForOpenQA(IndexedModel):
                     answer_mask=answer_mask,
                     _token_log_probs=for_whole_pool(read.alone, read_mask, pool_mask),
                     _attention_logits=for_whole_pool(read.attention, read_mask, pool_mask),
-                    _num_questions=len(labels) if num_questions is None else num_questions,
+                    _num_questions=questions,
                     _num_answer_tokens=tokens,
                 )
             )
-        return OpenQAOutput(reader_loss + retriever_loss, reader_loss, retriever_loss, read.logits, log_priors[0])
+        loss = reader_loss + retriever_loss + (0.0 if span_reader_loss is None else span_reader_loss)
+        return OpenQAOutput(loss, reader_loss, retriever_loss, read.logits, log_priors[0], span_reader_loss)
 
     @overload
     def retrieve(self, questions: str, top_k: TopK = None, *, where: Where = None) -> list[Passage]: ...  # type: ignore[overload-overlap]
@@ -341,6 +354,8 @@ class EMDR2ForOpenQA(IndexedModel):
         report_long_answers(reader, gold)
         scored = bool(gold) and any(example.passages[0] is not NO_PASSAGE for example in examples)
         batch, cut = open_qa_batch(self.retriever.processor, reader, self.config, examples, scored)
+        if scored and self.span_reader is not None:
+            batch |= self.span_reader.training_batch(examples)
         report_full_passages(reader, [] if passages is None else cut)
         return on_device(batch, device)
 
@@ -362,7 +377,7 @@ class EMDR2ForOpenQA(IndexedModel):
             >>> ids = model.generate(**model.prepare("Who approves refunds?"), num_beams=2)
         """
         retriever_inputs = {k: options.pop(k) for k in list(options) if k.startswith(("question_", "passage_"))}
-        options = {key: value for key, value in options.items() if not key.startswith("single_")}
+        options = {key: value for key, value in options.items() if not key.startswith(("single_", INPUT_PREFIX))}
         mask = options.pop("pool_mask", attention_mask.bool().any(-1))
         if "fused_mask" in options:  # the others were chosen by the answer
             attention_mask = attention_mask * options.pop("fused_mask")[..., None]
@@ -396,8 +411,9 @@ class EMDR2ForOpenQA(IndexedModel):
         if given is not None or not any(depths):
             groups = [[]] * len(asked) if given is None else passage_groups(given, len(asked))
             groups = [group if top_k is None else group[:k] for group, k in zip(groups, depths, strict=True)]
+            groups = [trained_on(group, self.config) if gold else group for group in groups]
             return [
-                Example(text, (trained_on(group, self.config) if answers else group) or [NO_PASSAGE], *answers[:1])
+                Example(text, group or [NO_PASSAGE], *answers[:1], accepted=answers[1:])
                 for (text, answers, _), group in zip(asked, groups, strict=True)
             ]
         retrieval, pool = self._retrieval(), self.config.pool_size if gold else 0

@@ -29,10 +29,11 @@ class ReaderOutput(ModelOutput):
 
 @dataclass
 class OpenQAOutput(ModelOutput):
-    """`loss` is `reader_loss + retriever_loss`. `retrieval_log_probs` is log p(passage | question), [questions, K]."""
+    """`loss` is the sum of the other losses. `retrieval_log_probs` is log p(passage | question), [questions, K]."""
 
     loss: Tensor | None = None
     reader_loss: Tensor | None = None
     retriever_loss: Tensor | None = None
     logits: Tensor | None = None
     retrieval_log_probs: Tensor | None = None
+    span_reader_loss: Tensor | None = None

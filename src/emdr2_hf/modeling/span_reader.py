@@ -3,32 +3,40 @@
 import math
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
-from torch import Tensor, stack
+import torch
+from torch import Tensor
 from transformers import AutoModel, AutoModelForQuestionAnswering, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.modeling_outputs import QuestionAnsweringModelOutput
 
 from emdr2_hf._files import StrPath
 from emdr2_hf._words import uniform_question, with_file_name
 from emdr2_hf.backbones.assembly import assemble_span_reader
+from emdr2_hf.backbones.lora import add_lora
 from emdr2_hf.configuration import EMDR2SpanReaderConfig
 from emdr2_hf.devices import computing, inference, on_device
 from emdr2_hf.errors import InputError
 from emdr2_hf.modeling.base import LocalReader
+from emdr2_hf.modeling.fast.dropout import cheap_dropout
 from emdr2_hf.modeling.fast.encoding import encode
-from emdr2_hf.modeling.fast.texts import Texts
-from emdr2_hf.processing.batches import Example
+from emdr2_hf.modeling.fast.texts import Texts, unpacked
+from emdr2_hf.modeling.span_losses import SpanLikelihoods, span_likelihoods
+from emdr2_hf.processing.batches import Batch, Example
 from emdr2_hf.processing.span_inputs import SpanProcessor
 from emdr2_hf.processing.tokens import Tokens
-from emdr2_hf.readers.base import Reading, by_example
+from emdr2_hf.readers.base import Reading
 from emdr2_hf.readers.grounding import find_offsets
 from emdr2_hf.readers.questions import cased_as_in
-from emdr2_hf.readers.spans import SpanScores, Window
+from emdr2_hf.readers.span_targets import ViewedPassage, taught_windows
+from emdr2_hf.readers.spans import LOWEST_MARGIN, SpanScores, Window
 from emdr2_hf.readers.views import View, view_of
 
+INPUT_PREFIX = "span_"  # of its inputs, among those of the whole model
 _WINDOWS_AT_ONCE = 256
+_ABSENT = {"input_ids": np.zeros(0, np.int32)}
 
 
 class EMDR2SpanReader(LocalReader):
@@ -45,6 +53,7 @@ class EMDR2SpanReader(LocalReader):
             config.extractor, trust_remote_code=False
         )
         self.post_init()
+        add_lora(self.extractor, config.reader_lora_rank)
 
     @classmethod
     def from_backbones(cls, span_reader: StrPath, **keywords: Any) -> Self:
@@ -52,7 +61,7 @@ class EMDR2SpanReader(LocalReader):
 
         Args:
             span_reader: a model for extractive question answering, or a saved span reader.
-            **keywords: `uniform_questions`, `precision`, and transformers' loading options.
+            **keywords: settings of the config, and transformers' loading options.
 
         Returns:
             The reader, in evaluation mode.
@@ -76,7 +85,8 @@ class EMDR2SpanReader(LocalReader):
             >>> reader = EMDR2SpanReader.from_backbones("deepset/roberta-base-squad2")
             >>> logits = reader(**reader.tokenizer("Who approves?", "Kim does.", return_tensors="pt")).start_logits
         """
-        with computing(self.device, self.run_precision or self.config.precision):
+        precision = self.run_precision or self.config.precision
+        with computing(self.device, precision), cheap_dropout(self.extractor, self.device):
             return self.extractor(input_ids=input_ids, **inputs)
 
     def answer(self, examples: list[Example], **options: Any) -> list[Reading]:
@@ -94,20 +104,39 @@ class EMDR2SpanReader(LocalReader):
 
     def span_scores(self, examples: list[Example]) -> list[list[SpanScores]]:
         """Those of each example's passages. This is internal."""
-        texts, views, windows = [], [], []
-        for example in examples:
-            question = self._as_read(example)
-            for passage in example.passages:
-                view = view_of(question, with_file_name(passage.title, passage.metadata.get("file")), passage.text)
-                texts.append(passage.text)
-                views.append(view)
-                windows.append(self.processor.windows(question, view.text))
-        logits = iter(self._logits([window for own in windows for window in own]))
-        scores = [
-            SpanScores(text, [self._window(view, tokens, next(logits)) for tokens in own], view.looked_up)
-            for text, view, own in zip(texts, views, windows, strict=True)
-        ]
-        return by_example(scores, examples)
+        viewed = list(map(self._viewed, examples))
+        logits = iter(self._logits([window for own in viewed for passage in own for window in passage.windows]))
+
+        def scored(passage: ViewedPassage) -> SpanScores:
+            windows = [self._window(passage.view, tokens, next(logits)) for tokens in passage.windows]
+            return SpanScores(passage.text, windows, passage.view.looked_up)
+
+        return [list(map(scored, own)) for own in viewed]
+
+    def training_batch(self, examples: list[Example]) -> Batch:
+        """The inputs of `likelihoods`, each [questions, K, windows, length]. This is internal."""
+        judged = [replace(example, passages=example.passages[: example.judged]) for example in examples]
+        taught = [taught_windows(example, self._viewed(example)) for example in judged]
+        depth = max(map(len, taught))
+        slots = [windows or [_ABSENT] for own in taught for windows in own + [[]] * (depth - len(own))]
+        padded = self.processor.text.pad(slots, INPUT_PREFIX)
+        return {name: tensor.unflatten(0, (len(examples), depth)) for name, tensor in padded.items()}
+
+    def likelihoods(self, batch: Batch) -> SpanLikelihoods:
+        """Of the answers in a `training_batch`, with gradients. This is internal."""
+        inputs = {name.removeprefix(INPUT_PREFIX): tensor for name, tensor in batch.items()}
+        ids = inputs["input_ids"]
+        if not ids.numel():  # no passage holds any of the answers
+            alone = torch.full(ids.shape[:2], LOWEST_MARGIN, device=ids.device)
+            nothing = 0 * sum(weight.mean() for weight in self.parameters())  # a gradient, as a training loop expects
+            return SpanLikelihoods(alone, alone.new_zeros(len(ids)) + nothing)
+        in_text, firsts, lasts = (inputs.pop(name) for name in ("in_text", "firsts", "lasts"))
+        texts = self._texts(inputs)
+        is_token = np.arange(ids.shape[-1]) < texts.lengths.reshape(*ids.shape[:-1], 1)
+        logits = unpacked(encode(texts), is_token)
+        no_answer = (ids == self.tokenizer.cls_token_id).int().argmax(-1)
+        relative = logits - logits.take_along_dim(no_answer[..., None, None], -2)
+        return span_likelihoods(relative, in_text.bool(), firsts, lasts)
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -119,18 +148,27 @@ class EMDR2SpanReader(LocalReader):
             return example.question
         return cased_as_in(uniform_question(example.question), [passage.text for passage in example.passages])
 
+    def _viewed(self, example: Example) -> list[ViewedPassage]:
+        question, viewed = self._as_read(example), []
+        for passage in example.passages:
+            view = view_of(question, with_file_name(passage.title, passage.metadata.get("file")), passage.text)
+            viewed.append(ViewedPassage(passage.text, view, self.processor.windows(question, view.text)))
+        return viewed
+
+    def _texts(self, inputs: Batch) -> Texts:
+        def run(chunk: Batch) -> Tensor:
+            output = self(**chunk)
+            return torch.stack([output.start_logits, output.end_logits], -1).float()
+
+        width = self.extractor.config.hidden_size
+        return Texts(self.extractor, lambda: run, inputs, width, per_token=True, low_memory=self.config.low_memory)
+
     def _logits(self, windows: Sequence[Tokens]) -> list[np.ndarray]:
         """[tokens, 2] for each window."""
-
-        def run(inputs: dict[str, Tensor]) -> Tensor:
-            output = self(**inputs)
-            return stack([output.start_logits, output.end_logits], -1).float()
-
         found = []
         for start in range(0, len(windows), _WINDOWS_AT_ONCE):
             rows = [{k: v for k, v in w.items() if k != "offsets"} for w in windows[start : start + _WINDOWS_AT_ONCE]]
-            inputs = on_device(self.processor.text.pad([rows]), self.device)
-            texts = Texts(self.extractor, lambda: run, inputs, self.extractor.config.hidden_size, per_token=True)
+            texts = self._texts(on_device(self.processor.text.pad([rows]), self.device))
             with inference(self):
                 packed = encode(texts).cpu().numpy()
             found += np.split(packed, texts.sizes.cumsum()[:-1])

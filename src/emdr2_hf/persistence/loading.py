@@ -29,7 +29,7 @@ from emdr2_hf.hub.layout import (
 )
 from emdr2_hf.hub.vetting import require_self_contained
 from emdr2_hf.index.passage_index import PassageIndex
-from emdr2_hf.interfaces import parts_of, reader_of, retriever_of
+from emdr2_hf.interfaces import parts_of, reader_of, retriever_of, span_reader_of
 from emdr2_hf.persistence.fingerprint import weights_digest
 from emdr2_hf.persistence.indexes import load_index
 from emdr2_hf.persistence.records import WHOLE, records
@@ -141,10 +141,15 @@ def _complete_parts(model: PreTrainedModel, folder: Path, ranks: dict[str, int])
         saved = retriever.config.passage_tower_digest
         if saved and f"torch.{saved.partition(':')[0]}" != str(retriever.passage_tower.dtype):
             retriever.history.before_cast = {weights_digest(retriever.passage_tower): saved}
+    readers = []
     if (reader := reader_of(model)) is not None:
-        _add_adapters(model, "reader_lora_rank", ranks, [reader.seq2seq])
+        readers.append(reader.seq2seq)
         with reading(folder / GENERATION_FILE):
             reader.generation_config = GenerationConfig.from_pretrained(folder)
+    if (span_reader := span_reader_of(model)) is not None:
+        readers.append(span_reader.extractor)
+    if readers:
+        _add_adapters(model, "reader_lora_rank", ranks, readers)
 
 
 def _add_adapters(model: PreTrainedModel, name: str, ranks: dict[str, int], backbones: list[PreTrainedModel]) -> None:

@@ -30,6 +30,7 @@ class Example:
     Attributes:
         passages: the best first. A closed-book question has one, whose text is empty.
         answer: in training, the right one.
+        accepted: any others that count as right.
         log_priors: log p(passage | question) of each passage, by the retriever.
     """
 
@@ -42,6 +43,7 @@ class Example:
     fused: int | None = None  # of a pool, how many of the first the reader fuses
     judged: int | None = None  # and how many it judges
     temperature: float = 1.0  # what the passages' scores are divided by
+    accepted: Sequence[str] = ()
 
     @property
     def log_priors(self) -> list[float]:

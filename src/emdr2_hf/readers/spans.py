@@ -24,6 +24,7 @@ class Window:
     end_logits: np.ndarray
     offsets: np.ndarray  # [tokens, 2], in the passage's text
     pieces: np.ndarray  # the piece of the view that each token is in
+    positions: np.ndarray  # of each token, in the reader's input
 
     @classmethod
     def of(cls, view: View, logits: np.ndarray, offsets: np.ndarray, no_answer: int) -> "Window":
@@ -33,7 +34,7 @@ class Window:
         inside = (pieces >= 0) & (offsets[:, 0] < ends[pieces]) & (offsets[:, 0] < offsets[:, 1])
         pieces, relative = pieces[inside], (logits - logits[no_answer])[inside]
         places = offsets[inside].clip(starts[pieces, None], ends[pieces, None]) + shifts[pieces, None]
-        return cls(relative[:, 0], relative[:, 1], places, pieces)
+        return cls(relative[:, 0], relative[:, 1], places, pieces, np.flatnonzero(inside))
 
     @cached_property
     def margins(self) -> np.ndarray:
@@ -51,12 +52,17 @@ class Window:
         overlapping = np.flatnonzero((self.offsets[:, 1] > span[0]) & (self.offsets[:, 0] < span[1]))
         return slice(overlapping[0], overlapping[-1] + 1) if len(overlapping) else slice(0, 0)
 
-    def margin(self, span: Span) -> float:
-        """-inf unless the window has the whole span."""
+    def ends_of(self, span: Span) -> list[int] | None:
+        """Its first and its last token, if the window has the whole span."""
         tokens = self.tokens_in(span)
         if not tokens.stop or self.offsets[tokens.start, 0] > span[0] or self.offsets[tokens.stop - 1, 1] < span[1]:
-            return -math.inf
-        return float(self.start_logits[tokens.start] + self.end_logits[tokens.stop - 1])
+            return None
+        return [tokens.start, tokens.stop - 1]
+
+    def margin(self, span: Span) -> float:
+        """-inf unless the window has the whole span."""
+        ends = self.ends_of(span)
+        return float(self.start_logits[ends[0]] + self.end_logits[ends[1]]) if ends else -math.inf
 
 
 @dataclass(frozen=True)

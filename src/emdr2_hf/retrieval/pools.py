@@ -61,7 +61,8 @@ def pooled_example(
     vectors = retrieval.index.vectors_of(kept.rows) if stored else None
     counts = (top_k, top_k + len(picked)) if rest else (None, None)
     answer = gold[0] if gold else None
-    return Example(question, [passages[n] for n in order] or [NO_PASSAGE], answer, None, kept.terms, vectors, *counts)
+    ordered = [passages[n] for n in order] or [NO_PASSAGE]
+    return Example(question, ordered, answer, None, kept.terms, vectors, *counts, accepted=gold[1:])
 
 
 def for_whole_pool(values: Tensor | None, judged: Tensor, pool: Tensor | None) -> Tensor | None:

@@ -52,7 +52,7 @@ def export_model(
             causal = f"a decoder-only model, whose prompt is {reader.config.reader_prompt!r}"
             notes.append(f"{folder / 'reader'}: {causal if reader.config.decoder_only else seq2seq}")
         if span_reader is not None:
-            span_reader.extractor.save_pretrained(staging / "span_reader")
+            merged(span_reader.extractor).save_pretrained(staging / "span_reader")
             span_reader.tokenizer.save_pretrained(staging / "span_reader")
             notes.append(f"{folder / 'span_reader'}: an AutoModelForQuestionAnswering; give it '{{title}}. {{text}}'")
         if retriever is None:

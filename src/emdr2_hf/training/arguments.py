@@ -1,5 +1,6 @@
 """The settings of a run. Each is a flag of `emdr2 train` or `emdr2 pretrain`, and a key of a recipe."""
 
+import copy
 import math
 import numbers
 import os
@@ -13,14 +14,14 @@ from emdr2_hf.metrics.text import METRICS
 from emdr2_hf.presets import DEFAULT_PRESET, PRESETS
 from emdr2_hf.settings import PRECISIONS, SPLITTING, VECTOR_DTYPES
 
-PARTS = ("reader", "question_tower", "passage_tower", "reranker")
+PARTS = ("reader", "span_reader", "question_tower", "passage_tower", "reranker")
 TASKS = ("qa", "mss", "ict", "dpr")
 READING = ("qa", "mss")
 TASK_DEFAULTS: dict[str, dict[str, Any]] = {
     task: {"batch_size": 8, "metric": "f1"} if task in READING else {"batch_size": 32, "metric": "recall@20"}
     for task in TASKS
 }
-_DEFAULT_RATES = {"retriever": 5e-5, "reranker": 2e-5, "reader": 2e-4, "lexical": 1e-2}
+_DEFAULT_RATES = {"retriever": 5e-5, "reranker": 2e-5, "reader": 2e-4, "span_reader": 3e-5, "lexical": 1e-2}
 _FITTED = 200
 _RIVALS = (
     ("eval_questions", "holdout"),
@@ -98,7 +99,9 @@ class EMDR2TrainingArguments:
     eval_questions: str | None = _option(
         None, "questions scored at intervals, which choose the best model", may_change=True
     )
-    holdout: int = _option(0, "in place of --eval-questions, keep this many training questions aside", ("qa",))
+    holdout: int | None = _option(
+        None, "in place of --eval-questions, training questions to keep aside (default: by their number)", ("qa",)
+    )
     test_questions: str | None = _option(None, "questions scored only before and after", may_change=True)
     question_columns: list[str] | None = _option(None, "names of their columns, as in answers=gold", may_change=True)
     generate_questions: int = _option(0, "let a model write so many training questions from the passages", ("qa",))
@@ -120,10 +123,11 @@ class EMDR2TrainingArguments:
     )
     epochs: float = _option(1.0, "passes over the training examples")
     max_steps: int | None = _option(None, "number of optimiser steps, in place of --epochs")
-    learning_rate: float | None = _option(None, "peak rate of the retriever, the re-ranker and the reader")
+    learning_rate: float | None = _option(None, "peak rate of the retriever, the re-ranker and the readers")
     retriever_learning_rate: float | None = _option(None, "peak rate of the retriever (default: 5e-5)")
     reranker_learning_rate: float | None = _option(None, "peak rate of the re-ranker (default: 2e-5)", READING)
     reader_learning_rate: float | None = _option(None, "peak rate of the reader (default: 2e-4)", READING)
+    span_reader_learning_rate: float | None = _option(None, "peak rate of the span reader (default: 3e-5)", ("qa",))
     lexical_learning_rate: float | None = _option(None, "peak rate of the terms' weights (default: 1e-2)", READING)
     warmup_ratio: float = _option(0.05, "share of the steps over which the rates rise; then they fall linearly")
     weight_decay: float = _option(0.01, "AdamW's decay, on all but biases and norms")
@@ -208,13 +212,20 @@ class EMDR2TrainingArguments:
 class RunArguments(EMDR2TrainingArguments):
     """A run's own copy of the arguments, with what follows from them."""
 
-    unused: tuple[str, ...] = ("reranker",)  # parts that the run's model lacks, or that its task leaves idle
+    unused: tuple[str, ...] = ("reranker", "span_reader")  # parts that the model lacks, or that the task leaves idle
+    holds_out_by_default = False
+    only_calibrates = False  # since the questions are too few to judge any training by
 
     @classmethod
     def of(cls, args: EMDR2TrainingArguments, **changes: Any) -> "RunArguments":
         return cls(**{option.name: getattr(args, option.name) for option in fields(cls)} | changes)
 
-    def for_model(self, preset: str | None, reranks: bool, frozen_reader: bool) -> "RunArguments":
+    def changed(self, **changes: Any) -> "RunArguments":
+        args = copy.copy(self)
+        vars(args).update(changes)
+        return args
+
+    def for_model(self, preset: str | None, lacking: list[str], frozen_reader: bool) -> "RunArguments":
         """With a preset's values where the user gave none."""
         own = PRESETS.get(self.preset or preset or "", {}).get("training", {}) if self.task == "qa" else {}
         unset = (name for name in own if getattr(self, name) is None)
@@ -223,7 +234,8 @@ class RunArguments(EMDR2TrainingArguments):
             args.freeze = list(dict.fromkeys([*self.freeze, *own.get("freeze", ())]))
         if frozen_reader:
             args.freeze = list(dict.fromkeys([*(args.freeze or ()), "reader"]))
-        args.unused = PARTS if self.weights_only else () if reranks and self.reads else self.unused
+        idle = () if self.task == "qa" else ("span_reader",) if self.reads else self.unused
+        args.unused = PARTS if self.weights_only else (*lacking, *idle)
         return args
 
     @property
@@ -232,7 +244,9 @@ class RunArguments(EMDR2TrainingArguments):
         return self.task in READING
 
     def trains(self, part: str) -> bool:
-        return part not in (*(self.freeze or ()), *self.unused) and (self.reads or part != "reader")
+        if self.only_calibrates or (part == "reader" and not self.reads):
+            return False
+        return part not in (*(self.freeze or ()), *self.unused)
 
     @property
     def trains_retriever(self) -> bool:
@@ -240,7 +254,7 @@ class RunArguments(EMDR2TrainingArguments):
 
     @property
     def fitted_questions(self) -> int:
-        return self.fit_weights or _FITTED * self.weights_only
+        return 0 if self.only_calibrates else self.fit_weights or _FITTED * self.weights_only
 
     @property
     def asked_answer_length(self) -> int | None:
@@ -248,7 +262,7 @@ class RunArguments(EMDR2TrainingArguments):
         return self.model_settings.get("max_answer_length")
 
     def peak_rate(self, part: str) -> float:
-        """The learning rate of "retriever", "reranker", "reader" or "lexical"."""
+        """The learning rate of "retriever", "reranker", "reader", "span_reader" or "lexical"."""
         shared = None if part == "lexical" else self.learning_rate
         choices = (getattr(self, f"{part}_learning_rate"), shared, _DEFAULT_RATES[part])
         return float(next(rate for rate in choices if rate is not None))

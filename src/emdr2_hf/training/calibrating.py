@@ -2,9 +2,10 @@
 
 from datasets import Dataset
 
+from emdr2_hf._words import counted
 from emdr2_hf.configuration import neighbor_rule
 from emdr2_hf.evaluation.calibration import NotCalibratedError, cautions, fit_calibration
-from emdr2_hf.evaluation.relevance import SEARCHED_PASSAGES, answers_in, plain_rows, yes_or_no
+from emdr2_hf.evaluation.relevance import SEARCHED_PASSAGES, answers_in, plain_rows, with_judges, yes_or_no
 from emdr2_hf.index.corpus import Corpus
 from emdr2_hf.index.store import IndexStore
 from emdr2_hf.metrics.text import spaced_tokens
@@ -12,7 +13,8 @@ from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
 from emdr2_hf.persistence.calibrations import current_calibration
 from emdr2_hf.retrieval.search import Retrieval
 from emdr2_hf.settings import MIN_F1
-from emdr2_hf.training.arguments import RunArguments
+from emdr2_hf.training.holdout import FEWEST_TO_JUDGE
+from emdr2_hf.training.inputs import Inputs
 from emdr2_hf.training.ranks import Ranks
 from emdr2_hf.training.refresh import Refresher
 
@@ -23,47 +25,54 @@ _PARAPHRASED = 0.1  # of the training answers; fewer may only be misspelt
 class Calibrating:
     """Made by all the processes, before the first step. `notes` are what the run's results should say of it."""
 
-    def __init__(
-        self,
-        model: EMDR2ForOpenQA,
-        args: RunArguments,
-        eval_questions: Dataset | None,
-        refresher: Refresher | None,
-        ranks: Ranks,
-    ) -> None:
-        self._model, self._args, self._refresher, self._ranks = model, args, refresher, ranks
-        self._questions = eval_questions if args.calibrate else None
-        self._before = model.config.choice, model.config.reader.paraphrases
+    def __init__(self, inputs: Inputs, corpus: Corpus | None, refresher: Refresher | None, ranks: Ranks) -> None:
+        model = inputs.model
+        assert isinstance(model, EMDR2ForOpenQA)
+        self._inputs, self._model, self._args = inputs, model, inputs.args
+        self._corpus, self._refresher, self._ranks = corpus, refresher, ranks
+        self._split = "train" if inputs.args.only_calibrates else "eval"  # which no network has learned from
         earlier = current_calibration(model)  # which the first step ends
+        self._before = model.config.choice, model.config.reader.paraphrases, model.config.calibration
         self._min_f1 = earlier.min_f1 if earlier else MIN_F1  # so that a saved threshold keeps its meaning
         self.notes: list[str] = []
 
-    def prepare(self, train_questions: Dataset, corpus: Corpus | None) -> None:
+    def prepare(self) -> None:
         """A trained reader is asked about every question, and may use words of its own if it is taught to."""
-        config = self._model.config
+        config, questions = self._model.config, self._inputs.questions["train"]
         if config.choice and self._args.trains("reader"):
             config.choice = {name: value for name, value in config.choice.items() if name != "close_calls"}
-            config.reader.paraphrases |= _teaches_paraphrases(_at_most(train_questions), corpus)
+            config.reader.paraphrases |= _teaches_paraphrases(_at_most(questions), self._corpus)
+        if self._args.only_calibrates:
+            self.notes.append(
+                f"No network is trained: {counted(len(questions), 'question')} with answers cannot show whether that "
+                f"would help. Give {FEWEST_TO_JUDGE}, or --eval-questions, or --holdout 0 to train unjudged."
+            )
+            self._ranks.warn(self.notes[0])
 
     def conclude(self, best_step: int) -> bool:
         """With the weights that the run keeps. Returns whether the model may now choose other answers."""
-        config = self._model.config
+        config, index = self._model.config, self._refresher and self._refresher.index
         if best_step == 0:
-            config.choice, config.reader.paraphrases = self._before
-        if self._questions is not None and self._refresher and self._refresher.index:
-            self.notes = self._calibrate(_at_most(self._questions), self._refresher.index)
-        elif config.choice:
-            self.notes = ["The confidence and the choice between the readers were not fitted to the trained model."]
+            config.choice, config.reader.paraphrases, config.calibration = self._before
+        keeps_its_confidence = best_step == 0 and bool(config.choice or config.calibration)
+        if self._args.calibrate and self._split in self._inputs.questions and index:
+            self.notes += self._calibrate(index, only_if_no_worse=keeps_its_confidence)
+        elif config.choice and best_step:
+            self.notes.append("The confidence and the choice between the readers were not fitted to the trained model.")
         return bool(config.choice)
 
-    def _calibrate(self, questions: Dataset, index: IndexStore) -> list[str]:
-        model, ranks = self._model, self._ranks
+    def _calibrate(self, index: IndexStore, only_if_no_worse: bool) -> list[str]:
+        model, ranks, split = self._model, self._ranks, self._split
         retrieval = Retrieval(model.retriever, index, neighbor_rule(model.config))
+        questions = with_judges(_at_most(self._inputs.questions[split]), self._corpus)
+        unanswerable = self._inputs.unanswerable[split][:_MOST]
         try:
-            report = fit_calibration(model, retrieval, questions, (), self._min_f1, ranks.is_main, ranks.map)
+            report = fit_calibration(
+                model, retrieval, questions, unanswerable, self._min_f1, ranks.is_main, ranks.map, only_if_no_worse
+            )
         except NotCalibratedError as error:
-            return [f"The eval questions could not calibrate the model. {error}"]
-        return ["The model is calibrated on the eval questions.", str(report), *cautions(questions)]
+            return [f"The {split} questions could not calibrate the model. {error}"]
+        return [f"The model is calibrated on the {split} questions.", str(report), *cautions(questions)]
 
 
 def _at_most(questions: Dataset) -> Dataset:

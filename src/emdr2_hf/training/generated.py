@@ -10,9 +10,8 @@ from emdr2_hf.evaluation.files import write_whole
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
 from emdr2_hf.modeling.other_readers import named_reader
 from emdr2_hf.synthesis.questions import as_writer, questions_for
-from emdr2_hf.training.arguments import RunArguments
+from emdr2_hf.training.holdout import hold_out
 from emdr2_hf.training.inputs import Inputs
-from emdr2_hf.training.plan import hold_out
 from emdr2_hf.training.ranks import Ranks, asked_precision
 from emdr2_hf.training.workspace import Workspace
 
@@ -39,7 +38,7 @@ def with_generated_questions(inputs: Inputs, workspace: Workspace, ranks: Ranks)
     if "train" in questions:
         made = build_dataset("the training questions", [*questions["train"], *made])
     elif "eval" not in questions:
-        args = RunArguments.of(args, holdout=args.holdout or min(_MOST_HELD_OUT, -(-len(made) // 10)))
-        args.unused = inputs.args.unused
-        made, questions["eval"] = hold_out(made, args.holdout, args.seed)
+        count = args.holdout or min(_MOST_HELD_OUT, -(-len(made) // 10))
+        args = args.changed(holdout=count)
+        made, questions["eval"] = hold_out(made, count, args.seed)
     return replace(inputs, args=args, questions={"train": made} | {k: v for k, v in questions.items() if k != "train"})

@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,10 @@ from emdr2_hf.configuration import reranks
 from emdr2_hf.data.columns import column_pairs
 from emdr2_hf.data.origins import Origin
 from emdr2_hf.data.passages import Loaded, read_passages
-from emdr2_hf.data.questions import read_questions
+from emdr2_hf.data.questions import read_questions, report_skipped
 from emdr2_hf.data.records import Source
 from emdr2_hf.errors import InputError
+from emdr2_hf.evaluation.relevance import Row
 from emdr2_hf.index.corpus import Corpus
 from emdr2_hf.index.store import IndexStore
 from emdr2_hf.interfaces import length_limits
@@ -29,17 +30,22 @@ from emdr2_hf.persistence.records import WHOLE
 from emdr2_hf.presets import DEFAULT_PRESET, span_reader_keyword
 from emdr2_hf.processing.lengths import require_readable, split_to_fit
 from emdr2_hf.training.arguments import PARTS, RunArguments
-from emdr2_hf.training.plan import hold_out
+from emdr2_hf.training.holdout import FEWEST_TO_JUDGE, default_holdout, hold_out, hold_out_unanswerable
 from emdr2_hf.training.ranks import Ranks
 from emdr2_hf.training.tasks.base import Trainable, retriever_in
 from emdr2_hf.training.tasks.contrastive import load_labelled
+from emdr2_hf.training.workspace import Workspace
 
 Sources = dict[str, Source]  # by "passages", "train", "eval" and "test"
+_SPLITS = ("train", "eval", "test")
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """`index` is the one to start from. `passages` reads those that were given, if the run retrieves from them."""
+    """`index` is the one to start from. `passages` reads those that were given, if the run retrieves from them.
+
+    `questions` have answers. Those that are marked `unanswerable` are kept apart, under the same names.
+    """
 
     args: RunArguments
     model: Trainable
@@ -47,6 +53,7 @@ class Inputs:
     passages: Callable[[], Loaded] | None
     index: IndexStore | None
     reads_contexts: bool
+    unanswerable: dict[str, list[Row]] = field(default_factory=dict)
 
     @property
     def has_corpus(self) -> bool:
@@ -78,7 +85,8 @@ def load_inputs(
 
     `indexed` says that the model's own index has taken the place of the given passages or index.
     """
-    questions, passages = _load_questions(args, sources, ranks), None
+    unanswerable: dict[str, list[Row]] = {name: [] for name in _SPLITS}
+    questions, passages = _load_questions(args, sources, ranks, unanswerable), None
     if "passages" in sources and not indexed:
         passages = functools.cache(lambda: given_passages(sources["passages"], args))
     read = passages().passages if passages and ranks.is_main else None
@@ -92,7 +100,8 @@ def load_inputs(
             raise InputError(f"The task {args.task!r} needs an EMDR2ForOpenQA. A retriever alone takes 'ict' or 'dpr'.")
         return Inputs(args, model, questions, passages, None, contexts)
 
-    args = args.for_model(model.config.preset, reranks(model.config.retriever), model.config.reader_by_name)
+    has = {"reranker": reranks(model.config.retriever), "span_reader": model.span_reader is not None}
+    args = args.for_model(model.config.preset, [part for part in has if not has[part]], model.config.reader_by_name)
     if args.reads:
         objectives.get(model.config.objective)
         require_readable(model.retriever.processor, model.reader.processor, questions.values(), answers=True)
@@ -101,8 +110,11 @@ def load_inputs(
         index = _given_index(model, args, read)
     if contexts or (args.reads and not model.config.top_k):
         frozen = sorted({*(args.freeze or ()), "question_tower", "passage_tower"})
-        return Inputs(RunArguments.of(args, freeze=frozen), model, questions, None, None, contexts)
-    return Inputs(args, model, questions, passages, index, contexts)
+        idle = ("reranker",) if model.config.top_k else ("reranker", "span_reader")
+        args, passages, index = args.changed(freeze=frozen, unused=(*args.unused, *idle)), None, None
+    inputs = _with_holdout(Inputs(args, model, questions, passages, index, contexts, unanswerable))
+    _report_unused(inputs, sources, unanswerable)
+    return inputs
 
 
 def require_trainable(inputs: Inputs, needs_corpus: bool = True) -> None:
@@ -113,7 +125,12 @@ def require_trainable(inputs: Inputs, needs_corpus: bool = True) -> None:
             raise InputError("With --top-k 0 nothing is retrieved, which this task or metric needs.")
     elif needs_corpus:
         require_evidence(inputs)
-    if not (args.weights_only or any(map(args.trains, PARTS))):
+    if args.only_calibrates and not inputs.has_corpus:
+        raise InputError(
+            f"Fewer than {FEWEST_TO_JUDGE} questions cannot show whether training helps. Give --eval-questions, or "
+            "--holdout 0 to train unjudged."
+        )
+    if not (args.weights_only or args.only_calibrates or any(map(args.trains, PARTS))):
         raise InputError("Every part is frozen or unused, so there is nothing to train.")
     if args.fitted_questions and not (inputs.has_corpus and len(retriever_in(inputs.model).term_weights) > 1):
         raise InputError("Fitting weights needs passages to search, and several terms, as --lexical bm25 gives.")
@@ -146,16 +163,51 @@ def _have_contexts(questions: dict[str, Dataset]) -> bool:
     return bool(questions) and not bare
 
 
-def _load_questions(args: RunArguments, sources: Sources, ranks: Ranks) -> dict[str, Dataset]:
-    names, columns = ("train", "eval", "test"), column_pairs(args.question_columns)
-    questions = {
-        name: load_labelled(rows, ranks) if (args.task, name) == ("dpr", "train") else read_questions(rows, columns)
-        for name in names
-        if (rows := sources.get(name)) is not None
-    }
-    if args.holdout and "train" in questions:
-        questions["train"], questions["eval"] = hold_out(questions["train"], args.holdout, args.seed)
-    return {name: questions[name] for name in names if name in questions}
+def _load_questions(
+    args: RunArguments, sources: Sources, ranks: Ranks, unanswerable: dict[str, list[Row]]
+) -> dict[str, Dataset]:
+    def load(name: str) -> Dataset:
+        if (args.task, name) == ("dpr", "train"):
+            return load_labelled(sources[name], ranks)
+        kept_apart = unanswerable[name] if args.task == "qa" and name != "test" else None
+        return read_questions(sources[name], column_pairs(args.question_columns), kept_apart)
+
+    return {name: load(name) for name in _SPLITS if name in sources}
+
+
+def _with_holdout(inputs: Inputs) -> Inputs:
+    """Without eval questions, some of the training questions become those."""
+    if inputs.args.task != "qa" or "train" not in inputs.questions or "eval" in inputs.questions:
+        return inputs
+    args = _with_default_holdout(inputs) if inputs.args.holdout is None else inputs.args
+    if not args.holdout:
+        return replace(inputs, args=args)
+    answerable = inputs.questions["train"]
+    kept, aside = hold_out(answerable, args.holdout, args.seed)
+    questions = {"train": kept, "eval": aside} | {name: q for name, q in inputs.questions.items() if name != "train"}
+    unanswerable = hold_out_unanswerable(inputs.unanswerable["train"], len(aside) / len(answerable), args.seed)
+    return replace(inputs, args=args, questions=questions, unanswerable=dict(zip(_SPLITS, unanswerable, strict=False)))
+
+
+def _with_default_holdout(inputs: Inputs) -> RunArguments:
+    """With too few questions, only a model that has no confidence to lose is trained."""
+    args, config = inputs.args, inputs.model.config
+    if args.weights_only:  # that fit is cross-validated
+        return args
+    if args.output_dir and Workspace(Path(args.output_dir).expanduser()).has_trained_with("holdout", 0):
+        return args.changed(holdout=0)
+    if count := default_holdout(len(inputs.questions["train"])):
+        return args.changed(holdout=count, holds_out_by_default=True)
+    return args.changed(only_calibrates=bool(config.choice or config.calibration) and not args.generate_questions)
+
+
+def _report_unused(inputs: Inputs, sources: Sources, unanswerable: dict[str, list[Row]]) -> None:
+    """Unanswerable questions teach a span reader, and calibrate."""
+    args = inputs.args
+    teach = args.trains("span_reader") or args.only_calibrates
+    for name, are_used in (("train", teach), ("eval", args.calibrate)):
+        if unanswerable[name] and not (are_used and inputs.has_corpus):
+            report_skipped(sources[name], unanswerable[name])
 
 
 def _load_model(args: RunArguments, own_index: bool) -> Trainable:

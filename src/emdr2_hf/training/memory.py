@@ -108,10 +108,11 @@ def activation_bytes(inputs: Inputs, tokens: dict[str, float], processes: int) -
         reading = backbone.base_model if model.reader.config.decoder_only else backbone.get_encoder()
         encoders["reader"] = reading, args.trains("reader")
     encoders |= {"reranker": (retriever.reranker, True)} if args.trains("reranker") else {}
+    encoders |= {"span_reader": (model.span_reader.extractor, True)} if args.trains("span_reader") else {}
     activations, budget = 0.0, budget_of(model.device)
     for name, (encoder, trained) in encoders.items():
-        config, length = encoder.config, tokens.get(name, tokens["retriever"])
-        passages = read if name == "reader" else ranked
+        config, length = encoder.config, tokens.get(name.removeprefix("span_"), tokens["retriever"])
+        passages = read if name.endswith("reader") else ranked
         linear = sum(layer.out_features for layer in encoder.modules() if isinstance(layer, torch.nn.Linear))
         attention = config.num_hidden_layers * config.num_attention_heads * length * args.dropout
         kept = 4 * (2 * linear + 2.25 * attention) * trained  # per token: about two values for each one computed

@@ -32,7 +32,8 @@ def only_trained_weights(model: Trainable, args: RunArguments) -> Iterator[Group
         retriever_in(model).separate_towers()
     before = {parameter: parameter.requires_grad for parameter in model.parameters()}
     groups = {name: [p for p in group if before[p]] for name, group in _trainable(model, args).items()}
-    if not (trained := set().union(*groups.values())):
+    trained = set().union(*groups.values())
+    if not (trained or args.only_calibrates):
         raise InputError("No weight that the run would train requires a gradient, so there is nothing to train.")
     try:
         for parameter in before:
@@ -69,7 +70,8 @@ def _fixed_weights(model: Trainable) -> set[torch.nn.Parameter]:
 
 def trained_parts(model: Trainable, args: RunArguments) -> dict[str, torch.nn.Module]:
     retriever = retriever_in(model)
-    owners = {"reader": model, "question_tower": retriever, "passage_tower": retriever, "reranker": retriever}
+    owners = dict.fromkeys(("reader", "span_reader"), model)
+    owners |= dict.fromkeys(("question_tower", "passage_tower", "reranker"), retriever)
     return {name: getattr(owner, name) for name, owner in owners.items() if args.trains(name)}
 
 
@@ -89,7 +91,7 @@ class Optimizer:
         self._untrained = set(names.values()) - set(self._names)
         # The fused update makes no temporary copies of the weights.
         fused = self._accelerator.device.type in ("cpu", "cuda")
-        self._adamw = self._accelerator.prepare(torch.optim.AdamW(groups, fused=fused))
+        self._adamw = self._accelerator.prepare(torch.optim.AdamW(groups or [{"params": []}], fused=fused))
 
     def step(self, rate_factor: float, last: bool) -> dict[str, float]:
         """Update from all processes' gradients, unless they are not finite. Returns the values to log."""

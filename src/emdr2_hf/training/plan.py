@@ -5,10 +5,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from datasets import Dataset
 
-from emdr2_hf.errors import InputError
-from emdr2_hf.metrics.text import normal_words
 from emdr2_hf.training.arguments import RunArguments
 
 _LONGEST_INTERVAL = 500  # the paper's, for both refreshes and evaluations
@@ -31,8 +28,9 @@ class Plan:
 
     @classmethod
     def make(cls, args: RunArguments, questions: int, passages: int, top_k: int) -> "Plan":
-        steps = args.max_steps or math.ceil(args.epochs * math.ceil(questions / args.batch_size))
-        steps, preludes = 0 if args.weights_only else steps, int(args.fitted_questions > 0)
+        epoch = math.ceil(questions / args.batch_size)
+        steps = 0 if args.weights_only or args.only_calibrates else args.max_steps or math.ceil(args.epochs * epoch)
+        preludes = int(args.fitted_questions > 0)
         refresh = args.refresh_steps if args.reads and args.trains("passage_tower") else 0
         if refresh is None:
             affordable = _READ_PER_INDEXED * passages / (args.batch_size * top_k)
@@ -40,6 +38,8 @@ class Plan:
         evaluation = args.eval_steps
         if evaluation is None:
             evaluation = min(math.ceil(steps / _EVALUATIONS), _LONGEST_INTERVAL)
+            if args.holds_out_by_default:  # among so few questions, the best of many scores would be the luckiest
+                evaluation = min(max(evaluation, epoch), _LONGEST_INTERVAL)
             if refresh:  # on a fresh index, the scores are those of the model as it would be saved
                 evaluation = refresh * max(1, round(evaluation / refresh))
         return cls(preludes + steps, math.ceil(args.warmup_ratio * steps), refresh, evaluation, preludes)
@@ -70,25 +70,6 @@ def global_batch(count: int, step: int, batch_size: int, seed: int) -> tuple[lis
     epoch, position = divmod(step - 1, math.ceil(count / batch_size))
     rows = _epoch_order(count, seed, epoch)[position * batch_size : (position + 1) * batch_size]
     return rows.tolist(), np.random.default_rng([seed, 2, step])
-
-
-def hold_out(questions: Dataset, count: int, seed: int) -> tuple[Dataset, Dataset]:
-    """The questions to train on, and `count` others. Repeats of a held-out question are not trained on.
-
-    Neither are generated questions on the document of a held-out one, so those are drawn document by document.
-    """
-    order, documents = np.random.default_rng([seed, 0]).permutation(len(questions)), list[object](range(len(questions)))
-    if {"generated", "document"} <= set(questions.column_names):
-        pairs = enumerate(zip(questions["generated"], questions["document"], strict=True))
-        documents = [document if generated and document else row for row, (generated, document) in pairs]
-    places = {document: place for place, document in enumerate(dict.fromkeys(documents[row] for row in order))}
-    rows = sorted(sorted(order.tolist(), key=lambda row: places[documents[row]])[:count])
-    words = [tuple(normal_words(text)) for text in questions["question"]]
-    taken = {key for row in rows for key in (words[row], documents[row])}
-    if not (kept := [row for row, keys in enumerate(zip(words, documents, strict=True)) if taken.isdisjoint(keys)]):
-        apart = " Generated ones must be from other documents." * ("generated" in questions.column_names)
-        raise InputError(f"--holdout {count} leaves none of the {len(questions)} questions to train on.{apart}")
-    return questions.select(kept), questions.select(rows)
 
 
 @functools.lru_cache(maxsize=1)

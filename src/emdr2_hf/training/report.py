@@ -99,6 +99,7 @@ def _facts(
             f"every {counted(results.refresh_steps, 'step')}" if results.refresh_steps else "none in training"
         )
     rated = ["retriever", *["reranker"] * args.trains("reranker"), *["reader"] * args.reads]
+    rated += ["span_reader"] if args.trains("span_reader") else []
     dropout = "on" if args.dropout else "off"
     return facts | {
         "Retrieval": _ranking(retriever_in(model)),
@@ -117,7 +118,7 @@ def _ranking(retriever: EMDR2Retriever) -> str:
 
 
 def _held_out(args: RunArguments, name: str) -> bool:
-    return name == "eval" and args.holdout > 0
+    return name == "eval" and bool(args.holdout)
 
 
 def _origin(path: str | None) -> str:

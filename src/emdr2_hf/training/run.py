@@ -11,6 +11,7 @@ import xxhash
 from datasets import Dataset
 
 from emdr2_hf._files import current
+from emdr2_hf._journal import digest
 from emdr2_hf.configuration import keywords_in_use, settings_of
 from emdr2_hf.data.tables import as_dataset
 from emdr2_hf.errors import InputError
@@ -116,9 +117,9 @@ class Run:
             for key, rows in (inputs.questions | scored).items()
             for note in (notes(rows, corpus is not None) if key in scored else generated_note(rows))
         ]
-        calibrating = Calibrating(model, args, scored.get("eval"), refresher, ranks) if args.task == "qa" else None
+        calibrating = Calibrating(inputs, corpus, refresher, ranks) if args.task == "qa" else None
         if calibrating:
-            calibrating.prepare(inputs.questions["train"], corpus)
+            calibrating.prepare()
         conclude = calibrating.conclude if calibrating else None
         loop = Loop(self._task, trained, plan, scored, refresher, self._workspace, self._callbacks, preludes, conclude)
         repeats = plan.steps - plan.preludes > math.ceil(len(self._task.examples) / args.batch_size)
@@ -176,6 +177,7 @@ class Run:
             **start,
             **dict.fromkeys(("eval questions", "test questions")),
             **{f"{name} questions": _digest(rows) for name, rows in self._inputs.questions.items()},
+            "unanswerable questions": digest(self._inputs.unanswerable.get("train", [])),
             "number of examples": len(self._task.examples),
             "weights without requires_grad": frozen_by_caller(self._model, self._args),
             "teacher": self._teacher and self._teacher.digest,
@@ -207,7 +209,9 @@ class Run:
 def _task(inputs: Inputs, corpus: Corpus | None, ranks: Ranks, teacher: Teacher | None) -> Task:
     args = inputs.args
     if args.task == "qa":
-        return QuestionAnswering(inputs.model, inputs.questions["train"], args, ranks, teacher=teacher)
+        unanswerable = [row["question"] for row in inputs.unanswerable["train"]]
+        parts = inputs.model, inputs.questions["train"], args, ranks
+        return QuestionAnswering(*parts, teacher=teacher, unanswerable=unanswerable)
     if args.task == "dpr":
         return LabelledPassages(inputs.model, inputs.questions["train"], args, ranks)
     assert corpus is not None
@@ -217,8 +221,8 @@ def _task(inputs: Inputs, corpus: Corpus | None, ranks: Ranks, teacher: Teacher 
 
 
 def _digest(rows: Dataset) -> str:
-    digest = xxhash.xxh3_128()
+    hashed = xxhash.xxh3_128()
     for row in rows:
         texts = [passage["text"] for passage in row.get("ctxs") or row.get("passages") or ()]
-        digest.update(json.dumps([row["question"], row.get("answers"), row.get("target"), texts]).encode())
-    return digest.hexdigest()
+        hashed.update(json.dumps([row["question"], row.get("answers"), row.get("target"), texts]).encode())
+    return hashed.hexdigest()

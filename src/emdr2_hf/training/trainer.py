@@ -45,7 +45,8 @@ class EMDR2Trainer:
             and "dpr" also take an `EMDR2Retriever`. By default, the one that `args` names, or else the preset "small".
         args: by default, one epoch into the folder "trainer_output".
         train_dataset: whatever `load_questions` takes. For "ict" and "mss" it is passages, by default the model's own.
-        eval_dataset: questions that are scored at intervals, and choose the best model.
+        eval_dataset: questions that are scored at intervals, and choose the best model. By default, some of the
+            training questions are held out for that.
         callbacks: transformers' `TrainerCallback`s, such as `EarlyStoppingCallback`.
         test_dataset: questions that are scored only before and after, and choose nothing.
         teacher: a frozen reader that judges the passages in place of the model's own: a model's name, a reader or an
@@ -214,7 +215,7 @@ class EMDR2Trainer:
         given = self._teacher
         if given is None:
             given = named_reader(args.teacher, args.teacher_endpoint, args.request, args.max_requests)
-        if given is None or not isinstance(model, EMDR2ForOpenQA):
+        if given is None or args.only_calibrates or not isinstance(model, EMDR2ForOpenQA):
             return None
         return Teacher(given, model.run_on(ranks.accelerator.device, asked_precision(args)), args)
 

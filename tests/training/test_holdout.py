@@ -1,0 +1,59 @@
+"""What judges a run that is given no eval questions."""
+
+import json
+
+import pytest
+import torch
+
+from emdr2_hf import EMDR2ForOpenQA, EMDR2Trainer, EMDR2TrainingArguments, InputError
+from emdr2_hf.training.holdout import default_holdout
+from runs import logged
+from tiny import ASKED, PASSAGES, QUESTIONS, UNANSWERABLE
+
+
+def many(count):
+    return [row | {"question": f"{row['question']} {n}"} for n, row in zip(range(count), QUESTIONS * 99, strict=False)]
+
+
+@pytest.mark.parametrize(("count", "aside"), [(99, 0), (100, 30), (200, 40), (4000, 200)])
+def test_the_holdout_follows_the_size_of_the_file(count, aside):
+    assert default_holdout(count) == aside
+
+
+def test_a_run_that_does_harm_hands_back_the_model_that_it_began_with(make_model, tmp_path):
+    model = make_model(lexical="bm25", top_k=2)
+    start = {name: weight.clone() for name, weight in model.state_dict().items()}
+    model.config.objective = "uniform"  # the control, which ruins a retriever
+    args = EMDR2TrainingArguments(tmp_path, max_steps=4, metric="recall@5", learning_rate=0.1, calibrate=False)
+    with pytest.warns(UserWarning, match="No step beat step 0"):
+        results = EMDR2Trainer(model, args, many(100)).train()
+    assert results.questions == {"train": 70, "eval": 30}
+    assert list(logged(tmp_path, "eval/f1")) == [0, 4]
+    torch.testing.assert_close(EMDR2ForOpenQA.from_pretrained(tmp_path).state_dict(), start)
+
+
+def test_a_run_that_began_with_no_holdout_goes_on_without(make_model, tmp_path):
+    first = EMDR2Trainer(make_model(), EMDR2TrainingArguments(tmp_path, max_steps=1, holdout=0), many(100)).train()
+    again = EMDR2Trainer(make_model(), EMDR2TrainingArguments(tmp_path, max_steps=1), many(100)).train()
+    assert again.questions == first.questions == {"train": 100}
+
+
+@pytest.mark.parametrize("count", [6, 24])
+def test_too_few_to_judge_change_no_weight_of_a_model_that_has_a_confidence(make_model, tmp_path, count):
+    model = make_model(span_reader="span", passages=None)
+    start = {name: weight.clone() for name, weight in model.state_dict().items()}
+    (tmp_path / "passages.json").write_text(json.dumps(PASSAGES))
+    args = EMDR2TrainingArguments(tmp_path / "run", passages=tmp_path / "passages.json", fit_weights=10)
+    with pytest.warns(UserWarning, match=f"No network is trained: {count} questions with answers"):
+        results = EMDR2Trainer(model, args, many(count) + UNANSWERABLE).train()
+    saved = EMDR2ForOpenQA.from_pretrained(tmp_path / "run")
+    torch.testing.assert_close(saved.state_dict(), start)
+    assert saved.answer(ASKED[0]).passages
+    assert "No network is trained" in str(results)
+    assert (saved.config.calibration is not None) == (count + len(UNANSWERABLE) >= 20)
+
+
+def test_too_few_to_judge_and_no_passages_to_calibrate_with_are_refused(make_model, tmp_path):
+    rows = [row | {"ctxs": PASSAGES[:2]} for row in QUESTIONS]
+    with pytest.raises(InputError, match="Fewer than 100 questions"):
+        EMDR2Trainer(make_model(span_reader="span"), EMDR2TrainingArguments(tmp_path), rows).train()
