@@ -232,7 +232,7 @@ def test_without_a_span_reader_a_preset_never_declines(preset):
 @pytest.mark.parametrize(("gold", "paraphrases"), [("paid back", False), ("the fox", True)])
 def test_training_says_whether_it_taught_paraphrases_and_the_model_still_declines(preset, tmp_path, gold, paraphrases):
     model = preset({"terms.md": TERMS.format(120), "boats.md": "They are red."}, max_answer_length=12)
-    args = EMDR2TrainingArguments(tmp_path / "run", max_steps=20, reader_learning_rate=2e-2, dropout=False)
+    args = EMDR2TrainingArguments(tmp_path / "run", holdout=0, max_steps=20, reader_learning_rate=2e-2, dropout=False)
     EMDR2Trainer(model, args, [{"question": DEPOSIT, "answer": gold}] * 8).train()
     saved = EMDR2ForOpenQA.from_pretrained(tmp_path / "run")
     assert saved.config.reader.paraphrases == paraphrases and "close_calls" not in saved.config.choice

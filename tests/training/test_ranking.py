@@ -123,9 +123,8 @@ def test_a_preset_is_the_default_and_its_training_settings_follow_it(tiny_preset
     starts = {"default": ["--passages", files["passages"]], "saved": ["--model", tmp_path / "qa"]}
     starts["own"] = [*starts["saved"], "--learning-rate", 1e-3, "--freeze"]
     for name, start in starts.items():
-        emdr2(
-            "train", *start, "--train-questions", files["questions"], "--max-steps", 1, "--output-dir", tmp_path / name
-        )
+        brief = ["--train-questions", files["questions"], "--max-steps", 1, "--holdout", 0]
+        emdr2("train", *start, *brief, "--output-dir", tmp_path / name)
     rates = {name: logged(tmp_path / name, "train/reader_learning_rate")[1] for name in starts}
     assert rates == {"default": 3e-4, "saved": 3e-4, "own": 1e-3}
     assert [results(tmp_path / name)["arguments"]["freeze"] for name in starts] == [["passage_tower"]] * 2 + [[]]
@@ -188,6 +187,7 @@ def test_the_stack_is_rank_fusion_and_then_the_cross_encoder(make_model, backbon
 def test_wrong_answers_are_split_by_how_far_their_passage_came(make_model):
     asked = [*QUESTIONS, {"question": "Why?", "answers": ["absent"]}]
     model = make_model(lexical="bm25", top_k=1)
+    model.generation_config.suppress_tokens = model.reader.tokenizer(" ".join(tiny.GOLD)).input_ids[:-1]  # all wrong
     read = sum(metrics.has_answer(model.retrieve(row["question"])[0].text, row["answers"]) for row in asked)
     counts = {kind: found["count"] for kind, found in evaluate_model(model, asked).errors.items()}
     assert counts.pop("right passage unknown") == 1
