@@ -86,8 +86,8 @@ def test_min_score_declines_and_results_are_json(model):
     answer = model.answer(ASKED[0])
     assert model.answer(ASKED[0], min_score=answer.score - 0.01).text == answer.text
     declined = json.loads(json.dumps(model.answer(ASKED[0], min_score=answer.score + 0.01).to_dict()))
-    keys = "answer kind phrase score confidence relevance truncated evidence links alternatives unsupported passages"
-    assert list(declined) == keys.split()
+    keys = "answer kind phrase score confidence relevance truncated evidence links alternatives unsupported"
+    assert list(declined) == [*keys.split(), "reviewed", "passages"]
     assert (declined["answer"], len(declined["passages"])) == (None, 3)
     assert model.answer(ASKED[0], passages=declined["passages"]).score == pytest.approx(answer.score, abs=1e-4)
     with pytest.raises(InputError, match="log-probability"):

@@ -60,6 +60,17 @@ def test_a_queue_is_reviewed_by_keyboard_alone(site, browser):
     assert httpx.post(f"{site.url}/answer", json={"question": place}).json()["answer"] == "by the lock"
 
 
+def test_an_objection_to_a_reviewed_answer_can_be_overruled(site, browser):
+    review = review_saying(site.model, "When does it open?", "dusk")
+    site.file.decide(review)
+    site.file.add([Mark(review.question, "wrong", "dusk")])
+    browser.get(site.review)
+    assert browser.texts(".said") == ["dusk", "nine"]
+    browser.press("k")
+    browser.find(".empty")
+    assert (site.file.reviews(), site.file.waiting()) == ([review], [])
+
+
 def test_the_views_of_reviews_pasted_questions_and_too_few_to_learn_from(site, browser):
     kept = review_saying(site.model, "Kept?", "dusk")
     gone = replace(kept, question="Gone?", excerpts=(replace(kept.excerpts[0], text="It closes at noon."),))
@@ -111,6 +122,7 @@ def test_a_decision_on_what_has_changed_is_refused_and_undo_brings_back_an_earli
     assert post("accept", answer="11 euros").status_code == 409
     assert post("select", passage_id="shop.md#0", seen="other", start=0, end=2).status_code == 409
     assert post("accept", answer="12 euros").is_success
+    assert post("keep", answer="11 euros").status_code == 409
     site.file.add([Mark("A canoe?", "wrong", "12 euros")])
     before = site.file.waiting(), site.file.counted_reviews()
     assert post("dismiss").is_success and post("undo").is_success

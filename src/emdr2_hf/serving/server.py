@@ -72,5 +72,5 @@ def serve_model(
 
 
 def require_serve_extra() -> None:
-    for module in ("fastapi", "jinja2", "uvicorn"):
+    for module in ("fastapi", "uvicorn"):
         import_extra(module, "serve")

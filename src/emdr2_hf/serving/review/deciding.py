@@ -53,6 +53,13 @@ def deciding_routes(desk: Desk, proposals: Proposals, libraries: Libraries) -> A
             raise InputError(_CHANGED)
         desk.decide(accepted(body.question, answer))
 
+    @routes.post("/keep")
+    def keep(body: _Acceptance) -> None:
+        review = desk.file.review_of(body.question)
+        if review is None or review.answer != body.answer:
+            raise InputError(_CHANGED)
+        desk.decide(review)
+
     @routes.post("/select")
     def select(body: _Selection) -> None:
         desk.decide(selected(body.question, _unchanged(body, libraries), body.start, body.end))

@@ -70,12 +70,11 @@ def _findings(item: Waiting, search: str, proposals: Proposals, library: Library
     require_question_length("The question", item.question)
     proposal = proposals.of(item.question)
     found = proposals.current().retrieve(search, _FOUND) if search else []
-    is_lapsed = item.review and item.review.answer and not reviewed_answer(item.review, library.corpus)
     return {
         "proposal": proposal,
         "can_accept": _can_accept(item.question, proposal.answer),
         "suggestions": suggestions_in(item.marks, library, proposal.answer, found),
-        "is_lapsed": bool(is_lapsed),
+        "standing": reviewed_answer(item.review, library.corpus) if item.review else None,
         "search": search,
         "found": found,
     }
