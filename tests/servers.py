@@ -8,12 +8,12 @@ from emdr2_hf.readers.reviewed import selected
 from processes import COMMAND, Child, free_port
 
 
-def eventually(condition):
-    for _ in range(1200):
+def eventually(condition, seconds=60):
+    for _ in range(20 * seconds):
         if condition():
             return
         time.sleep(0.05)
-    raise AssertionError("It did not happen within a minute.")
+    raise AssertionError(f"It did not happen within {seconds} seconds.")
 
 
 def review_saying(model, question, words):

@@ -34,14 +34,14 @@ def test_repeats_are_joined_and_the_most_useful_come_first(file):
 
 def test_a_reviewed_question_waits_again_only_if_it_is_doubted(file):
     file.add([Mark("Who?", "wrong", "Lee", words="a secret")])
-    file.decide(Review(question="Who?", outcome="answered", answer="Kim", kind="phrase"))
+    before = file.decide(Review(question="Who?", outcome="answered", answer="Kim", kind="phrase"))
     assert b"a secret" not in file.path.read_bytes()
     file.add([Mark("who", "right", "Kim"), Mark("Who?", "listed")])
-    assert file.waiting() == [] and file.counted_reviews()[0][1] == 3
+    assert file.waiting() == [] and file.counted_reviews()[0][1] == 2  # a list is no asker
     file.add([Mark("Who?", "wrong", "Kim")])
     assert file.waiting()[0].review == file.review_of("WHO")
-    file.reopen("Who?")
-    assert file.review_of("Who?") is None
+    file.reopen(before)
+    assert file.review_of("Who?") is None and len(file.waiting()[0].marks) == 2
 
 
 def test_a_full_file_refuses_new_marks_and_keeps_the_old(file, monkeypatch):

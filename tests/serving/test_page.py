@@ -93,8 +93,8 @@ def test_marks_and_words_selected_by_keyboard_tap_and_drag_are_stored(site, brow
     assert sent() == "canoe costs"  # after a character that JavaScript counts as two
 
     punt, six = passage.find_elements("css selector", "td span")[:2]
-    browser.execute_script("arguments[0].scrollIntoView({block: 'center'})", punt)
     for word in (punt, six):
+        browser.execute_script("arguments[0].scrollIntoView({block: 'center'})", word)
         box = browser.execute_script("return arguments[0].getBoundingClientRect()", word)
         for kind, points in (("touchStart", [{"x": box["x"] + 5, "y": box["y"] + 8}]), ("touchEnd", [])):
             browser.execute_cdp_cmd("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})

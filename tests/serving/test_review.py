@@ -151,7 +151,8 @@ def test_the_button_learns_for_real_and_its_process_ends_with_the_server(tiny_pr
         assert httpx.get(url).status_code == 401
         assert "Who is the mayor?" in client.get("/").text and "would decline" in client.get("/").text
         assert [client.post("/learn").status_code for _ in range(2)] == [200, 409]
-        server.children()[0].wait(240)
+        (learning,) = server.children()
+        eventually(lambda: learning.status() == psutil.STATUS_ZOMBIE, seconds=240)
         eventually(lambda: "Under way" not in client.get("/learn").text)
         page = client.get("/learn").text
         assert "<table>" in page and "has replaced" in page and "Bring back the previous model" in page
