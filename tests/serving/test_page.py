@@ -69,6 +69,7 @@ def test_a_shared_address_its_citation_and_its_links_work_under_a_prefix_without
             assert browser.find(".context").text.startswith("We love")
             browser.find(".citation").click()
             assert browser.find("#here mark").text.startswith("A canoe costs")
+            assert browser.texts(".bar .title") == ["Boats"]
             browser.find("#here a").click()
             browser.find("#here ol")
             assert browser.find("#here h2").text == "Opening hours"

@@ -68,7 +68,8 @@ def test_the_overview_names_no_path_of_the_machine():
 
 def test_an_answer_comes_before_its_sureness_its_evidence_and_other_sources():
     link = {"text": "this form", "url": "https://example.org/form", "start": 6, "end": 15}
-    library = library_of({"id": "a", "text": "- Get this form.\n- Sign it.", "links": [link]}, {"id": "b"})
+    titled = {"id": "b", "title": "Boats > Oars", "file": "b.pdf", "page": 2, "headings": ["Oars"]}
+    library = library_of({"id": "a", "text": "- Get this form.\n- Sign it.", "links": [link]}, titled)
 
     def section(name, **more):
         passage = library.passage(name)
@@ -79,9 +80,9 @@ def test_an_answer_comes_before_its_sureness_its_evidence_and_other_sources():
     html = render(
         "result.html", library, question="How?", answer=answer, problem="", takes_feedback=False
     ).body.decode()
-    assert texts(html, ".said p, .sureness, .evidence, .links, .alternative h3") == [
-        *("Get this form.", "Sign it.", "Very likely right (87%).", "From [a]", "Link: this form"),
-        *("Another source differs", "Text.", "From [b]"),
+    assert texts(html, ".said p, .sureness, .evidence, .alternative h3") == [
+        *("Get this form.", "Sign it.", "Very likely right (87%).", "From [a]"),
+        *("Another source differs", "Text.", "From Boats › Oars b.pdf, page 2"),
     ]
     assert LexborHTMLParser(html).css_first(".said li a").attributes["href"] == link["url"]
 

@@ -32,7 +32,7 @@ class DocumentPage:
         """Each passage, with its heading and its place where these differ from those of the one before."""
         parts, before = [], ("", "")
         for passage in self.passages:
-            heading, place = passage.title.partition(" > ")[2], _place(passage)
+            heading, place = passage.title.partition(" > ")[2], place_without(passage, "file", "headings")
             parts.append((passage, heading if heading != before[0] else "", place if place != before[1] else ""))
             before = heading, place
         return parts
@@ -66,9 +66,9 @@ def _page(library: Library, rows: list[int], number: int, here: str | None) -> D
     return DocumentPage(passages, here, number, pages)
 
 
-def _place(passage: Passage) -> str:
-    """Its page, slide, or sheet and rows."""
-    metadata = {name: value for name, value in passage.metadata.items() if name not in ("file", "headings")}
+def place_without(passage: Passage, *omitted: str) -> str:
+    """Its location without some of its parts, such as "file" and "headings"."""
+    metadata = {name: value for name, value in passage.metadata.items() if name not in omitted}
     return Passage(id="", title="", text="", metadata=metadata).location
 
 

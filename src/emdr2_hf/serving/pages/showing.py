@@ -9,7 +9,7 @@ from emdr2_hf.data.sentences import Span
 from emdr2_hf.outputs import Answer, Passage, Quote, links_of
 from emdr2_hf.readers.quotes import sentences_of
 from emdr2_hf.readers.wording import place_of
-from emdr2_hf.serving.pages.library import Library, citation
+from emdr2_hf.serving.pages.library import Library
 from emdr2_hf.serving.pages.markup import Anchor, text_html
 
 _CONTEXT_CHARACTERS = 300  # a longer sentence beside a quote is left out
@@ -20,8 +20,8 @@ _BEGINNING_CHARACTERS = 200
 class Source:
     """A citation. `context` is the quote among its neighbours, or empty if that would only repeat the answer."""
 
-    place: str
-    address: str
+    passage: Passage
+    sentence: Span
     context: Markup
     holds_answer: bool
 
@@ -51,7 +51,7 @@ class Showing:
             return sources
         first_at: dict[str, Source] = {}
         for source in sources:
-            first_at.setdefault(source.place, source)
+            first_at.setdefault(place_of(source.passage), source)
         return list(first_at.values())
 
     def in_context(self, passage: Passage, sentence: Span, marks: Sequence[Span]) -> Markup:
@@ -64,17 +64,6 @@ class Showing:
         end = max(end for end in ends if end <= max(_BEGINNING_CHARACTERS, ends[0]))
         return self.passage(passage, shown=(0, end))
 
-    def links(self, answer: Answer) -> list[tuple[str, str]]:
-        """The words and the address of each of its links that leads somewhere."""
-        cited = [_passage_of(quote, answer) for quote in answer.evidence]
-        found = []
-        for link in answer.links:
-            source = next(p for p in cited if any(own["url"] == link["url"] for own in links_of(p)))
-            address = self._library.address_of(link["url"], source)
-            if address:
-                found.append((link["text"], address))
-        return found
-
     def _source(self, quote: Quote, answer: Answer) -> Source:
         passage, sentence = _passage_of(quote, answer), (quote.start, quote.end)
         is_alone = _with_neighbours(passage.text, sentence) == sentence
@@ -83,7 +72,7 @@ class Showing:
         else:
             marks = [] if answer.kind == "sentence" else _marks_in(quote, passage)
             context = self.in_context(passage, sentence, marks)
-        return Source(place_of(passage), citation(passage, sentence), context, quote.holds_answer)
+        return Source(passage, sentence, context, quote.holds_answer)
 
     def _anchors(self, passage: Passage) -> list[Anchor]:
         anchors = []

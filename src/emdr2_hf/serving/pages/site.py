@@ -13,7 +13,7 @@ from fastapi.staticfiles import StaticFiles
 from emdr2_hf._words import counted
 from emdr2_hf.readers import wording
 from emdr2_hf.readers.reviewed import digest_of
-from emdr2_hf.serving.pages.documents import page_at_passage, page_of_document
+from emdr2_hf.serving.pages.documents import page_at_passage, page_of_document, place_without
 from emdr2_hf.serving.pages.library import Libraries, Library, citation
 from emdr2_hf.serving.pages.markup import text_html
 from emdr2_hf.serving.pages.showing import Showing
@@ -28,6 +28,7 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
 )
 _TEMPLATES.globals.update(wording=wording, counted=counted, citation=citation, digest_of=digest_of, text_html=text_html)
+_TEMPLATES.filters.update(place_without=place_without)
 
 
 def render(template: str, library: Library, status: int = 200, **values: Any) -> HTMLResponse:
