@@ -244,7 +244,8 @@ def test_a_large_removal_is_listed_and_refused_but_a_move_is_none(make_model, fo
 
 
 def test_the_commands_remember_their_flags_and_keep_paths_in_one_file(saved, folder, tmp_path, emdr2, train):
-    write_files(folder, {"rows.csv": "id,prose\nr1,The hen.\n", "logo.png": "x"})
+    write_files(folder, {"rows.csv": "id,prose\nr1,The hen.\n", "logo.png": "x", "art/a plot.png": "x"})
+    write_files(folder, {"b.md": (folder / "b.md").read_text() + " ![](art/a%20plot.png)"})
     flags = ["--passages", folder, "--passage-columns", "text=prose", "--exclude", folder / "hr"]
     printed = emdr2("index", "--model", saved, "--output-dir", tmp_path / "qa", *flags)
     assert printed.out.splitlines()[:-1] == [

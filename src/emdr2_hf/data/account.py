@@ -21,6 +21,7 @@ class Why(Enum):
     QUESTIONS = "of questions"
     NO_TEXT = "with no text"
     NO_READER = "in a format that has no reader"
+    ILLUSTRATION = "with a picture that a document shows"
     FOLDER_LINK = "linked to a folder"
     PRIVATE_LINK = "linked to a file that is outside the folder or left out"
     EXCLUDED = "excluded by your patterns"
@@ -31,7 +32,8 @@ class Why(Enum):
 
 
 # If such an entry has given passages before, something has happened to it that its owner may not know of.
-_ACCIDENTS = (Why.NO_PASSAGES, Why.QUESTIONS, Why.NO_TEXT, Why.NO_READER, Why.FOLDER_LINK)
+_ACCIDENTS = (Why.NO_PASSAGES, Why.QUESTIONS, Why.NO_TEXT, Why.NO_READER, Why.ILLUSTRATION, Why.FOLDER_LINK)
+_NOTABLE = [why for why in Why if why is not Why.ILLUSTRATION]
 
 
 @dataclass
@@ -71,7 +73,7 @@ class Account:
         """Warn of all that is not read. Hidden files are too common for that."""
         if self.unreadable:
             warn(f"{printable(self.place)}: skipped {self._failures()}")
-        if lines := self._omissions([why for why in Why if why is not Why.HIDDEN]):
+        if lines := self._omissions([why for why in _NOTABLE if why is not Why.HIDDEN]):
             warn(_indented(f"{printable(self.place)}: left out", lines), LeftOutWarning)
 
     def nothing_read(self) -> InputError:
@@ -86,7 +88,7 @@ class Account:
             read += f" and {counted(len(self.tables), 'table')} of passages"
         summary = f"Read {read} in {printable(self.place)}."
         failures = [_entries(list(self.unreadable), "that cannot be read")] if self.unreadable else []
-        lines = [*failures, *self._omissions(Why)]
+        lines = [*failures, *self._omissions(_NOTABLE)]
         return _indented(f"{summary} Left out:", lines) if lines else summary
 
     def _failures(self) -> str:

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -20,6 +22,8 @@ from emdr2_hf.data.records import Record, named_records
 from emdr2_hf.errors import InputError
 
 _TABLE = "doc_table"  # the file of a row whose table has a `file` column of its own
+_PAGE_SUFFIXES = (".md", ".markdown", ".mdx", ".rst", ".html", ".htm")
+_PICTURE = re.compile(r"(?i)(?<![\w%@.-])[\w%@.-]+\.(?:png|jpe?g|gif|svg|webp)\b")
 _SECRET = re.compile(
     r"(?i)pass(wd|word|phrase)|pwd|secret(?!ar)|credential|^authorization$|(api|access|private)[\W_]?key|token$"
 )
@@ -54,6 +58,7 @@ def folder_passages(files: dict[str, Path], rows: PassageRows, account: Account)
             yield from _document(name, files[name], readers[name], rows, account)
         except InputError as error:
             account.fail(name, error)
+    account.left_out |= dict.fromkeys(_illustrations(files, account), Why.ILLUSTRATION)
 
 
 def files_of(passages: pa.Table) -> pa.ChunkedArray:
@@ -102,6 +107,18 @@ def _document(name: str, path: Path, reader: str, rows: PassageRows, account: Ac
     for place, row in rows.of([(str(path), document)]):
         yield place, _searchable(row, "text", account)
     account.documents.append(name)
+
+
+def _illustrations(files: dict[str, Path], account: Account) -> list[str]:
+    """The unread pictures that a page names. Any other may be a scan, which its owner expects to be read."""
+    pictures = [name for name, why in account.left_out.items() if why is Why.NO_READER and _PICTURE.search(name)]
+    if not pictures:
+        return []
+    named = set[str]()
+    for page in (files[name] for name in account.documents if suffix(files[name]) in _PAGE_SUFFIXES):
+        with suppress(OSError):  # it has gone since it was read
+            named.update(map(unquote, _PICTURE.findall(page.read_text("utf-8", "replace"))))
+    return [name for name in pictures if files[name].name in named]
 
 
 def _searchable(row: dict[str, Any], text_column: str | None, account: Account) -> dict[str, Any]:
