@@ -1,12 +1,9 @@
 """The saved report in a real browser."""
 
-import os
-import shutil
-
 import pytest
-from selenium import webdriver
 from selenium.webdriver import ActionChains, Keys
 
+from browsers import Browser
 from emdr2_hf import evaluate_model
 
 MARKUP = '<img src=x onerror="document.title=1"> {{ 7 * 7 }} </style> ' + "w" * 120
@@ -14,16 +11,7 @@ MARKUP = '<img src=x onerror="document.title=1"> {{ 7 * 7 }} </style> ' + "w" * 
 
 @pytest.fixture
 def browser():
-    if not (shutil.which("chromium") and shutil.which("chromedriver")):
-        pytest.skip("needs Chromium")
-    options = webdriver.ChromeOptions()
-    options.binary_location = shutil.which("chromium")
-    quiet = "--headless --disable-gpu --disable-quic --disable-background-networking --disable-component-update"
-    for flag in [*quiet.split(), "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]:
-        options.add_argument(flag)
-    if os.getuid() == 0:
-        options.add_argument("--no-sandbox")
-    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as opened:
+    with Browser() as opened:
         yield opened
 
 
@@ -64,3 +52,9 @@ def test_the_filter_works_by_keyboard_on_a_dark_phone(browser, make_model, tmp_p
         assert shown(browser) == questions
     last = browser.find_elements("css selector", "article")[-1]
     assert last.get_property("scrollWidth") == last.get_property("clientWidth")
+
+
+def test_the_first_line_tells_right_declines_from_the_others(make_model, tmp_path):
+    rows = [{"question": "Who?", "answer": "nectar"}, {"question": "Why?", "unanswerable": True}]
+    evaluate_model(make_model(max_answer_length=2, min_relevance=99), rows, save_report=tmp_path / "report.html")
+    assert "2 declined. Declining was right for 1." in " ".join((tmp_path / "report.html").read_text().split())

@@ -7,7 +7,7 @@ from emdr2_hf.data.feedback.store import FeedbackFile
 from emdr2_hf.errors import InputError
 from emdr2_hf.serving.pages.library import Libraries
 from emdr2_hf.serving.pages.site import new_site
-from emdr2_hf.serving.review.deciding import deciding_routes
+from emdr2_hf.serving.review.deciding import deciding_routes, list_routes
 from emdr2_hf.serving.review.desk import Desk
 from emdr2_hf.serving.review.learner import Learner
 from emdr2_hf.serving.review.proposals import Proposals
@@ -19,6 +19,7 @@ def review_app(file: FeedbackFile, proposals: Proposals, learner: Learner) -> Fa
     app = new_site(libraries)
     app.include_router(view_routes(desk, proposals, libraries, learner), include_in_schema=False)
     app.include_router(deciding_routes(desk, proposals, libraries), include_in_schema=False)
+    app.include_router(list_routes(desk), include_in_schema=False)
     app.add_api_route("/learn", learner.learn, methods=["POST"], include_in_schema=False)
     app.add_api_route("/bring-back", learner.bring_back, methods=["POST"], include_in_schema=False)
     app.add_exception_handler(InputError, _explained)

@@ -80,6 +80,12 @@ def deciding_routes(desk: Desk, proposals: Proposals, libraries: Libraries) -> A
     def undo() -> dict[str, str]:
         return {"question": desk.undo()}
 
+    return routes
+
+
+def list_routes(desk: Desk) -> APIRouter:
+    routes = APIRouter()
+
     @routes.post("/list")
     async def load_list(request: Request, name: str) -> dict[str, str]:
         """The body is the file of that name."""

@@ -24,7 +24,7 @@ _AHEAD, _FOUND, _PAGE_ROWS = 2, 8, 100
 def view_routes(desk: Desk, proposals: Proposals, libraries: Libraries, learner: Learner) -> APIRouter:
     routes = APIRouter()
 
-    def view(name: str, queue: list[Waiting] | None = None, **values: Any) -> HTMLResponse:
+    def view(name: str, queue: list[Waiting] | None = None, /, **values: Any) -> HTMLResponse:
         queue = desk.queue() if queue is None else queue
         return render(f"{name}.html", libraries.current(), view=name, queue=queue, **values)
 
