@@ -69,6 +69,7 @@ def test_a_shared_address_its_citation_and_its_links_work_under_a_prefix_without
             assert browser.find(".context").text.startswith("We love")
             browser.find(".citation").click()
             assert browser.find("#here mark").text.startswith("A canoe costs")
+            assert browser.texts(".bar .title") == ["Boats"]
             browser.find("#here a").click()
             browser.find("#here ol")
             assert browser.find("#here h2").text == "Opening hours"
@@ -93,8 +94,8 @@ def test_marks_and_words_selected_by_keyboard_tap_and_drag_are_stored(site, brow
     assert sent() == "canoe costs"  # after a character that JavaScript counts as two
 
     punt, six = passage.find_elements("css selector", "td span")[:2]
-    browser.execute_script("arguments[0].scrollIntoView({block: 'center'})", punt)
     for word in (punt, six):
+        browser.execute_script("arguments[0].scrollIntoView({block: 'center'})", word)
         box = browser.execute_script("return arguments[0].getBoundingClientRect()", word)
         for kind, points in (("touchStart", [{"x": box["x"] + 5, "y": box["y"] + 8}]), ("touchEnd", [])):
             browser.execute_cdp_cmd("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
