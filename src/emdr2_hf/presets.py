@@ -25,7 +25,8 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
         "model": {"retriever": "sentence-transformers/all-MiniLM-L6-v2", "reader": "google/flan-t5-small"}
         | _SHARED
         | {"rerank_top_k": 12, "top_k": 3, "pool_size": 8},
-        "training": {"freeze": ["passage_tower"], "retriever_learning_rate": 2e-5, "reader_learning_rate": 3e-4},
+        "training": {"freeze": ["passage_tower"], "span_reader_layers": 6}
+        | {"retriever_learning_rate": 2e-5, "reader_learning_rate": 3e-4, "span_reader_learning_rate": 4e-5},
     },
     "base": {
         "model": {"retriever": "sentence-transformers/all-mpnet-base-v2", "reader": "google/flan-t5-base"}

@@ -128,7 +128,9 @@ def test_a_preset_is_the_default_and_its_training_settings_follow_it(tiny_preset
     rates = {name: logged(tmp_path / name, "train/reader_learning_rate")[1] for name in starts}
     assert rates == {"default": 3e-4, "saved": 3e-4, "own": 1e-3}
     assert [results(tmp_path / name)["arguments"]["freeze"] for name in starts] == [["passage_tower"]] * 2 + [[]]
-    assert "Time on one" in emdr2("check", *starts["default"], "--train-questions", files["questions"]).out
+    check = ["check", *starts["default"], "--train-questions", files["questions"]]
+    assert "No network is trained: 12 questions" in emdr2(*check).out
+    assert "Time on one" in emdr2(*check, "--holdout", 0).out
     assert EMDR2ForOpenQA.from_preset("small", reranker=None, lexical=None).retriever.term_weights.keys() == {
         "dense",
         "sentence_bm25",

@@ -124,6 +124,14 @@ def test_lora_trains_only_its_adapters_and_is_folded_into_an_export(train, flags
     assert not torch.allclose(exported(**inputs).start_logits, untrained(**inputs).start_logits, atol=1e-3)
 
 
+def test_only_its_top_layers_can_train(train, flags, backbone, tmp_path):
+    train(f"{flags} --span-reader-layers 1")
+    start, saved = Plain(backbone("span")).model.state_dict(), weights(tmp_path / "run")
+    changed = {name for name in start if not torch.equal(start[name], saved[f"span_reader.extractor.{name}"])}
+    top = {name for name in start if ".layer.1." in name or name.startswith("qa_outputs")}
+    assert {name for name in top if name.endswith("weight")} <= changed <= top
+
+
 def test_frozen_it_still_teaches_the_retriever(make_model, backbone, tmp_path):
     model = make_model(span_reader="span", lexical="bm25")
     args = EMDR2TrainingArguments(tmp_path, max_steps=1, holdout=0, freeze=["reader", "span_reader"])

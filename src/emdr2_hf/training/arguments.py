@@ -38,6 +38,7 @@ _AT_LEAST_ONE = (
     "timeout",
     "tag_passages",
     "max_requests",
+    "span_reader_layers",
 )
 _OF_SERVERS = ("teacher_endpoint", "generator_endpoint", "request", "max_requests")
 _TASKS_OF: dict[Field[Any], tuple[str, ...]] = {}
@@ -134,6 +135,7 @@ class EMDR2TrainingArguments:
     max_grad_norm: float = _option(1.0, "gradient clipping; 0 turns it off")
     dropout: bool = _option(True, "use the backbones' dropout")
     freeze: list[str] | None = _option(None, f"parts that do not train: {', '.join(PARTS)}")
+    span_reader_layers: int | None = _option(None, "how many of its top layers train (default: all)", ("qa",))
     fit_weights: int = _option(0, "as a first step, fit the terms' weights to so many training questions", ("qa",))
     weights_only: bool = _option(False, "take no other step; the fit then has 200 questions by default", ("qa",))
     calibrate: bool = _option(True, "end by fitting the confidence to the eval questions", ("qa",), may_change=True)

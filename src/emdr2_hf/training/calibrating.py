@@ -2,7 +2,6 @@
 
 from datasets import Dataset
 
-from emdr2_hf._words import counted
 from emdr2_hf.configuration import neighbor_rule
 from emdr2_hf.evaluation.calibration import NotCalibratedError, cautions, fit_calibration
 from emdr2_hf.evaluation.relevance import SEARCHED_PASSAGES, answers_in, plain_rows, with_judges, yes_or_no
@@ -13,7 +12,7 @@ from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
 from emdr2_hf.persistence.calibrations import current_calibration
 from emdr2_hf.retrieval.search import Retrieval
 from emdr2_hf.settings import MIN_F1
-from emdr2_hf.training.holdout import FEWEST_TO_JUDGE
+from emdr2_hf.training.holdout import too_few
 from emdr2_hf.training.inputs import Inputs
 from emdr2_hf.training.ranks import Ranks
 from emdr2_hf.training.refresh import Refresher
@@ -43,10 +42,7 @@ class Calibrating:
             config.choice = {name: value for name, value in config.choice.items() if name != "close_calls"}
             config.reader.paraphrases |= _teaches_paraphrases(_at_most(questions), self._corpus)
         if self._args.only_calibrates:
-            self.notes.append(
-                f"No network is trained: {counted(len(questions), 'question')} with answers cannot show whether that "
-                f"would help. Give {FEWEST_TO_JUDGE}, or --eval-questions, or --holdout 0 to train unjudged."
-            )
+            self.notes.append(too_few(len(questions)))
             self._ranks.warn(self.notes[0])
 
     def conclude(self, best_step: int) -> bool:

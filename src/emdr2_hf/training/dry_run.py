@@ -19,6 +19,7 @@ from emdr2_hf.index.corpus import Corpus
 from emdr2_hf.modeling.confidence import UNCHECKED
 from emdr2_hf.training.arguments import RunArguments
 from emdr2_hf.training.checks import problems
+from emdr2_hf.training.holdout import too_few
 from emdr2_hf.training.inputs import Inputs, Sources, given_passages, load_inputs, require_trainable
 from emdr2_hf.training.memory import describe_memory, memory_needs
 from emdr2_hf.training.optimizer import only_trained_weights, trained_parts
@@ -45,7 +46,9 @@ def check_run(args: RunArguments, model: Trainable | None, sources: Sources) -> 
     counts = [counted(len(rows), f"{name} question") for name, rows in inputs.questions.items()]
     lines = [f"Read {', '.join([counted(len(corpus), 'passage'), *counts] if corpus else counts)}."]
     lines += [f"- {problem}" for problem in found] or ["Found no problems."]
-    if "train" in inputs.questions and (corpus or not args.trains_retriever):
+    if args.only_calibrates:
+        lines.append(too_few(len(inputs.questions["train"])))
+    elif "train" in inputs.questions and (corpus or not args.trains_retriever):
         plan = Plan.make(args, len(inputs.questions["train"]), len(corpus or ()), model.config.top_k)
         refreshes = counted(plan.refreshes(args), "index refresh", "index refreshes")
         with only_trained_weights(model.float().run_on(ranks.accelerator.device, asked_precision(args)), args):
@@ -83,6 +86,8 @@ def _time_estimate(inputs: Inputs, corpus: Corpus | None, plan: Plan) -> dict[st
     depth = min(model.config.top_k, len(corpus) if corpus else len(sample))
     read = min(depth, _READ, len(sample))
     options: dict[str, Any] = {"passages": sample[:read] or None, "top_k": read}
+    if read:  # a span reader learns only from an answer that a passage holds
+        answers = [" ".join(sample[0]["text"].split()[: len(answer.split())]) for answer in answers]
     scale = (depth / read if read else 1) / len(rows)
 
     def timed(work: Callable[[], Any]) -> float:

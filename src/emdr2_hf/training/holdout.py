@@ -3,6 +3,7 @@
 import numpy as np
 from datasets import Dataset
 
+from emdr2_hf._words import counted
 from emdr2_hf.errors import InputError
 from emdr2_hf.evaluation.relevance import Row
 from emdr2_hf.metrics.text import normal_words
@@ -16,6 +17,13 @@ def default_holdout(count: int) -> int:
     if count < FEWEST_TO_JUDGE:
         return 0
     return min(max(count // _ONE_IN, _FEWEST_HELD_OUT), _MOST_HELD_OUT)
+
+
+def too_few(count: int) -> str:
+    return (
+        f"No network is trained: {counted(count, 'question')} with answers cannot show whether that would help. "
+        f"Give {FEWEST_TO_JUDGE}, or --eval-questions, or --holdout 0 to train unjudged."
+    )
 
 
 def hold_out_unanswerable(rows: list[Row], share: float, seed: int) -> tuple[list[Row], list[Row]]:

@@ -116,6 +116,8 @@ def activation_bytes(inputs: Inputs, tokens: dict[str, float], processes: int) -
         linear = sum(layer.out_features for layer in encoder.modules() if isinstance(layer, torch.nn.Linear))
         attention = config.num_hidden_layers * config.num_attention_heads * length * args.dropout
         kept = 4 * (2 * linear + 2.25 * attention) * trained  # per token: about two values for each one computed
+        if name == "span_reader":
+            kept *= min(1.0, (args.span_reader_layers or math.inf) / config.num_hidden_layers)
         chunk = budget.states / budget.lean / config.hidden_size if retriever.config.low_memory else math.inf
         at_once = min(passages * length, chunk)
         activations += kept * at_once + 12 * config.hidden_size * passages * length * (name == "reader")

@@ -5,11 +5,13 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import PreTrainedModel
 
 from emdr2_hf._files import reading, writing
 from emdr2_hf._words import counted
@@ -54,10 +56,24 @@ def _trainable(model: Trainable, args: RunArguments) -> Groups:
     groups, fixed = defaultdict[str, list[torch.nn.Parameter]](list), _fixed_weights(model)
     for name, part in trained_parts(model, args).items():
         groups["retriever" if name.endswith("tower") else name] += trainable_parameters(part)
+    if args.trains("span_reader") and args.span_reader_layers:
+        fixed |= _below_top_layers(model.span_reader.extractor, args.span_reader_layers)
     if args.reads and (args.trains_retriever or args.weights_only):
         groups["lexical"] = factor_parameters(retriever_in(model))
     # A shared tower comes twice.
     return {name: [p for p in dict.fromkeys(group) if p not in fixed] for name, group in groups.items()}
+
+
+def _below_top_layers(backbone: PreTrainedModel, count: int) -> set[torch.nn.Parameter]:
+    """Empty if it has no more layers than that, or if they share their weights."""
+    depth = backbone.config.num_hidden_layers
+    stacks = [
+        module for module in backbone.modules() if isinstance(module, torch.nn.ModuleList) and len(module) == depth
+    ]
+    if not stacks or count >= depth:
+        return set()
+    first = next(stacks[0][-count].parameters())
+    return set(takewhile(lambda parameter: parameter is not first, backbone.parameters()))
 
 
 def _fixed_weights(model: Trainable) -> set[torch.nn.Parameter]:
