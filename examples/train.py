@@ -2,7 +2,7 @@
 
 It takes the flags of `emdr2 train`, and runs alone or under `accelerate launch` and `torchrun`:
 
-    python examples/train.py --passages handbook/ --train-questions questions.csv --holdout 100 --output-dir run
+    python examples/train.py --passages handbook/ --train-questions questions.csv --output-dir run
 """
 
 import logging

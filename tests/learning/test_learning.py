@@ -76,12 +76,15 @@ def test_a_few_dozen_reviews_teach_a_timid_model_to_answer_and_that_can_be_undon
 def test_the_networks_train_on_no_row_that_judges_them_and_on_no_unreviewed_one(loop, monkeypatch, caplog):
     folder, file = loop(100)
     file.add([Mark("Is the moon cheese?", "right", "Yes")])
+    for question in (f"Who is {name}?" for name in NAMES[:4]):
+        file.decide(uncovered(question, load(folder).retrieve(question, 3)))
     start, trained, train = load(folder), [], EMDR2Trainer.train
     monkeypatch.setattr(EMDR2Trainer, "train", lambda self: trained.extend(self.train_dataset) or train(self))
     with caplog.at_level(logging.INFO, "emdr2_hf"):
         lesson = learn(folder, file.path)
     asked = [review.question for review in file.reviews()]
     assert [row["question"] for row in trained] == [question for question in asked if not is_held_out(question)]
+    assert any(row["unanswerable"] for row in trained)
     first = lesson.trials[0]
     assert first.learned.startswith("the networks") and "Learning the networks from" in caplog.text
     assert first.new.right + first.new.wrong + first.new.declined == len(asked) - len(trained) > 20

@@ -19,6 +19,7 @@ KEYWORDS_FILE = "keywords.arrow"
 INDEX_FILES = (MANIFEST_FILE, PASSAGES_FILE, VECTORS_FILE, FAISS_FILE, KEYWORDS_FILE)
 SOURCES_FILE = "sources.json"  # it holds paths of this machine, so it is neither uploaded nor downloaded
 
+PREVIOUS_FOLDER = ".previous"  # the model that learning has replaced; it is never pushed
 INDEX_FOLDER = "index"
 MODEL_MANIFEST = f"{INDEX_FOLDER}/{MANIFEST_FILE}"
 MODEL_INDEX_FILES = tuple(f"{INDEX_FOLDER}/{name}" for name in INDEX_FILES)

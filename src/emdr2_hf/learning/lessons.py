@@ -97,16 +97,19 @@ def _train(
     model: EMDR2ForOpenQA, reviews: Reviews, folder: Path, device: str, precision: str | None
 ) -> tuple[str | None, Reviews]:
     """Train in place. Returns what has changed, in words, and the reviews as the trained model has seen them."""
-    rows, weights = [review.as_question() for review in reviews.teaching], model.retriever.term_weights
-    trains_networks = len(rows) >= _ENOUGH_FOR_NETWORKS
-    fits_weights = len(weights) > 1 and bool(rows)
+    weights = model.retriever.term_weights
+    answered = [review for review in reviews.teaching if review.outcome == "answered"]
+    trains_networks = len(answered) >= _ENOUGH_FOR_NETWORKS
+    fits_weights = len(weights) > 1 and bool(answered)
+    # Only a span reader learns from a question that has no answer.
+    taught = reviews.teaching if trains_networks and model.span_reader else answered
     if not (trains_networks or fits_weights):
         return None, reviews
     parts = "the networks" if trains_networks else "the ranking's weights"
-    _log(f"Learning {parts} from {counted(len(rows), 'question')}.")
+    _log(f"Learning {parts} from {counted(len(taught), 'question')}.")
     args = EMDR2TrainingArguments(
         str(folder),
-        fit_weights=len(rows) if fits_weights else 0,
+        fit_weights=len(answered) if fits_weights else 0,
         weights_only=not trains_networks,
         holdout=0,  # the verdict is given on the reviews that were kept aside
         freeze=["passage_tower"],  # so that the index fits both models
@@ -114,9 +117,9 @@ def _train(
         precision=precision,
     )
     with _without_the_trainers_log():
-        EMDR2Trainer(model, args, rows).train()
+        EMDR2Trainer(model, args, [review.as_question() for review in taught]).train()
     if trains_networks:
-        return parts, reviews.after_training()
+        return parts, reviews.after_training(taught)
     return None if model.retriever.term_weights == weights else parts, reviews
 
 

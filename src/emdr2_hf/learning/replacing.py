@@ -8,11 +8,9 @@ from typing import Any
 
 from emdr2_hf._files import StrPath, current, locked
 from emdr2_hf.errors import InputError
-from emdr2_hf.hub.layout import CONFIG_FILE
+from emdr2_hf.hub.layout import CONFIG_FILE, PREVIOUS_FOLDER
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
 from emdr2_hf.persistence.calibrations import state_of
-
-PREVIOUS = ".previous"
 
 
 def restore_previous(folder: StrPath) -> None:
@@ -28,9 +26,9 @@ def restore_previous(folder: StrPath) -> None:
         >>> restore_previous("handbook-qa")  # doctest: +SKIP
     """
     with learning_in(folder) as scratch:
-        if not Path(folder, PREVIOUS).is_dir():
+        if not Path(folder, PREVIOUS_FOLDER).is_dir():
             raise InputError(f"{folder} has no previous model, since learning has not replaced it.")
-        previous = EMDR2ForOpenQA.from_pretrained(Path(folder, PREVIOUS))
+        previous = EMDR2ForOpenQA.from_pretrained(Path(folder, PREVIOUS_FOLDER))
         replace_model(Path(folder), previous, scratch)
 
 
@@ -62,5 +60,5 @@ def replace_model(folder: Path, model: EMDR2ForOpenQA, scratch: Path, expected: 
     model.history.records |= served.history.records  # so that the save notices any later change
     served.save_pretrained(scratch / "served", with_index=False)
     model.save_pretrained(folder)
-    shutil.rmtree(folder / PREVIOUS, ignore_errors=True)
-    (scratch / "served").rename(folder / PREVIOUS)
+    shutil.rmtree(folder / PREVIOUS_FOLDER, ignore_errors=True)
+    (scratch / "served").rename(folder / PREVIOUS_FOLDER)

@@ -36,16 +36,15 @@ class Reviews:
     @property
     def teaching(self) -> list[Review]:
         """Those to train on. A whole section is no answer that a reader could learn to write."""
-        answered = (review for review in self.current if review.outcome == "answered" and review.kind != "section")
-        return [review for review in answered if not is_held_out(review.question)]
+        return [review for review in self.current if review.kind != "section" and not is_held_out(review.question)]
 
     @property
     def unseen(self) -> list[Review]:
         """Those that can calibrate the networks."""
         return [review for review in self.current if question_key(review.question) not in self.trained]
 
-    def after_training(self) -> "Reviews":
-        keys = {question_key(review.question) for review in self.teaching}
+    def after_training(self, taught: list[Review]) -> "Reviews":
+        keys = {question_key(review.question) for review in taught}
         return Reviews(self.current, self.lapsed, self.trained | keys)
 
 

@@ -12,8 +12,8 @@ from typing import IO
 
 from emdr2_hf._files import StrPath
 from emdr2_hf.errors import InputError
+from emdr2_hf.hub.layout import PREVIOUS_FOLDER
 
-_PREVIOUS = ".previous"  # in the model's folder, where learning keeps the one that it has replaced
 _LINES_KEPT, _CLEANING_SECONDS = 200, 5
 
 
@@ -76,7 +76,7 @@ class Learner:
 
     @property
     def has_previous(self) -> bool:
-        return (self._folder / _PREVIOUS).is_dir()
+        return (self._folder / PREVIOUS_FOLDER).is_dir()
 
     def learn(self) -> None:
         self._start("Learning", ["--feedback", str(self._feedback), *self._placement])
@@ -93,7 +93,8 @@ class Learner:
         with self._lock:
             if self.run and self.run.status is None:
                 raise InputError(f"{self.run.title} is still under way.")
-            self.run = Run(title, [sys.executable, "-m", "emdr2_hf", "learn", str(self._folder), *flags])
+            # With -P, a file such as evaluate.py in the owner's folder does not shadow a library.
+            self.run = Run(title, [sys.executable, "-P", "-m", "emdr2_hf", "learn", str(self._folder), *flags])
 
 
 def _read(stream: IO[str], lines: deque[str]) -> None:
