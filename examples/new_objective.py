@@ -31,7 +31,7 @@ flags = parser.parse_args()
 models = {}
 for objective in ("reader_choice", "emdr2"):
     models[objective] = EMDR2ForOpenQA.from_pretrained(flags.model, objective=objective)
-    args = EMDR2TrainingArguments(flags.output_dir / objective, max_steps=flags.max_steps)
+    args = EMDR2TrainingArguments(flags.output_dir / objective, max_steps=flags.max_steps, holdout=0)
     EMDR2Trainer(models[objective], args, train_dataset=flags.train).train()
 
 print(evaluate_model(models["reader_choice"], flags.test, compare={"emdr2": models["emdr2"]}))

@@ -29,7 +29,7 @@ def _parameters(name, function):
 def _members(name, kind):
     ours = [base for base in kind.__mro__ if base.__module__.startswith("emdr2_hf")]
     hidden = ("_", "sub_configs")  # the second is transformers' hook, whose name depends on its version
-    hidden += ("method", "stand_in", "write", "span_scores")  # internal
+    hidden += ("method", "stand_in", "write", "span_scores", "training_batch", "likelihoods")  # internal
     for member in {member for base in ours for member in vars(base) if not member.startswith(hidden)}:
         yield f"{name}.{member}"
         if inspect.isroutine(value := getattr(kind, member)) and callable(value):

@@ -74,7 +74,7 @@ class Study:
     def train(self, name: str) -> None:
         flags = self.flags
         start = ["--model", self.folder / "mss", "--train-questions", self.folder / "train.jsonl", "--no-dropout"]
-        sizes = ["--max-steps", flags.steps, "--batch-size", flags.batch_size]
+        sizes = ["--max-steps", flags.steps, "--batch-size", flags.batch_size, "--holdout", 0]
         self.make(name, "train", *start, *sizes, "--refresh-steps", max(1, flags.steps // 3), *RUNS[name].split())
 
     def score(self, name: str, top_k: int) -> Scores:

@@ -39,6 +39,7 @@ class Clock(TrainerCallback):
 
 def main(argv: list[str] | None = None) -> None:
     args, clock = parse_training_flags(argv), Clock()
+    args.holdout = 0  # nothing is to be scored
     with suppress(Done):
         EMDR2Trainer(args=args, callbacks=[clock]).train()
     timed = clock.seconds[1:] or clock.seconds

@@ -12,3 +12,4 @@ max_steps: 100
 retriever_learning_rate: 1e-4
 dropout: false # no question is seen twice
 refresh_steps: 0
+holdout: 0

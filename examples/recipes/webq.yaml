@@ -28,3 +28,4 @@ refresh_steps: 500
 async_refresh: true
 eval_steps: 500
 metric: exact_match
+holdout: 0 # the paper trains on every training question

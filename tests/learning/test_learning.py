@@ -10,6 +10,7 @@ from emdr2_hf import EMDR2ForOpenQA, InputError, learn, restore_previous
 from emdr2_hf.data.feedback.records import Mark, question_key
 from emdr2_hf.data.feedback.store import FeedbackFile
 from emdr2_hf.evaluation.tallies import Tally
+from emdr2_hf.learning.replacing import identity_of, replace_model
 from emdr2_hf.learning.reviews import is_held_out
 from emdr2_hf.persistence.fingerprint import weights_digest
 from emdr2_hf.readers.reviewed import selected, uncovered
@@ -175,3 +176,23 @@ def test_too_little_to_learn_from_is_said_and_changes_nothing(loop, emdr2):
         file.decide(selected(f"What is the fee for {passage.id}?", passage, 4, 7))
     assert "could only learn to decline" in emdr2("learn", folder, "--feedback", file.path, status=2).err
     assert (folder / "config.json").read_bytes() == config and not list(folder.glob(".*"))
+
+
+@pytest.mark.parametrize("undoing", [False, True])
+def test_a_failure_between_the_two_saves_loses_no_model_that_is_wanted(loop, monkeypatch, undoing):
+    folder, _ = loop(0)
+    first, second = load(folder), load(folder)
+    second.config.min_confidence = 0.9
+    if undoing:
+        replace_model(folder, second, identity_of(first))
+    saves, save = [], EMDR2ForOpenQA.save_pretrained
+
+    def fails_the_second_time(*arguments, **options):
+        if saves:
+            raise OSError("The disk is full.")
+        saves.append(save(*arguments, **options))
+
+    monkeypatch.setattr(EMDR2ForOpenQA, "save_pretrained", fails_the_second_time)
+    with pytest.raises(OSError, match="full"):
+        restore_previous(folder) if undoing else replace_model(folder, second, identity_of(first))
+    assert identity_of(load(folder)) == identity_of(first) == identity_of(load(folder / ".previous"))

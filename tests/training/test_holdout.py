@@ -1,11 +1,14 @@
 """What judges a run that is given no eval questions."""
 
+import copy
 import json
+import signal
 
 import pytest
 import torch
+from transformers import TrainerCallback
 
-from emdr2_hf import EMDR2ForOpenQA, EMDR2Trainer, EMDR2TrainingArguments, InputError
+from emdr2_hf import EMDR2ForOpenQA, EMDR2Trainer, EMDR2TrainingArguments, InputError, calibrate
 from emdr2_hf.training.holdout import default_holdout
 from runs import logged
 from tiny import ASKED, PASSAGES, QUESTIONS, UNANSWERABLE
@@ -38,6 +41,33 @@ def test_a_run_that_began_with_no_holdout_goes_on_without(make_model, tmp_path):
     assert again.questions == first.questions == {"train": 100}
 
 
+@pytest.mark.parametrize("judged", [{"weights_only": True}, {"eval_questions": "questions"}])
+def test_a_run_that_holds_nothing_out_is_recorded_as_earlier_releases_did(make_model, files, tmp_path, judged):
+    options = {name: files.get(value, value) for name, value in judged.items()}
+    args = EMDR2TrainingArguments(tmp_path, max_steps=1, **options)
+    EMDR2Trainer(make_model(lexical="bm25"), args, QUESTIONS).train()
+    assert json.loads((tmp_path / "run.json").read_text())["holdout"] == 0
+
+
+def test_the_starting_model_competes_and_comes_back_as_it_was_even_after_an_interruption(make_model, tmp_path):
+    class Interrupt(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 1:
+                signal.raise_signal(signal.SIGINT)
+
+    model = make_model(span_reader="span", max_answer_length=2)
+    calibrate(model, many(40))
+    start = copy.deepcopy(model.config)
+    args = EMDR2TrainingArguments(tmp_path, max_steps=2, metric="recall@20")  # which is 1 for any model
+    trainer = EMDR2Trainer(model, args, QUESTIONS, many(24), callbacks=[Interrupt()])
+    scores = trainer.evaluate()
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    assert trainer.train().scores["eval"]["before"]["f1"] == scores["eval_f1"]
+    saved = EMDR2ForOpenQA.from_pretrained(tmp_path).config
+    assert (saved.calibration, saved.choice) == (start.calibration, start.choice)
+
+
 @pytest.mark.parametrize("count", [6, 24])
 def test_too_few_to_judge_change_no_weight_of_a_model_that_has_a_confidence(make_model, tmp_path, count):
     model = make_model(span_reader="span", passages=None)
@@ -53,7 +83,15 @@ def test_too_few_to_judge_change_no_weight_of_a_model_that_has_a_confidence(make
     assert (saved.config.calibration is not None) == (count + len(UNANSWERABLE) >= 20)
 
 
-def test_too_few_to_judge_and_no_passages_to_calibrate_with_are_refused(make_model, tmp_path):
-    rows = [row | {"ctxs": PASSAGES[:2]} for row in QUESTIONS]
-    with pytest.raises(InputError, match="Fewer than 100 questions"):
-        EMDR2Trainer(make_model(span_reader="span"), EMDR2TrainingArguments(tmp_path), rows).train()
+@pytest.mark.parametrize(
+    ("rows", "options", "cause"),
+    [
+        ([row | {"ctxs": PASSAGES[:2]} for row in QUESTIONS], {}, "Fewer than 100 questions"),
+        (QUESTIONS, {"generate_questions": 200}, "real ones must judge the run"),
+        (UNANSWERABLE, {}, "every question is marked as unanswerable"),
+        ([row | {"generated": True, "document": "one"} for row in many(100)], {}, "Give --eval-questions"),
+    ],
+)
+def test_a_run_that_nothing_can_judge_is_refused(make_model, tmp_path, rows, options, cause):
+    with pytest.raises(InputError, match=cause):
+        EMDR2Trainer(make_model(span_reader="span"), EMDR2TrainingArguments(tmp_path, **options), rows).train()

@@ -64,9 +64,9 @@ def test_a_questions_loss_does_not_depend_on_its_batch(make_model):
     torch.testing.assert_close(together, sum(each) / 3)
 
 
-@pytest.mark.parametrize("answer", ["under the hill", "No"])
-def test_an_answer_that_no_passage_spells_trains_only_the_reader_that_writes(make_model, answer):
-    model = make_model(span_reader="span")
+@pytest.mark.parametrize(("answer", "objective"), [("under the hill", "emdr2"), ("No", "distillation")])
+def test_an_answer_that_no_passage_spells_trains_only_the_reader_that_writes(make_model, answer, objective):
+    model = make_model(span_reader="span", objective=objective)
     model(**model.prepare(ASKED[0], answer, passages=[TWICE, "No fox lives there"])).loss.backward()
     norms = {
         name: sum(float(weight.grad.abs().sum()) for weight in part.parameters() if weight.grad is not None)

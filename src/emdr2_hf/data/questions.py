@@ -78,6 +78,8 @@ def read_questions(
                 doubtful[kinds.total()] = cell
             kinds[listed is not None] += 1
             yield question | {"place": place}
+        if aside and not kinds:
+            raise InputError(f"{describe(source)}: every question is marked as unanswerable. Add some with answers.")
 
     try:
         questions = build_dataset(describe(source), rows())

@@ -32,28 +32,47 @@ class Refit:
     fitted: list[Answer]
 
 
-def refit(model: EMDR2ForOpenQA, reviews: list[Review]) -> Refit:
+@dataclass(frozen=True)
+class Start:
+    """The scores to refine, the marks of the questions that they were fitted to, and what counts as right."""
+
+    scores: Scores
+    questions: set[str]
+    min_f1: float
+
+    @classmethod
+    def of(cls, served: EMDR2ForOpenQA, reviews: list[Review]) -> "Start":
+        """A calibration on mostly other questions is built on, and not lost."""
+        scores, earlier = starting_scores(served.config), current_calibration(served)
+        if earlier is None:
+            return cls(scores, set(), MIN_F1)
+        fitted_to = set(earlier.questions.split())
+        others = fitted_to - {question_mark(review.question) for review in reviews}
+        if 2 * len(others) < len(fitted_to):
+            return cls(scores, set(), earlier.min_f1)
+        return cls(scores | read_scores(served.config.calibration, "calibration"), others, earlier.min_f1)
+
+
+def refit(model: EMDR2ForOpenQA, reviews: list[Review], start: Start) -> Refit:
     """The model stays as it is."""
     answered = [review.as_question() for review in reviews[-_MOST:] if review.outcome == "answered"]
     uncovered = [{"question": review.question} for review in reviews[-_MOST:] if review.outcome == "uncovered"]
     _require_right_answers(len(answered))
-    index, earlier = require_index(model), current_calibration(model)
+    index = require_index(model)
     questions = with_judges(read_questions(answered, None), index.corpus)
     retrieval = Retrieval(model.retriever, index, neighbor_rule(model.config))
     cases = calibration_cases(model, retrieval, questions, uncovered)
     asked, near_misses = cases[: len(answered) + len(uncovered)], cases[len(answered) + len(uncovered) :]
 
-    min_f1 = earlier.min_f1 if earlier else MIN_F1
-    is_right = grader_of(model, min_f1)
+    is_right = grader_of(model, start.min_f1)
     right = [is_right(case.answer, case.row) for case in asked]
     _require_right_answers(sum(right))
     cases = _balanced(asked, right) + near_misses
-    start, also_fitted_to = _start(model, {question_mark(review.question) for review in reviews})
     return Refit(
-        calibration=calibration_of(model, cases, min_f1, start, also_fitted_to),
+        calibration=calibration_of(model, cases, start.min_f1, start.scores, start.questions),
         rows=[case.row for case in asked],
         present=[case.answer for case in asked],
-        fitted=cross_validated(cases, is_right, start)[: len(asked)],
+        fitted=cross_validated(cases, is_right, start.scores)[: len(asked)],
     )
 
 
@@ -69,12 +88,3 @@ def _balanced(cases: list[Case], right: list[bool]) -> list[Case]:
     """People report mistakes more often than successes, so the mistakes count for at most half."""
     weight = min(1.0, sum(right) / max(len(right) - sum(right), 1))
     return [case if is_right else replace(case, weight=weight) for case, is_right in zip(cases, right, strict=True)]
-
-
-def _start(model: EMDR2ForOpenQA, marks: set[str]) -> tuple[Scores, set[str]]:
-    """The scores to refine, and their questions. A calibration on mostly other questions is built on, and not lost."""
-    start, earlier = starting_scores(model.config), current_calibration(model)
-    others = set(earlier.questions.split()) - marks if earlier else set()
-    if earlier is None or 2 * len(others) < len(earlier.questions.split()):
-        return start, set()
-    return start | read_scores(model.config.calibration, "calibration"), others

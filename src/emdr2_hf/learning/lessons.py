@@ -11,7 +11,7 @@ from emdr2_hf.data.feedback.store import FeedbackFile
 from emdr2_hf.errors import InputError
 from emdr2_hf.evaluation.calibration import FEWEST_QUESTIONS, NotCalibratedError
 from emdr2_hf.evaluation.tallies import Tally
-from emdr2_hf.learning.confidence import Refit, refit
+from emdr2_hf.learning.confidence import Refit, Start, refit
 from emdr2_hf.learning.replacing import identity_of, learning_in, replace_model
 from emdr2_hf.learning.reviews import Reviews, is_held_out
 from emdr2_hf.learning.verdict import Lesson, Trial
@@ -54,13 +54,13 @@ def learn(folder: StrPath, feedback: StrPath, *, device: str = "auto", precision
         _require_own_reader(model)
         reviews, served = Reviews.of(file, model), identity_of(model)
         _require_enough(len(reviews.current))
-        thresholds = Thresholds.of(model.config, None, None, None)
+        thresholds, start = Thresholds.of(model.config, None, None, None), Start.of(model, reviews.current)
 
         _log(f"Answering {counted(len(reviews.unseen), 'reviewed question')} with the present model.")
-        before = refit(model, reviews.unseen)
+        before = refit(model, reviews.unseen, start)
         trials = []
         learned, taught = _train(model, reviews, scratch / "run", device, precision)
-        after = _refit_trained(model, taught) if learned else None
+        after = _refit_trained(model, taught, start) if learned else None
         if after:
             trials.append(_trial(f"{learned} and the confidence", before, after, thresholds, only_held_out=True))
         if after and not trials[-1].objection:
@@ -72,7 +72,7 @@ def learn(folder: StrPath, feedback: StrPath, *, device: str = "auto", precision
             model.config.calibration = before.calibration
         is_no_worse = not trials[-1].objection
         if is_no_worse:
-            replace_model(Path(folder), model, scratch, served)
+            replace_model(folder, model, served)
     return Lesson(len(reviews.current), reviews.lapsed, trials, is_no_worse)
 
 
@@ -123,10 +123,10 @@ def _train(
     return None if model.retriever.term_weights == weights else parts, reviews
 
 
-def _refit_trained(model: EMDR2ForOpenQA, reviews: Reviews) -> Refit | None:
+def _refit_trained(model: EMDR2ForOpenQA, reviews: Reviews, start: Start) -> Refit | None:
     _log(f"Answering {counted(len(reviews.unseen), 'question')} with the new model.")
     try:
-        return refit(model, reviews.unseen)
+        return refit(model, reviews.unseen, start)
     except NotCalibratedError:
         _log("The new model gets too few of them right to be judged.")
         return None

@@ -25,11 +25,13 @@ def restore_previous(folder: StrPath) -> None:
     Example:
         >>> restore_previous("handbook-qa")  # doctest: +SKIP
     """
-    with learning_in(folder) as scratch:
+    with learning_in(folder):
         if not Path(folder, PREVIOUS_FOLDER).is_dir():
             raise InputError(f"{folder} has no previous model, since learning has not replaced it.")
         previous = EMDR2ForOpenQA.from_pretrained(Path(folder, PREVIOUS_FOLDER))
-        replace_model(Path(folder), previous, scratch)
+        served = EMDR2ForOpenQA.from_pretrained(folder)
+        _serve(previous, served, folder)  # first, so that a kill cannot lose the model that is wanted
+        _keep(served, folder)
 
 
 @contextmanager
@@ -51,14 +53,20 @@ def identity_of(model: EMDR2ForOpenQA) -> list[Any]:
     return [state_of(model), model.config.calibration, model.config.min_confidence]
 
 
-def replace_model(folder: Path, model: EMDR2ForOpenQA, scratch: Path, expected: list[Any] | None = None) -> None:
+def replace_model(folder: StrPath, model: EMDR2ForOpenQA, expected: list[Any]) -> None:
     """`expected` is the identity of the model that was judged. An update of its index since then is kept."""
     served = EMDR2ForOpenQA.from_pretrained(folder)
-    if expected and identity_of(served) != expected:
+    if identity_of(served) != expected:
         raise InputError(f"The model in {folder} was changed meanwhile, so it stays. Learn again.")
+    _keep(served, folder)  # first, so that a kill cannot lose it
+    _serve(model, served, folder)
+
+
+def _keep(served: EMDR2ForOpenQA, folder: StrPath) -> None:
+    served.save_pretrained(Path(folder, PREVIOUS_FOLDER), with_index=False, overwrite=True)
+
+
+def _serve(model: EMDR2ForOpenQA, served: EMDR2ForOpenQA, folder: StrPath) -> None:
     model.attach_index(served)
     model.history.records |= served.history.records  # so that the save notices any later change
-    served.save_pretrained(scratch / "served", with_index=False)
     model.save_pretrained(folder)
-    shutil.rmtree(folder / PREVIOUS_FOLDER, ignore_errors=True)
-    (scratch / "served").rename(folder / PREVIOUS_FOLDER)

@@ -200,6 +200,7 @@ class EMDR2ForOpenQA(IndexedModel):
             span_reader_loss = spans.losses.sum() / questions
             if teacher_log_probs is None and "passage_likelihoods" in objective.needs:
                 teacher_log_probs = spans.alone.detach()
+                log_priors = [log_prior.where(spans.found[:, None], log_prior.detach()) for log_prior in log_priors]
         # p(a | q, all the z) and p(a | q, z) for each, from the reader.
         needs = [need for need in objective.needs if judges or need == "fused_loss"]
         given = {name: tensor for name, tensor in batch.items() if tensor is not None}

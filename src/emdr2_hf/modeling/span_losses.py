@@ -16,7 +16,8 @@ _IMPOSSIBLE = -1e9  # with -inf, a sum over nothing would have no gradient
 
 @dataclass(frozen=True)
 class SpanLikelihoods:
-    alone: Tensor  # log p(answer | question, one passage), [questions, K]
+    alone: Tensor  # log p(answer | question, one passage), [questions, K]; 0 for a question that is not `found`
+    found: Tensor  # whether any passage has the answer, [questions]
     losses: Tensor  # the reader's own, [questions]
 
 
@@ -29,19 +30,20 @@ def span_likelihoods(logits: Tensor, in_text: Tensor, firsts: Tensor, lasts: Ten
     margins = logits[..., 0].gather(-1, firsts) + logits[..., 1].gather(-1, lasts)
     right = margins.masked_fill(firsts == 0, _IMPOSSIBLE).logsumexp(-1)
     has_answer = (firsts > 0).any(-1)
+    found = has_answer.flatten(1).any(-1)
 
     # Each window alone.
     log_totals = _log_total(logits)
-    alone = (right - log_totals).amax(-1).clamp(min=LOWEST_MARGIN)
+    alone = (right - log_totals).amax(-1).clamp(min=LOWEST_MARGIN) * found[:, None]
 
     # All the passages together, so that the right spans must also beat those of the other passages.
     together = right.flatten(1).logsumexp(-1) - _log_total(logits.flatten(1, 3))
-    answer_losses = -together.where(has_answer.flatten(1).any(-1), 0.0)
+    answer_losses = -together.where(found, 0.0)
 
     # A window without the answer teaches "no answer", whose log-probability is -log_total.
     lacks_answer = in_text.any(-1) & ~has_answer
     no_answer_losses = (log_totals * lacks_answer).sum((1, 2)) / lacks_answer.sum((1, 2)).clamp(min=1)
-    return SpanLikelihoods(alone, answer_losses + no_answer_losses)
+    return SpanLikelihoods(alone, found, answer_losses + no_answer_losses)
 
 
 def _log_total(logits: Tensor) -> Tensor:

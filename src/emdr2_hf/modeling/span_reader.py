@@ -31,7 +31,7 @@ from emdr2_hf.readers.base import Reading
 from emdr2_hf.readers.grounding import find_offsets
 from emdr2_hf.readers.questions import cased_as_in
 from emdr2_hf.readers.span_targets import ViewedPassage, taught_windows
-from emdr2_hf.readers.spans import LOWEST_MARGIN, SpanScores, Window
+from emdr2_hf.readers.spans import SpanScores, Window
 from emdr2_hf.readers.views import View, view_of
 
 INPUT_PREFIX = "span_"  # of its inputs, among those of the whole model
@@ -127,9 +127,9 @@ class EMDR2SpanReader(LocalReader):
         inputs = {name.removeprefix(INPUT_PREFIX): tensor for name, tensor in batch.items()}
         ids = inputs["input_ids"]
         if not ids.numel():  # no passage holds any of the answers
-            alone = torch.full(ids.shape[:2], LOWEST_MARGIN, device=ids.device)
+            alone = torch.zeros(ids.shape[:2], device=ids.device)
             nothing = 0 * sum(weight.mean() for weight in self.parameters())  # a gradient, as a training loop expects
-            return SpanLikelihoods(alone, alone.new_zeros(len(ids)) + nothing)
+            return SpanLikelihoods(alone, alone.any(1), alone.new_zeros(len(ids)) + nothing)
         in_text, firsts, lasts = (inputs.pop(name) for name in ("in_text", "firsts", "lasts"))
         texts = self._texts(inputs)
         is_token = np.arange(ids.shape[-1]) < texts.lengths.reshape(*ids.shape[:-1], 1)

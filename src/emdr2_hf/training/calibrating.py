@@ -29,9 +29,9 @@ class Calibrating:
         assert isinstance(model, EMDR2ForOpenQA)
         self._inputs, self._model, self._args = inputs, model, inputs.args
         self._corpus, self._refresher, self._ranks = corpus, refresher, ranks
-        self._split = "train" if inputs.args.only_calibrates else "eval"  # which no network has learned from
+        self._split = "train" if inputs.args.only_calibrates else "eval"  # which this run does not train on
+        self.will_fit = inputs.args.calibrate and self._split in inputs.questions and refresher is not None
         earlier = current_calibration(model)  # which the first step ends
-        self._before = model.config.choice, model.config.reader.paraphrases, model.config.calibration
         self._min_f1 = earlier.min_f1 if earlier else MIN_F1  # so that a saved threshold keeps its meaning
         self.notes: list[str] = []
 
@@ -48,14 +48,18 @@ class Calibrating:
     def conclude(self, best_step: int) -> bool:
         """With the weights that the run keeps. Returns whether the model may now choose other answers."""
         config, index = self._model.config, self._refresher and self._refresher.index
-        if best_step == 0:
-            config.choice, config.reader.paraphrases, config.calibration = self._before
-        keeps_its_confidence = best_step == 0 and bool(config.choice or config.calibration)
-        if self._args.calibrate and self._split in self._inputs.questions and index:
-            self.notes += self._calibrate(index, only_if_no_worse=keeps_its_confidence)
+        if best_step == 0 and self._has_a_calibration_to_keep():
+            self.notes.append("The model keeps its calibration, which has more questions or another reader.")
+        elif self.will_fit and index:
+            has_a_confidence = bool(config.choice or config.calibration)
+            self.notes += self._calibrate(index, only_if_no_worse=best_step == 0 and has_a_confidence)
         elif config.choice and best_step:
             self.notes.append("The confidence and the choice between the readers were not fitted to the trained model.")
         return bool(config.choice)
+
+    def _has_a_calibration_to_keep(self) -> bool:
+        own, offered = current_calibration(self._model), len(self._inputs.questions.get(self._split, ()))
+        return own is not None and (own.reader is not None or len(own.questions.split()) > offered)
 
     def _calibrate(self, index: IndexStore, only_if_no_worse: bool) -> list[str]:
         model, ranks, split = self._model, self._ranks, self._split

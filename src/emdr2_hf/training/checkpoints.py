@@ -106,9 +106,17 @@ def saved_model(model: Trainable, folder: Path) -> Trainable:
     return saved
 
 
+def take_over(model: Trainable, saved: Trainable) -> None:
+    """All that a run changes of a model."""
+    model.load_state_dict(saved.state_dict())
+    if isinstance(saved, EMDR2ForOpenQA):
+        model.config.calibration, model.config.choice = saved.config.calibration, saved.config.choice
+        model.config.reader.paraphrases = saved.config.reader.paraphrases
+
+
 def load_weights(model: Trainable, folder: Path) -> None:
     saved = saved_model(model, folder)
-    model.load_state_dict(saved.state_dict())
+    take_over(model, saved)
     model.config.lexical_tokens = saved.config.lexical_tokens  # a run of an earlier release goes on with its own
 
 

@@ -48,5 +48,8 @@ def hold_out(questions: Dataset, count: int, seed: int) -> tuple[Dataset, Datase
     taken = {key for row in rows for key in (words[row], documents[row])}
     if not (kept := [row for row, keys in enumerate(zip(words, documents, strict=True)) if taken.isdisjoint(keys)]):
         apart = " Generated ones must be from other documents." * ("generated" in questions.column_names)
-        raise InputError(f"--holdout {count} leaves none of the {len(questions)} questions to train on.{apart}")
+        raise InputError(
+            f"Holding out {count} leaves none of the {len(questions)} questions to train on.{apart} "
+            "Give --eval-questions, or a lower --holdout."
+        )
     return questions.select(kept), questions.select(rows)

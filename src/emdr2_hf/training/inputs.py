@@ -194,11 +194,14 @@ def _with_default_holdout(inputs: Inputs) -> RunArguments:
     args, config = inputs.args, inputs.model.config
     if args.weights_only:  # that fit is cross-validated
         return args
-    if args.output_dir and Workspace(Path(args.output_dir).expanduser()).has_trained_with("holdout", 0):
+    if args.output_dir and Workspace(Path(args.output_dir).expanduser()).has_trained_without_holdout():
         return args.changed(holdout=0)
     if count := default_holdout(len(inputs.questions["train"])):
         return args.changed(holdout=count, holds_out_by_default=True)
-    return args.changed(only_calibrates=bool(config.choice or config.calibration) and not args.generate_questions)
+    has_a_confidence = bool(config.choice or config.calibration)
+    if has_a_confidence and args.generate_questions:
+        raise InputError("Generated questions can do harm, so real ones must judge the run. Give --eval-questions.")
+    return args.changed(only_calibrates=has_a_confidence)
 
 
 def _report_unused(inputs: Inputs, sources: Sources, unanswerable: dict[str, list[Row]]) -> None:

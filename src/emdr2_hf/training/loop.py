@@ -24,6 +24,7 @@ from emdr2_hf.hub.layout import INDEX_FOLDER
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
 from emdr2_hf.retrieval.search import Retrieval
 from emdr2_hf.retrieval.weights import is_weighted
+from emdr2_hf.training.calibrating import Calibrating
 from emdr2_hf.training.callbacks import Callbacks
 from emdr2_hf.training.checkpoints import TRAINING_FOLDER, Checkpoints, State, load_weights
 from emdr2_hf.training.forecast import Forecast
@@ -44,7 +45,7 @@ class Loop:
 
     `scored` may hold "eval" questions, which choose the best model, and "test" questions, which choose nothing.
     Each of the `preludes` changes the model in a way of its own, and takes one of the first steps.
-    `conclude` is called on the best weights, and says whether it has changed the model's answers.
+    `calibrating` is told when the starting model has been scored and kept, and when the best weights are back.
     """
 
     def __init__(
@@ -57,13 +58,13 @@ class Loop:
         workspace: Workspace,
         callbacks: Callbacks,
         preludes: Sequence[Callable[[Retrieval], dict[str, float]]] = (),
-        conclude: Callable[[int], bool] | None = None,
+        calibrating: Calibrating | None = None,
     ) -> None:
         self._task, self._model, self._args, self._ranks = task, task.model, task.args, task.ranks
         self._plan, self._scored, self._refresher, self._workspace = plan, scored, refresher, workspace
         self._retriever, self._callbacks = retriever_in(self._model), callbacks
         self._preludes, self._index_ages = preludes, task.args.reads and task.args.trains("passage_tower")
-        self._conclude = conclude
+        self._calibrating = calibrating
         self._keeps_index = refresher is not None and isinstance(self._model, EMDR2ForOpenQA)
         self._optimizer = Optimizer(self._model, trained, self._args, self._ranks)
         self._checkpoints, self._state = Checkpoints(workspace), State()
@@ -90,6 +91,8 @@ class Loop:
         state, plan, ranks = self._state, self._plan, self._ranks
         self._send("on_train_begin")
         self._between_steps()
+        if self._calibrating:
+            self._calibrating.prepare()
         # Without smoothing, the time remaining includes the refreshes and evaluations so far.
         bar = tqdm(
             total=plan.steps, initial=state.step, desc="Training", unit="step", smoothing=0, disable=not ranks.is_main
@@ -265,7 +268,7 @@ class Loop:
         model = self._model if isinstance(self._model, EMDR2ForOpenQA) and self._args.reads else None
         with self._forecast.timing(name):
             predictions = predict(model, self._retrieval(), questions, progress=ranks.is_main, share=ranks.map)
-        if model and name == "eval" and self._args.task == "qa" and self._args.calibrate:
+        if model and name == "eval" and step != 0 and self._calibrating and self._calibrating.will_fit:
             predictions = as_if_calibrated(model, predictions, questions)
         scores = score(predictions, questions) | stage_scores(predictions, questions)
         if step is not None:
@@ -339,7 +342,7 @@ class Loop:
         if worse and (start := self._ranks.on_main(lambda: self._checkpoints.find(0))):  # the gain was the old index's
             self._restore(start)
             best, after = 0, dict(state.before)
-        if self._conclude and self._conclude(best):
+        if self._calibrating and self._calibrating.conclude(best):
             after.pop("test", None)
         after = {name: after.get(name) or self._evaluate(name, None) for name in self._scored}
         final = {f"final/{name}/{key}": value for name, scores in after.items() for key, value in scores.items()}

@@ -20,7 +20,7 @@ _REPLACES = {
     "epochs": ("max_steps",),
     "eval_questions": ("holdout",),
     "holdout": ("eval_questions",),
-    "learning_rate": ("retriever_learning_rate", "reranker_learning_rate", "reader_learning_rate"),
+    "learning_rate": tuple(f"{part}_learning_rate" for part in ("retriever", "reranker", "reader", "span_reader")),
 }
 
 

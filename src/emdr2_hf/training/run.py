@@ -29,7 +29,7 @@ from emdr2_hf.retrieval.weights import add_factors
 from emdr2_hf.training.announce import announce
 from emdr2_hf.training.calibrating import Calibrating
 from emdr2_hf.training.callbacks import Callbacks
-from emdr2_hf.training.checkpoints import Checkpoints, load_weights, saved_model
+from emdr2_hf.training.checkpoints import Checkpoints, load_weights, saved_model, take_over
 from emdr2_hf.training.frozen import remembering_frozen_parts
 from emdr2_hf.training.inputs import Inputs
 from emdr2_hf.training.loop import Loop
@@ -118,10 +118,9 @@ class Run:
             for note in (notes(rows, corpus is not None) if key in scored else generated_note(rows))
         ]
         calibrating = Calibrating(inputs, corpus, refresher, ranks) if args.task == "qa" else None
-        if calibrating:
-            calibrating.prepare()
-        conclude = calibrating.conclude if calibrating else None
-        loop = Loop(self._task, trained, plan, scored, refresher, self._workspace, self._callbacks, preludes, conclude)
+        loop = Loop(
+            self._task, trained, plan, scored, refresher, self._workspace, self._callbacks, preludes, calibrating
+        )
         repeats = plan.steps - plan.preludes > math.ceil(len(self._task.examples) / args.batch_size)
         with (
             within_memory(inputs, corpus, ranks, self._teacher.weight_bytes if self._teacher else 0),
@@ -173,6 +172,8 @@ class Run:
     def _identity(self, start: dict[str, Any]) -> dict[str, Any]:
         return {
             **self._args.values(fixed_only=True),
+            "holdout": self._args.holdout or 0,
+            "only calibrates": self._args.only_calibrates,
             **{name: value for name, value in settings_of(self._model.config).items() if name not in _SAME_MATHEMATICS},
             **start,
             **dict.fromkeys(("eval questions", "test questions")),
@@ -190,11 +191,8 @@ class Run:
         if finished.get("weights") not in (None, weights_digest(saved)):
             raise InputError(f"This run has finished, but other weights are in {folder} now. Choose another folder.")
         self._ranks.log("This run has finished already.")
-        self._model.load_state_dict(saved.state_dict())
+        take_over(self._model, saved)
         self._model.history.records |= saved.history.records
-        if isinstance(saved, EMDR2ForOpenQA):
-            self._model.config.calibration, self._model.config.choice = saved.config.calibration, saved.config.choice
-            self._model.config.reader.paraphrases = saved.config.reader.paraphrases
         return TrainingResults(**{f.name: finished[f.name] for f in fields(TrainingResults) if f.name in finished})
 
     def _push(self, name: str, has_index: bool) -> None:

@@ -77,9 +77,9 @@ class Workspace:
     def has_trained(self) -> bool:
         return bool(self.results()) or any(not c.name.startswith("step-0") for c in self.checkpoints.glob("step-*"))
 
-    def has_trained_with(self, name: str, value: object) -> bool:
-        """Whether the folder holds steps of a run that had this setting."""
-        return self._identity.exists() and self.has_trained() and read_json(self._identity).get(name) == value
+    def has_trained_without_holdout(self) -> bool:
+        saved = read_json(self._identity) if self._identity.exists() and self.has_trained() else {}
+        return saved.get("holdout") == 0 and not saved.get("only calibrates")
 
     def begin(self, identity: dict[str, Any]) -> None:
         shutil.rmtree(self.checkpoints, ignore_errors=True)
