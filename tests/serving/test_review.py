@@ -156,6 +156,7 @@ def test_the_button_learns_for_real_and_its_process_ends_with_the_server(tiny_pr
         eventually(lambda: "Under way" not in client.get("/learn").text)
         page = client.get("/learn").text
         assert "<table>" in page and "has replaced" in page and "Bring back the previous model" in page
+        assert "question/s" not in page  # a progress bar is no warning
         client.post("/bring-back").raise_for_status()
         (learning,) = server.children()
         assert learning.cmdline()[-3:] == ["learn", str(tmp_path / "qa"), "--undo"]

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from datasets import Dataset
-from tqdm.auto import tqdm
 
 from emdr2_hf import metrics
+from emdr2_hf._progress import progress_bar
 from emdr2_hf.configuration import reranks
 from emdr2_hf.evaluation.contexts import context_passages
 from emdr2_hf.evaluation.relevance import Row, as_scored, counts_for_recall, is_relevant, plain_rows
@@ -76,7 +76,7 @@ def _rank(retrieval: Retrieval, texts: list[str], depth: int, progress: bool, sh
 def in_parts(work: Callable[[slice], list[T]], count: int, label: str, progress: bool, share: Share = map) -> list[T]:
     """`work` on a few of so many questions at a time, with a progress bar."""
     results: list[T] = []
-    with tqdm(total=count, desc=label, unit="question", leave=False, disable=not progress) as bar:
+    with progress_bar(progress, total=count, desc=label, unit="question", leave=False) as bar:
         for found in share(work, [slice(start, start + _READ_AT_ONCE) for start in range(0, count, _READ_AT_ONCE)]):
             results += found
             bar.update(len(found))

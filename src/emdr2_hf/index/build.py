@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import torch
-from tqdm.auto import tqdm
 
 from emdr2_hf._files import locked, make_folder
+from emdr2_hf._progress import progress_bar
 from emdr2_hf.errors import InputError, require_known, warn
 from emdr2_hf.hub.layout import MANIFEST_FILE, PASSAGES_FILE, VECTORS_FILE
 from emdr2_hf.index import faiss_search
@@ -116,9 +116,7 @@ def embed_rows(
 ) -> Iterator[np.ndarray]:
     """The vectors of the passages from `row` on, a block at a time."""
     count = len(passages)
-    with tqdm(
-        total=count, initial=row, desc="Indexing", unit="passage", leave=False, delay=1, disable=not progress
-    ) as bar:
+    with progress_bar(progress, total=count, initial=row, desc="Indexing", unit="passage", leave=False, delay=1) as bar:
         for start in range(row, count, BLOCK_ROWS):
             block = passages.slice(start, BLOCK_ROWS)
             with np.errstate(over="ignore"):

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 from datasets import Dataset
-from tqdm.auto import tqdm
 
 from emdr2_hf._files import link
+from emdr2_hf._progress import progress_bar
 from emdr2_hf.configuration import neighbor_rule
 from emdr2_hf.devices import pick_device
 from emdr2_hf.errors import InputError
@@ -94,8 +94,8 @@ class Loop:
         if self._calibrating:
             self._calibrating.prepare()
         # Without smoothing, the time remaining includes the refreshes and evaluations so far.
-        bar = tqdm(
-            total=plan.steps, initial=state.step, desc="Training", unit="step", smoothing=0, disable=not ranks.is_main
+        bar = progress_bar(
+            ranks.is_main, total=plan.steps, initial=state.step, desc="Training", unit="step", smoothing=0
         )
         with bar:
             while state.step < plan.steps:

@@ -13,9 +13,9 @@ import pyarrow.compute as pc
 import xxhash
 from datasets import Dataset
 from huggingface_hub import cached_assets_path
-from tqdm.auto import tqdm
 
 from emdr2_hf._files import make_folder, reading
+from emdr2_hf._progress import progress_bar
 from emdr2_hf.components.taggers import span_taggers
 from emdr2_hf.data.cells import required_text
 from emdr2_hf.data.records import read_records
@@ -68,7 +68,7 @@ def _from_tagger(corpus: Corpus, args: RunArguments, ranks: Ranks) -> pa.Table:
         return path
 
     starts, tables = range(0, len(rows), _FILE_ROWS), []
-    with tqdm(total=len(rows), desc="Tagging", unit="passage", leave=False, delay=1, disable=not ranks.is_main) as bar:
+    with progress_bar(ranks.is_main, total=len(rows), desc="Tagging", unit="passage", leave=False, delay=1) as bar:
         list(ranks.map(cached, starts))
         for path in map(cached, starts):  # tags again only on a machine that does not share the cache
             with reading(path):
