@@ -116,6 +116,7 @@ def _train(
         device=device,
         precision=precision,
     )
+    model.config.calibration = None  # it is fitted again afterwards
     with _without_the_trainers_log():
         EMDR2Trainer(model, args, [review.as_question() for review in taught]).train()
     if trains_networks:
