@@ -414,7 +414,7 @@ class EMDR2ForOpenQA(IndexedModel):
             groups = [group if top_k is None else group[:k] for group, k in zip(groups, depths, strict=True)]
             groups = [trained_on(group, self.config) if gold else group for group in groups]
             return [
-                Example(text, group or [NO_PASSAGE], *answers[:1], accepted=answers[1:])
+                Example(text, group or [NO_PASSAGE], answers[0] if answers else None, accepted=answers[1:])
                 for (text, answers, _), group in zip(asked, groups, strict=True)
             ]
         retrieval, pool = self._retrieval(), self.config.pool_size if gold else 0

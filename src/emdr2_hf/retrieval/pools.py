@@ -59,10 +59,10 @@ def pooled_example(
         order = [*range(top_k), *picked, *(n for n in rest if not holds[n])]
     kept = hits.take(order)
     vectors = retrieval.index.vectors_of(kept.rows) if stored else None
-    counts = (top_k, top_k + len(picked)) if rest else (None, None)
+    fused, judged = (top_k, top_k + len(picked)) if rest else (None, None)
     answer = gold[0] if gold else None
     ordered = [passages[n] for n in order] or [NO_PASSAGE]
-    return Example(question, ordered, answer, None, kept.terms, vectors, *counts, accepted=gold[1:])
+    return Example(question, ordered, answer, None, kept.terms, vectors, fused, judged, accepted=gold[1:])
 
 
 def for_whole_pool(values: Tensor | None, judged: Tensor, pool: Tensor | None) -> Tensor | None:

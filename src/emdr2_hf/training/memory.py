@@ -14,7 +14,7 @@ from emdr2_hf.configuration import vector_width
 from emdr2_hf.devices import free_card_memory, has_own_memory
 from emdr2_hf.index.corpus import Corpus
 from emdr2_hf.index.resources import available_ram, size_text
-from emdr2_hf.interfaces import length_limits
+from emdr2_hf.interfaces import length_limits, span_reader_of
 from emdr2_hf.modeling.fast.chunks import budget_of
 from emdr2_hf.processing.lengths import sampled_lengths
 from emdr2_hf.training.guards import micro_batch_size
@@ -108,7 +108,8 @@ def activation_bytes(inputs: Inputs, tokens: dict[str, float], processes: int) -
         reading = backbone.base_model if model.reader.config.decoder_only else backbone.get_encoder()
         encoders["reader"] = reading, args.trains("reader")
     encoders |= {"reranker": (retriever.reranker, True)} if args.trains("reranker") else {}
-    encoders |= {"span_reader": (model.span_reader.extractor, True)} if args.trains("span_reader") else {}
+    if (span_reader := span_reader_of(model)) and args.trains("span_reader"):
+        encoders["span_reader"] = span_reader.extractor, True
     activations, budget = 0.0, budget_of(model.device)
     for name, (encoder, trained) in encoders.items():
         config, length = encoder.config, tokens.get(name.removeprefix("span_"), tokens["retriever"])

@@ -17,6 +17,7 @@ from emdr2_hf._files import reading, writing
 from emdr2_hf._words import counted
 from emdr2_hf.backbones.lora import trainable_parameters
 from emdr2_hf.errors import InputError
+from emdr2_hf.interfaces import span_reader_of
 from emdr2_hf.retrieval.weights import factor_parameters
 from emdr2_hf.training.arguments import RunArguments
 from emdr2_hf.training.ranks import Ranks
@@ -56,8 +57,8 @@ def _trainable(model: Trainable, args: RunArguments) -> Groups:
     groups, fixed = defaultdict[str, list[torch.nn.Parameter]](list), _fixed_weights(model)
     for name, part in trained_parts(model, args).items():
         groups["retriever" if name.endswith("tower") else name] += trainable_parameters(part)
-    if args.trains("span_reader") and args.span_reader_layers:
-        fixed |= _below_top_layers(model.span_reader.extractor, args.span_reader_layers)
+    if (span_reader := span_reader_of(model)) and args.span_reader_layers:
+        fixed |= _below_top_layers(span_reader.extractor, args.span_reader_layers)
     if args.reads and (args.trains_retriever or args.weights_only):
         groups["lexical"] = factor_parameters(retriever_in(model))
     # A shared tower comes twice.
