@@ -58,7 +58,9 @@ def test_each_kind_of_model_gives_its_answer_and_losses_also_after_a_save_in_pla
     for _ in range(2):
         model = EMDR2ForOpenQA.from_pretrained(folder)
         assert_same_answer(model, expected["answer"])
-        output = model(**model.prepare(ASKED[:3], GOLD[:3]))
+        batch = model.prepare(ASKED[:3], GOLD[:3])
+        # The recorded losses are those with the FiD reader as the retriever's teacher.
+        output = model(**{key: tensor for key, tensor in batch.items() if not key.startswith("span_")})
         assert [output.reader_loss.item(), output.retriever_loss.item()] == pytest.approx(expected["losses"], rel=1e-4)
         model.save_pretrained(folder)
 
