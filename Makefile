@@ -18,9 +18,8 @@ demo: install
 	$(BIN)/emdr2 ask $$folder "Which address does the server listen on?" \
 	    "Can several threads share a model?" "How do I add a scorer of my own?" "How much does a licence cost?"
 
-# Reordered, the files with few but slow tests would come last, and leave a core idle.
 test: install
-	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 # The tests of a GPU, on a simulated device that refuses tensors of the CPU as CUDA does.
 test-device: install
