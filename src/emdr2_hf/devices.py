@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -68,12 +68,17 @@ def on_device(batch: dict[str, torch.Tensor], device: torch.device) -> dict[str,
 
 
 @contextmanager
-def computing(device: torch.device, precision: str | None) -> Iterator[None]:
+def computing(device: torch.device, precision: str | None, keep_casts: bool = True) -> Iterator[None]:
     """The context of every pass through a backbone. A precision of None leaves it to the caller's own autocast."""
     dtype = _DTYPES.get(pick_precision(device, precision)) if precision else None
-    autocast = torch.autocast(device.type, dtype=dtype, enabled=dtype is not None) if precision else nullcontext()
-    with autocast, without_cudnn_attention:
+    autocast = torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=keep_casts)
+    with autocast if precision else nullcontext(), without_cudnn_attention:
         yield
+
+
+def encoding(device: torch.device, precision: str | None) -> AbstractContextManager[None]:
+    """`computing`, for an encoder. On a CPU, finding room for all its cast weights takes longer than a short pass."""
+    return computing(device, precision, keep_casts=torch.is_grad_enabled() or device.type != "cpu")
 
 
 @contextmanager

@@ -17,6 +17,8 @@ _SHARED = {
     "search_file_names": True,
     "uniform_questions": True,
     "max_answer_length": 48,
+    "rerank_margin": 2.5,
+    "stop_early": True,
     "span_reader": SPAN_READER,
 }
 # "model" holds keywords of from_backbones. "training" holds values for arguments that the user leaves at None.

@@ -84,6 +84,7 @@ class OpenQASettings:
     pool_picks: int = 2
     objective: str = "emdr2"
     passage_mass: float = 1.0
+    stop_early: bool = False
     min_score: float | None = None
     min_confidence: float | None = None
     min_relevance: float | None = None

@@ -9,7 +9,7 @@ from emdr2_hf.errors import InputError
 from emdr2_hf.settings import PRECISIONS
 
 _THRESHOLDS = ("min_score", "min_confidence", "min_relevance")
-_RANKING = ("top_k", "rerank_top_k", "rerank_margin", "passage_mass")
+_RANKING = ("top_k", "rerank_top_k", "rerank_margin", "passage_mass", "stop_early")
 _NAMES = (*_RANKING, "prior_weight", "max_answer_length", "decoding", *_THRESHOLDS)
 _ANSWER_SETTINGS = [option for option in model_options() if option.name in _NAMES]
 

@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 
 from emdr2_hf.configuration import analysis_of, reranks
 from emdr2_hf.errors import require_count
+from emdr2_hf.modeling.confidence import starting_scores
 from emdr2_hf.modeling.retriever import EMDR2Retriever
 from emdr2_hf.modeling.span_reader import EMDR2SpanReader
 from emdr2_hf.outputs import Passage
@@ -31,12 +32,14 @@ def team_of(
         span_reader, second = other, model.reader
     relevance = partial(_relevance, model.retriever) if reranks(config.retriever) else None
     corpus = model.index.store.corpus if model.index else None
-    first = Extractor(span_reader.span_scores, relevance, analysis, corpus, config.reader_language)
+    first = Extractor(span_reader.span_scores, relevance, analysis, corpus, config.reader_language, config.stop_early)
     if second.free_text:
         return Witnessed(first, second, scores)
     if second is model.reader:
-        return TwoReaders(first, second, config.choice.get("close_calls"), config.reader.paraphrases)
-    return TwoReaders(first, second, close_calls=None, paraphrases=False)
+        close_calls, paraphrases = config.choice.get("close_calls"), config.reader.paraphrases
+    else:
+        close_calls, paraphrases = None, False
+    return TwoReaders(first, second, close_calls, paraphrases, starting_scores(config))
 
 
 def read_in_batches(team: Team, examples: list[Example], size: int | None, **options: Any) -> list[list[Candidate]]:

@@ -25,7 +25,7 @@ from emdr2_hf.backbones.options import part_options, sort_keywords
 from emdr2_hf.backbones.projection import projection
 from emdr2_hf.components.poolers import poolers
 from emdr2_hf.configuration import EMDR2RetrieverConfig, require_consistent, vector_width
-from emdr2_hf.devices import computing, inference, on_device, without_gradients
+from emdr2_hf.devices import encoding, inference, on_device, without_gradients
 from emdr2_hf.errors import InputError, require_known, warn
 from emdr2_hf.modeling.base import EMDR2PreTrainedModel
 from emdr2_hf.modeling.fast.dropout import cheap_dropout
@@ -277,7 +277,7 @@ class EMDR2Retriever(EMDR2PreTrainedModel):
         """Vectors [..., width] for token tensors [..., length]; zeros for absent texts."""
         encoder = functools.partial(run, module)
         texts = Texts(module, lambda: encoder, inputs, module.config.hidden_size, low_memory=self.config.low_memory)
-        with computing(self.device, self.run_precision or self.config.precision):
+        with encoding(self.device, self.run_precision or self.config.precision):
             vectors = encode(texts, self.config.gradient_mass) if texts.lengths.any() else torch.zeros(0, width)
         return unpacked(vectors.to(texts.device), texts.lengths.reshape(inputs["input_ids"].shape[:-1]) > 0)
 

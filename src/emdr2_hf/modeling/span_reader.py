@@ -17,7 +17,7 @@ from emdr2_hf._words import uniform_question, with_file_name
 from emdr2_hf.backbones.assembly import assemble_span_reader
 from emdr2_hf.backbones.lora import add_lora
 from emdr2_hf.configuration import EMDR2SpanReaderConfig
-from emdr2_hf.devices import computing, inference, on_device
+from emdr2_hf.devices import encoding, inference, on_device
 from emdr2_hf.errors import InputError
 from emdr2_hf.modeling.base import LocalReader
 from emdr2_hf.modeling.fast.dropout import cheap_dropout
@@ -86,7 +86,7 @@ class EMDR2SpanReader(LocalReader):
             >>> logits = reader(**reader.tokenizer("Who approves?", "Kim does.", return_tensors="pt")).start_logits
         """
         precision = self.run_precision or self.config.precision
-        with computing(self.device, precision), cheap_dropout(self.extractor, self.device):
+        with encoding(self.device, precision), cheap_dropout(self.extractor, self.device):
             return self.extractor(input_ids=input_ids, **inputs)
 
     def answer(self, examples: list[Example], **options: Any) -> list[Reading]:
@@ -102,9 +102,10 @@ class EMDR2SpanReader(LocalReader):
             for example, passages in zip(examples, self.span_scores(examples), strict=True)
         ]
 
-    def span_scores(self, examples: list[Example]) -> list[list[SpanScores]]:
-        """Those of each example's passages. This is internal."""
-        viewed = list(map(self._viewed, examples))
+    def span_scores(self, examples: list[Example], wanted: list[range] | None = None) -> list[list[SpanScores]]:
+        """Those of each example's passages, or of the `wanted` ones. This is internal."""
+        wanted = wanted or [range(len(example.passages)) for example in examples]
+        viewed = list(map(self._viewed, examples, wanted))
         logits = iter(self._logits([window for own in viewed for passage in own for window in passage.windows]))
 
         def scored(passage: ViewedPassage) -> SpanScores:
@@ -116,7 +117,7 @@ class EMDR2SpanReader(LocalReader):
     def training_batch(self, examples: list[Example]) -> Batch:
         """The inputs of `likelihoods`, each [questions, K, windows, length]. This is internal."""
         judged = [replace(example, passages=example.passages[: example.judged]) for example in examples]
-        taught = [taught_windows(example, self._viewed(example)) for example in judged]
+        taught = [taught_windows(example, self._viewed(example, range(len(example.passages)))) for example in judged]
         depth = max(map(len, taught))
         slots = [windows or [_ABSENT] for own in taught for windows in own + [[]] * (depth - len(own))]
         padded = self.processor.text.pad(slots, INPUT_PREFIX)
@@ -148,9 +149,9 @@ class EMDR2SpanReader(LocalReader):
             return example.question
         return cased_as_in(uniform_question(example.question), [passage.text for passage in example.passages])
 
-    def _viewed(self, example: Example) -> list[ViewedPassage]:
+    def _viewed(self, example: Example, wanted: range) -> list[ViewedPassage]:
         question, viewed = self._as_read(example), []
-        for passage in example.passages:
+        for passage in example.passages[wanted.start : wanted.stop]:
             view = view_of(question, with_file_name(passage.title, passage.metadata.get("file")), passage.text)
             viewed.append(ViewedPassage(passage.text, view, self.processor.windows(question, view.text)))
         return viewed

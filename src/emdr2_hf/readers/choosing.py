@@ -10,7 +10,7 @@ from emdr2_hf.readers.scores import PHRASE, SENTENCE, VERDICT, WRITTEN, Candidat
 
 _SENTENCE_LEAD = 0.05  # by how much its sentence must be the likelier to be right, to be given in place of a phrase
 _SURE_PHRASE = 0.75  # the confidence from which a phrase, a yes or a no needs no sentence
-_SAME_STANDING = {"relevance": 3.0, "margin": 5.0}  # how far a rival's signals may be below the leader's
+SAME_STANDING = {"relevance": 3.0, "margin": 5.0}  # how far a rival's signals may be below the leader's
 
 
 def choose(candidates: Sequence[Candidate], scores: Scores) -> Answer:
@@ -69,7 +69,7 @@ def _contradicts(rival: Candidate, leader: Candidate) -> bool:
         return False
     if not (leader.in_text and rival.in_text >= leader.in_text):
         return False
-    if any(rival.signals.get(name, 0) < leader.signals.get(name, 0) - gap for name, gap in _SAME_STANDING.items()):
+    if any(rival.signals.get(name, 0) < leader.signals.get(name, 0) - gap for name, gap in SAME_STANDING.items()):
         return False
     said, other = _words(leader), _words(rival)
     if said in other or other in said:
@@ -97,4 +97,8 @@ def _source(candidate: Candidate) -> Passage | None:
 
 def _document(candidate: Candidate) -> object:
     source = _source(candidate)
-    return source and (source.metadata.get("doc_id") or source.metadata.get("file") or source.id)
+    return source and document_of(source)
+
+
+def document_of(passage: Passage) -> object:
+    return passage.metadata.get("doc_id") or passage.metadata.get("file") or passage.id

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import zip_longest
 
@@ -42,13 +42,17 @@ class Place:
 
 @dataclass(frozen=True)
 class Extracts:
-    """What can be taken from one question's passages. `spans` and `relevance` have an entry for each, if any."""
+    """What can be taken from one question's passages.
+
+    `relevance` has an entry for each, if any. `spans` has one for each of the first passages that have been read.
+    """
 
     example: Example
     spans: list[SpanScores]
     relevance: list[float]
     analysis: Analysis
     corpus: Corpus | None
+    _known_keywords: dict[str, frozenset[int]] = field(default_factory=dict)
 
     @cached_property
     def margins(self) -> dict[Place, float]:
@@ -59,18 +63,22 @@ class Extracts:
             for span, margin in passage.best(_SPANS_OF_A_PASSAGE).items()
             if span == passage.looked_up or not self._only_repeats(passage.text[span[0] : span[1]])
         }
-        ranked = sorted(found, key=lambda place: found[place] + self._log_priors[place.passage], reverse=True)
+        ranked = sorted(found, key=lambda place: found[place] + self.log_priors[place.passage], reverse=True)
         leaders = list({place.passage: place for place in reversed(ranked)}.values())
         others = [place for place in ranked if place not in leaders]
         kept = [*sorted(leaders, key=ranked.index)[: _PHRASES - 2], *others][:_PHRASES]
         return {place: found[place] for place in sorted(kept, key=ranked.index)}
+
+    @property
+    def best_margin(self) -> float:
+        return next(iter(self.margins.values()), -math.inf)
 
     def phrases(self, written: Reading | None) -> list[Candidate]:
         """Those of the span reader, and what the other reader has `written`, where a passage has its words."""
         margins = dict(self.margins)
         if written and (place := self.place_of(written.text or "")):
             margins.setdefault(place, self.spans[place.passage].margin(place.span))
-        totals = {place: margin + self._log_priors[place.passage] for place, margin in margins.items()}
+        totals = {place: margin + self.log_priors[place.passage] for place, margin in margins.items()}
         return [self._phrase(place, margin, totals, written) for place, margin in margins.items()]
 
     def sentences(self, role: str, phrases: list[Candidate]) -> list[Candidate]:
@@ -78,7 +86,7 @@ class Extracts:
 
         def promise(place: Place) -> float:
             shared = self._share(self._keywords(self._text(place)))
-            return self._margin_in(place) + self._log_priors[place.passage] + _KEYWORDS_WORTH * shared
+            return self._margin_in(place) + self.log_priors[place.passage] + _KEYWORDS_WORTH * shared
 
         brief = [place for place in self._sentences() if len(self._text(place).split()) <= _LONGEST[role]]
         needs_one = role == scores.DECIDING_SENTENCE and not brief
@@ -99,13 +107,14 @@ class Extracts:
         for place in self._sentences():
             passage, text = self.example.passages[place.passage], self._text(place)
             signals = {"letters": shared(text), "letters_with_title": shared(f"{passage.title} {text}")}
-            signals["log_prior"] = self._log_priors[place.passage]
+            signals["log_prior"] = self.log_priors[place.passage]
             found.append(replace(self._candidate(scores.KEYWORD_SENTENCE, "sentence", place, {}), signals=signals))
         return sorted(found, key=lambda candidate: -candidate.signals["letters_with_title"])[:_SENTENCES]
 
     def sections(self) -> list[Candidate]:
         found = []
-        for number in np.argsort(np.negative(self._log_priors), kind="stable")[:_SECTIONS].tolist():
+        read = range(len(self.spans))
+        for number in sorted(read, key=self.log_priors.__getitem__, reverse=True)[:_SECTIONS]:
             passage = self.example.passages[number]
             place = Place(number, (0, len(passage.text)))
             signals = {"margin": self._margin_in(place), "in_title": self._share(self._keywords(passage.title))}
@@ -118,10 +127,26 @@ class Extracts:
 
     def place_of(self, written: str) -> Place | None:
         """Of the places that have a written answer's words, the one that the span reader and the ranking like best."""
-        places = [Place(n, span) for n, p in enumerate(self.example.passages) for span in source_spans(written, p.text)]
+        places = [Place(n, span) for n, read in enumerate(self.spans) for span in source_spans(written, read.text)]
         return max(
-            places, key=lambda p: self.spans[p.passage].margin(p.span) + self._log_priors[p.passage], default=None
+            places, key=lambda p: self.spans[p.passage].margin(p.span) + self.log_priors[p.passage], default=None
         )
+
+    def keywords_in_passage(self, number: int) -> frozenset[int]:
+        """Those of the question that the passage, its title or its file's name has."""
+        return self._asked & self._keywords(self._whole_text(number))
+
+    def share_in_passage(self, number: int) -> float:
+        return self._share(self.keywords_in_passage(number))
+
+    def keywords_beside_best_span(self) -> frozenset[int]:
+        """Those of the question that the best span's sentence or title has."""
+        phrases = self.phrases(None)
+        return phrases[0].in_text if phrases else self._asked
+
+    def _whole_text(self, number: int) -> str:
+        passage = self.example.passages[number]
+        return f"{with_file_name(passage.title, passage.metadata.get('file'))} {passage.text}"
 
     def _phrase(self, place: Place, margin: float, totals: dict[Place, float], written: Reading | None) -> Candidate:
         text = self._text(place)
@@ -146,7 +171,7 @@ class Extracts:
             replace(other, reliance=float(number == place.passage), answer_offsets=(place.span,) * (other is passage))
             for number, other in enumerate(self.example.passages)
         ]
-        score = self._log_priors[place.passage]
+        score = self.log_priors[place.passage]
         score += self.spans[place.passage].log_probability((place.span,)) if kind == "phrase" else 0.0
         answer = Answer(text=self._text(place), kind=kind, score=score, passages=read, evidence=[quote])
         in_text = self._asked & self._keywords(f"{passage.title} {quote.text}")
@@ -155,19 +180,19 @@ class Extracts:
         return Candidate(role, answer, signals, in_text, in_file_name)
 
     def _source_signals(self, number: int) -> Signals:
-        passage = self.example.passages[number]
-        whole = f"{with_file_name(passage.title, passage.metadata.get('file'))} {passage.text}"
+        whole = self._whole_text(number)
         signals = {
-            "log_prior": self._log_priors[number],
-            "prior": math.exp(self._log_priors[number]),
-            "in_passage": self._share(self._keywords(whole)),
+            "log_prior": self.log_priors[number],
+            "prior": math.exp(self.log_priors[number]),
+            "in_passage": self.share_in_passage(number),
             "has_codes": float(codes_in(self.example.question) <= codes_in(whole) | set(re.findall(r"\d+", whole))),
         }
         return signals | ({"relevance": self.relevance[number]} if self.relevance else {})
 
     def _sentences(self) -> Iterator[Place]:
         """Without the questions that a text asks itself, which answer nothing."""
-        for number, passage in enumerate(self.example.passages):
+        read = self.example.passages[: len(self.spans)] or self.example.passages
+        for number, passage in enumerate(read):
             spans = sentences_of(passage.text)
             for (start, end), following in zip_longest(spans, spans[1:]):
                 text = passage.text[start:end]
@@ -191,7 +216,9 @@ class Extracts:
         return self.example.passages[place.passage].text[place.span[0] : place.span[1]]
 
     def _keywords(self, text: str) -> frozenset[int]:
-        return frozenset(self.analysis.terms([text])[0])
+        if text not in self._known_keywords:
+            self._known_keywords[text] = frozenset(self.analysis.terms([text])[0])
+        return self._known_keywords[text]
 
     def _share(self, keywords: frozenset[int]) -> float:
         """Of the question's keywords."""
@@ -202,7 +229,7 @@ class Extracts:
         return self._keywords(without_question_words(self.example.question))
 
     @cached_property
-    def _log_priors(self) -> list[float]:
+    def log_priors(self) -> list[float]:
         """Passages that came without scores are ranked by the re-ranker alone."""
         log_priors = np.array(self.example.log_priors)
         if self.relevance and self.example.passages[0].score is None:

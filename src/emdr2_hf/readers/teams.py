@@ -19,6 +19,7 @@ from emdr2_hf.readers.languages import is_foreign
 from emdr2_hf.readers.questions import form_of
 from emdr2_hf.readers.scores import Candidate, Scores
 from emdr2_hf.readers.spans import SpanScores
+from emdr2_hf.readers.stopping import is_in_doubt, is_off_topic, passages_needed
 
 Relevance = Callable[[str, list[Passage]], list[float]]  # a re-ranker's logits for a question's passages
 
@@ -49,43 +50,61 @@ class OneReader:
 class Extractor:
     """A span reader, and what its candidates are judged with."""
 
-    span_scores: Callable[[list[Example]], list[list[SpanScores]]]
+    span_scores: Callable[[list[Example], list[range]], list[list[SpanScores]]]
     relevance: Relevance | None
     analysis: Analysis
     corpus: Corpus | None
     language: str | None
+    stops_early: bool
 
     def read(self, examples: list[Example]) -> list[Extracts]:
         """Closed-book questions, and those in a language that it does not know, get no span scores."""
-        readable = [example for example in examples if self._can_read(example)]
-        spans = dict(zip(map(id, readable), self.span_scores(readable), strict=True))
-        return [
-            Extracts(example, spans.get(id(example), []), self._relevance(example), self.analysis, self.corpus)
-            for example in examples
-        ]
+        found = [Extracts(example, [], self._relevance(example), self.analysis, self.corpus) for example in examples]
+        readable = [self._can_read(extracts) for extracts in found]
+        if not self.stops_early:
+            return self._read_on(found, [len(e.passages) * can for e, can in zip(examples, readable, strict=True)])
+        found = self._read_on(found, list(map(int, readable)))
+        return self._read_on(found, [passages_needed(extracts) if extracts.spans else 0 for extracts in found])
 
     def candidates(self, extracts: Extracts, written: Reading | None = None) -> list[Candidate]:
         """Phrases, which a caller can always ask for, and the answers in the form that the question needs."""
         example = extracts.example
         if not extracts.spans:
-            return extracts.keyword_sentences() or [_nothing(example)]
+            sentences = extracts.keyword_sentences()
+            if sentences and self.is_off_topic(extracts):
+                return [_nothing(example, sentences[0].answer)]
+            return sentences or [_nothing(example)]
         phrases, form = extracts.phrases(written), form_of(example.question)
         if form == "steps":
             return phrases + extracts.sections()
         role = scores.DECIDING_SENTENCE if form == "yes_no" else scores.SENTENCE
         return self._with_own_relevance(example, phrases + extracts.sentences(role, phrases)) or [_nothing(example)]
 
-    def _can_read(self, example: Example) -> bool:
-        best = example.passages[0]
-        return best is not NO_PASSAGE and not is_foreign(example.question, best.text, self.language)
+    def _can_read(self, extracts: Extracts) -> bool:
+        if extracts.example.passages[0] is NO_PASSAGE:
+            return False
+        return not (self._is_foreign(extracts.example) or self.is_off_topic(extracts))
+
+    def _is_foreign(self, example: Example) -> bool:
+        return is_foreign(example.question, example.passages[0].text, self.language)
+
+    def is_off_topic(self, extracts: Extracts) -> bool:
+        """The re-ranker's opinion of another language counts for nothing."""
+        return self.stops_early and is_off_topic(extracts) and not self._is_foreign(extracts.example)
+
+    def _read_on(self, found: list[Extracts], counts: list[int]) -> list[Extracts]:
+        """Read each question's passages up to so many. All the passages that a question has say how to spell it."""
+        unread = [range(len(extracts.spans), count) for extracts, count in zip(found, counts, strict=True)]
+        further = self.span_scores([extracts.example for extracts in found], unread)
+        return [replace(extracts, spans=extracts.spans + new) for extracts, new in zip(found, further, strict=True)]
 
     def _relevance(self, example: Example) -> list[float]:
-        """Passages that the caller has given were not re-ranked, so they are now."""
-        if all("reranker" in passage.scores for passage in example.passages):
-            return [passage.scores["reranker"] for passage in example.passages]
-        if self.relevance is None or example.passages[0] is NO_PASSAGE:
+        """Passages that were not re-ranked, such as those that the caller has given, are now."""
+        lacking = [passage for passage in example.passages if "reranker" not in passage.scores]
+        if lacking and (self.relevance is None or example.passages[0] is NO_PASSAGE):
             return []
-        return self.relevance(example.question, example.passages)
+        new = iter(self.relevance(example.question, lacking) if lacking and self.relevance else ())
+        return [p.scores["reranker"] if "reranker" in p.scores else next(new) for p in example.passages]
 
     def _with_own_relevance(self, example: Example, candidates: list[Candidate]) -> list[Candidate]:
         """With the re-ranker's opinion of each one's sentence alone."""
@@ -111,20 +130,24 @@ class TwoReaders:
     second: Reader
     close_calls: Sequence[float] | None
     paraphrases: bool
+    starting_scores: Scores
 
     def propose(self, examples: list[Example], **options: Any) -> list[list[Candidate]]:
         extracts = self.first.read(examples)
         asked = [n for n, own in enumerate(extracts) if options or self._needs_second(own)]
-        readings = readings_of(self.second, [examples[n] for n in asked], **options) if asked else []
-        written = dict(zip(asked, readings, strict=True))
+        readings = readings_of(self.second, [_as_far_as_read(extracts[n]) for n in asked], **options) if asked else []
+        written = {n: _for_all_passages(reading, examples[n]) for n, reading in zip(asked, readings, strict=True)}
         return [self._candidates(own, written.get(n)) for n, own in enumerate(extracts)]
 
     def _needs_second(self, extracts: Extracts) -> bool:
-        if self.close_calls is None or extracts.example.passages[0] is NO_PASSAGE:
+        if extracts.example.passages[0] is NO_PASSAGE:
             return True
+        if self.close_calls is None:
+            return not self.first.is_off_topic(extracts)
         lowest, highest = self.close_calls
-        margin = next(iter(extracts.margins.values()), -math.inf)
-        return form_of(extracts.example.question) == "fact" and lowest < margin < highest
+        if form_of(extracts.example.question) != "fact" or not lowest < extracts.best_margin < highest:
+            return False
+        return not self.first.stops_early or is_in_doubt(extracts, self.starting_scores)
 
     def _candidates(self, extracts: Extracts, written: Reading | None) -> list[Candidate]:
         example, analysis = extracts.example, self.first.analysis
@@ -171,6 +194,19 @@ class Witnessed:
         if answer.text and is_yes_or_no(answer.text):
             return [*own, Candidate(scores.VERDICT, answer, signals)]
         return [Candidate(scores.WRITTEN, answer, signals)]
+
+
+def _as_far_as_read(extracts: Extracts) -> Example:
+    example = extracts.example
+    return replace(example, passages=example.passages[: len(extracts.spans)] or example.passages)
+
+
+def _for_all_passages(reading: Reading, example: Example) -> Reading:
+    """The passages that the reader did not get have no share in its answer."""
+    if not reading.reliance or reading.read is not None:
+        return reading
+    unread = len(example.passages) - len(reading.reliance)
+    return replace(reading, reliance=[*reading.reliance, *[0.0] * unread])
 
 
 def _paraphrase(answer: Answer, sureness: float, others: list[Candidate]) -> list[Candidate]:

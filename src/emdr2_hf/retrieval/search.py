@@ -15,6 +15,7 @@ from emdr2_hf.retrieval.scorers import Candidates, Request, propose
 from emdr2_hf.retrieval.weights import first_stage, total_score
 
 _CANDIDATES = 100  # from each of several scorers; the same for any smaller K, so that rankings agree
+_FEWEST_CONTENDERS = 3  # so that the passages which are read have scores that can be compared
 _RERANKED_AT_ONCE = 16  # questions
 _Proposed = dict[str, Candidates]
 
@@ -30,9 +31,9 @@ class Hits:
     reranked: int = 0  # how many of the first have a re-ranker's term of their own
 
     def contenders(self, margin: float | None) -> list[int]:
-        """The rows that are no further than that behind the best."""
-        behind = (self.scores[0] - score for score in self.scores)
-        return [row for row, gap in zip(self.rows, behind, strict=True) if margin is None or gap <= margin]
+        """The first rows, and any others that are no further than that behind the best."""
+        close = sum(margin is None or self.scores[0] - score <= margin for score in self.scores)
+        return self.rows[: max(close, _FEWEST_CONTENDERS)]
 
     def take(self, places: Sequence[int]) -> "Hits":
         """Some of them. `reranked` holds only while the re-ranked ones come first."""

@@ -136,6 +136,9 @@ class EMDR2TrainingArguments:
     dropout: bool = _option(True, "use the backbones' dropout")
     freeze: list[str] | None = _option(None, f"parts that do not train: {', '.join(PARTS)}")
     span_reader_layers: int | None = _option(None, "how many of its top layers train (default: all)", ("qa",))
+    keep_start: float | None = _option(
+        None, "share of the starting weights to mix back in at the end (default: 0)", ("qa",), may_change=True
+    )
     fit_weights: int = _option(0, "as a first step, fit the terms' weights to so many training questions", ("qa",))
     weights_only: bool = _option(False, "take no other step; the fit then has 200 questions by default", ("qa",))
     calibrate: bool = _option(True, "end by fitting the confidence to the eval questions", ("qa",), may_change=True)
@@ -202,6 +205,8 @@ class EMDR2TrainingArguments:
             raise InputError("--generator needs --generate-questions, the number to write.")
         if not self.epochs or max(self.warmup_ratio, self.keep_sentence, self.mask_share) > 1:
             raise InputError("epochs must be above 0, and warmup_ratio, keep_sentence and mask_share at most 1.")
+        if (self.keep_start or 0) >= 1:
+            raise InputError(f"keep_start must be below 1, not {self.keep_start}: nothing learned would be left.")
         require_known("metric", self.metric, [name for name in METRICS if self.task in READING or "recall" in name])
         require_known("precision", self.precision or "auto", PRECISIONS)
         require_known("split", self.split, SPLITTING)

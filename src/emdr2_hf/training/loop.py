@@ -26,8 +26,9 @@ from emdr2_hf.retrieval.search import Retrieval
 from emdr2_hf.retrieval.weights import is_weighted
 from emdr2_hf.training.calibrating import Calibrating
 from emdr2_hf.training.callbacks import Callbacks
-from emdr2_hf.training.checkpoints import TRAINING_FOLDER, Checkpoints, State, load_weights
+from emdr2_hf.training.checkpoints import TRAINING_FOLDER, Checkpoints, State, load_weights, saved_model
 from emdr2_hf.training.forecast import Forecast
+from emdr2_hf.training.mixing import mix_with_start
 from emdr2_hf.training.optimizer import Groups, Optimizer, trained_parts
 from emdr2_hf.training.plan import Plan, global_batch
 from emdr2_hf.training.ranks import Stopped
@@ -180,7 +181,7 @@ class Loop:
                 "The checkpoints are untouched. Lower the learning rate, or use --precision bf16 or fp32."
             )
         if finite and self._saved and self._saved.step == previous:  # the newest checkpoint has proved sound
-            rivals = (0, state.best_step) if "eval" in self._scored else ()
+            rivals = (0, state.best_step) if "eval" in self._scored or args.keep_start else ()
             ranks.on_main(lambda: self._checkpoints.prune(args.keep_checkpoints, rivals))
         return losses
 
@@ -322,6 +323,14 @@ class Loop:
         if self._refresher and self._keeps_index:
             self._refresher.adopt(checkpoint / INDEX_FOLDER)
 
+    def _mix_with_start(self) -> bool:
+        """A run that was begun without `keep_start` may have dropped its first checkpoint."""
+        start = self._ranks.on_main(lambda: self._checkpoints.find(0))
+        if not (self._args.keep_start and start):
+            return False
+        mix_with_start(self._model, saved_model(self._model, start), self._args.keep_start)
+        return True
+
     def _finish(self) -> TrainingResults:
         """Go back to the best weights, make the index match them, and score them."""
         state, plan, args = self._state, self._plan, self._args
@@ -334,6 +343,8 @@ class Loop:
                 )
             self._restore(checkpoint)
         after = dict(state.before) if best == 0 else {"eval": state.best_scores} if "eval" in self._scored else {}
+        if best > plan.preludes and self._mix_with_start():
+            after = {}
         if self._keeps_index and args.trains("passage_tower") and self._refresh_if_stale(best):
             after = {}  # they were scored on an index that lagged behind the weights
         if "eval" in self._scored and "eval" not in after:
