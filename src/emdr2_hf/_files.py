@@ -20,6 +20,10 @@ _PATIENCE = 3600  # seconds to wait for another process's save
 _READINGS = 10
 
 
+class BusyFolderError(InputError):
+    """Another process holds the folder for now."""
+
+
 def make_folder(folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file; name a folder.")
@@ -28,11 +32,11 @@ def make_folder(folder: Path) -> None:
 
 @contextmanager
 def locked(path: Path, busy: str, seconds: float = 0) -> Iterator[None]:
-    """Hold a lock that ends with the process, or after so many seconds raise InputError(busy)."""
+    """Hold a lock that ends with the process, or after so many seconds raise an error that says `busy`."""
     try:
         lock = FileLock(path).acquire(seconds, poll_interval=0.002)
     except Timeout:
-        raise InputError(busy) from None
+        raise BusyFolderError(busy) from None
     with lock:
         try:
             yield

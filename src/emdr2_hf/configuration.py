@@ -36,6 +36,7 @@ class _Config(PreTrainedConfig):
 
     format_version: int = FORMAT_VERSION
     content_digest: str | None = None  # of the weights, the index and the generation settings that it was saved with
+    weights_digest: str | None = None  # as they were saved, so that loading need not read them all
     weights_variant: str | None = None
 
     if TYPE_CHECKING:  # transformers writes it, from the fields

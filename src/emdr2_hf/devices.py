@@ -1,5 +1,6 @@
 """Where, in what precision and in what mode a model computes."""
 
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -71,9 +72,17 @@ def on_device(batch: dict[str, torch.Tensor], device: torch.device) -> dict[str,
 def computing(device: torch.device, precision: str | None, keep_casts: bool = True) -> Iterator[None]:
     """The context of every pass through a backbone. A precision of None leaves it to the caller's own autocast."""
     dtype = _DTYPES.get(pick_precision(device, precision)) if precision else None
+    if dtype and device.type == "cpu":
+        _keep_few_kernels()
     autocast = torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=keep_casts)
     with autocast if precision else nullcontext(), without_cudnn_attention:
         yield
+
+
+def _keep_few_kernels() -> None:
+    """oneDNN keeps a kernel for each of the last 1,024 shapes, which here seldom come again and fill a gigabyte."""
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, "64")
 
 
 def encoding(device: torch.device, precision: str | None) -> AbstractContextManager[None]:

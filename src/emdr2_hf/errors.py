@@ -4,7 +4,10 @@ import difflib
 import importlib
 import inspect
 import warnings
-from collections.abc import Iterable
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 # What may stand between a user's line and a warning of ours.
@@ -33,6 +36,20 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     while frame and frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
+
+
+@contextmanager
+def readable(path: Path) -> Iterator[None]:
+    """Report a failure to read one of the user's files by its name."""
+    try:
+        yield
+    except UnicodeDecodeError as error:
+        near = error.object[max(0, error.start - 30) : error.end + 10]
+        raise InputError(
+            f"{path}: not valid {error.encoding} text at {near!r}. It is cut off, or mixes encodings."
+        ) from None
+    except (EOFError, OSError, zlib.error) as error:
+        raise InputError(f"{path} cannot be read: {error}") from None
 
 
 def require_count(name: str, value: object, minimum: int = 1) -> None:

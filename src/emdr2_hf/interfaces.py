@@ -23,6 +23,7 @@ class History:
     """What a model knows of where it came from. None of it is saved."""
 
     records: dict[Path, dict[str, bytes]] = field(default_factory=dict)  # each folder's, when last read or written
+    weight_stamps: dict[Path, Any] = field(default_factory=dict)  # of the files that it was loaded from
     index_left_in: Path | None = None  # the folder that it was loaded from without its index
     card: tuple[str, str] | None = None  # a card's text, and the digest of the weights that it describes
     before_cast: dict[str, str] = field(default_factory=dict)  # digests of the passage tower, by those after a cast

@@ -4,6 +4,8 @@ A command's module imports nothing large until it runs, and then through the pac
 """
 
 import argparse
+import gc
+import importlib
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -58,6 +60,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False))
     flags = parser.parse_args(argv)
     try:
+        if argv is None:  # the process is ours
+            _import_quickly()
         with reporting():
             _COMMANDS[flags.command].run(flags)
     except (InputError, OSError) as error:
@@ -66,3 +70,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _import_quickly() -> None:
+    """Collecting garbage among the libraries' new objects finds none, and takes a fifth of their time to import."""
+    gc.disable()
+    importlib.import_module("emdr2_hf.modeling.open_qa")
+    gc.freeze()
+    gc.enable()

@@ -14,11 +14,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--port", type=int, help="default: the first free one from 7860")
     add("--no-key", action="store_true", help="let all who reach the host read the passages")
     add("--allowed-hosts", nargs="+", default=(), metavar="NAME", help="further names of a server that has no key")
+    add("--watch", action="store_true", help="update the model's index whenever its documents change")
     add("--feedback", metavar="FILE", help="keep marks and declined questions there, and give its reviewed answers")
 
 
 def run(flags: argparse.Namespace) -> None:
     options = loading_options(flags) | {"device": flags.device, "precision": flags.precision}
     options |= {"feedback": flags.feedback, "no_key": flags.no_key, "allowed_hosts": flags.allowed_hosts}
+    options["watch"] = flags.watch
     reader = other_reader(flags.reader, flags)
     emdr2_hf.serve_model(flags.model, flags.host, flags.port, reader=reader, **options)

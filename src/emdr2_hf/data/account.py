@@ -46,6 +46,8 @@ class Account:
     left_out: dict[str, Why] = field(default_factory=dict)
     left_out_columns: Counter[str] = field(default_factory=Counter)
     unreadable: dict[str, str] = field(default_factory=dict)  # with the causes
+    digests: dict[str, str] = field(default_factory=dict)  # of the documents' files
+    unchanged: set[str] = field(default_factory=set)  # the documents that needed no reading, and so gave no rows
 
     def fail(self, name: str, error: InputError) -> None:
         self.left_out.pop(name, None)

@@ -3,50 +3,22 @@
 import re
 import tempfile
 import warnings
-import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from emdr2_hf.data.account import printable
 from emdr2_hf.data.binary_files import read_feedback, read_parquet, read_workbook
 from emdr2_hf.data.columns import Columns
 from emdr2_hf.data.delimited import read_delimited
-from emdr2_hf.data.documents.readers import document_readers, read_document, suffix
-from emdr2_hf.data.documents.spreadsheets import read_spreadsheet
+from emdr2_hf.data.documents.readers import is_spreadsheet, read_document, suffix
 from emdr2_hf.data.grids import NoHeaderError
 from emdr2_hf.data.json_files import is_json, read_json_rows
 from emdr2_hf.data.text_files import TextFile, blocks, open_bytes
-from emdr2_hf.errors import InputError
+from emdr2_hf.errors import InputError, readable
 
 Rows = Iterator[tuple[str, Any]]
 _NAMED_FOR_QUESTIONS = re.compile(r"(?i)(?<![a-z])(?<!asked.)(questions|train|dev|test|eval)(?![a-z])")
 _BINARY_READERS = {b"PAR1": read_parquet, b"PK\x03\x04": read_workbook, b"SQLi": read_feedback}
-
-
-class Document(dict[str, Any]):
-    """A row whose columns have our names already."""
-
-
-@contextmanager
-def readable(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except UnicodeDecodeError as error:
-        near = error.object[max(0, error.start - 30) : error.end + 10]
-        raise InputError(
-            f"{path}: not valid {error.encoding} text at {near!r}. It is cut off, or mixes encodings."
-        ) from None
-    except (EOFError, OSError, zlib.error) as error:
-        raise InputError(f"{path} cannot be read: {error}") from None
-
-
-def document_row(path: Path, name: str, reader: str) -> Document:
-    with readable(path):
-        document = Document(read_document(path, printable(name), reader))
-    document["title"] = printable(document["title"])  # which may be the file's name
-    return document
 
 
 def file_rows(path: Path, columns: Columns, reader: str | None = None) -> Rows:
@@ -59,7 +31,7 @@ def file_rows(path: Path, columns: Columns, reader: str | None = None) -> Rows:
         except NoHeaderError:
             if reader is None or (is_spreadsheet(reader) and (columns.main_is_named or holds_questions(path))):
                 raise
-    yield str(path), document_row(path, path.name, reader)
+    yield str(path), read_document(path, path.name, reader)
 
 
 def holds_questions(path: Path) -> bool:
@@ -71,11 +43,6 @@ def holds_questions(path: Path) -> bool:
             return next(file_rows(path, Columns({"question": ("questions", "query")})), None) is not None
     except InputError:
         return False
-
-
-def is_spreadsheet(reader: str | None) -> bool:
-    """Whether it is our own reader of those, which gives way to a table of passages. A user's does not."""
-    return reader is not None and document_readers.get(reader) is read_spreadsheet
 
 
 def _table_rows(path: Path, columns: Columns, may_be_prose: bool) -> Rows:

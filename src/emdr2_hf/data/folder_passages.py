@@ -13,8 +13,9 @@ import pyarrow.compute as pc
 
 from emdr2_hf.data.account import Account, Why
 from emdr2_hf.data.columns import Columns
-from emdr2_hf.data.documents.readers import readable_suffixes, suffix
-from emdr2_hf.data.files import document_row, file_rows, holds_questions, is_spreadsheet
+from emdr2_hf.data.documents.readers import Document, is_spreadsheet, readable_suffixes, suffix
+from emdr2_hf.data.files import file_rows, holds_questions
+from emdr2_hf.data.folder_documents import DocumentFile, content_digests, read_documents, unchanged_names
 from emdr2_hf.data.folders import TABLE_SUFFIXES
 from emdr2_hf.data.grids import NoHeaderError
 from emdr2_hf.data.passage_rows import PassageRows
@@ -23,7 +24,8 @@ from emdr2_hf.errors import InputError
 
 _TABLE = "doc_table"  # the file of a row whose table has a `file` column of its own
 _PAGE_SUFFIXES = (".md", ".markdown", ".mdx", ".rst", ".html", ".htm")
-_PICTURE = re.compile(r"(?i)(?<![\w%@.-])[\w%@.-]+\.(?:png|jpe?g|gif|svg|webp)\b")
+_PICTURE_SUFFIX = re.compile(r"\.(?i:png|jpe?g|gif|svg|webp)\b")
+_PICTURE = re.compile(rf"(?<![\w%@.-])[\w%@.-]+{_PICTURE_SUFFIX.pattern}")
 _SECRET = re.compile(
     r"(?i)pass(wd|word|phrase)|pwd|secret(?!ar)|credential|^authorization$|(api|access|private)[\W_]?key|token$"
 )
@@ -33,8 +35,13 @@ _DESCRIBES_A_TEXT = re.compile(
 )
 
 
-def folder_passages(files: dict[str, Path], rows: PassageRows, account: Account) -> Iterator[Record]:
-    """A table that turns out to be broken has given some rows by then: `account.unreadable` says whose to drop."""
+def folder_passages(
+    files: dict[str, Path], rows: PassageRows, account: Account, known: Mapping[str, str]
+) -> Iterator[Record]:
+    """A table that turns out to be broken has given some rows by then: `account.unreadable` says whose to drop.
+
+    A document gives none if its file has the digest that is `known` for it.
+    """
     by_suffix = readable_suffixes()
     readers = {name: by_suffix[suffix(path)] for name, path in files.items() if suffix(path) in by_suffix}
     documents = {name for name, reader in readers.items() if not is_spreadsheet(reader)}
@@ -53,11 +60,8 @@ def folder_passages(files: dict[str, Path], rows: PassageRows, account: Account)
                 documents.add(name)
         except InputError as error:
             account.fail(name, error)
-    for name in filter(documents.__contains__, files):
-        try:
-            yield from _document(name, files[name], readers[name], rows, account)
-        except InputError as error:
-            account.fail(name, error)
+    in_order = [DocumentFile(name, path, readers[name]) for name, path in files.items() if name in documents]
+    yield from _documents(in_order, rows, account, known)
     account.left_out |= dict.fromkeys(_illustrations(files, account), Why.ILLUSTRATION)
 
 
@@ -99,8 +103,23 @@ def _against_table(path: Path, head: list[tuple[str, Any]], columns: Columns, be
     return None
 
 
-def _document(name: str, path: Path, reader: str, rows: PassageRows, account: Account) -> Iterator[Record]:
-    document = document_row(path, name, reader)
+def _documents(
+    files: list[DocumentFile], rows: PassageRows, account: Account, known: Mapping[str, str]
+) -> Iterator[Record]:
+    account.digests = content_digests(files)  # first, so that a change during the reading shows next time
+    account.unchanged = unchanged_names(files, account.digests, known)
+    account.documents += [file.name for file in files if file.name in account.unchanged]
+    changed = [file for file in files if file.name not in account.unchanged]
+    for file, document in zip(changed, read_documents(changed), strict=True):
+        try:
+            if isinstance(document, InputError):
+                raise document
+            yield from _document(file.name, file.path, document, rows, account)
+        except InputError as error:
+            account.fail(file.name, error)
+
+
+def _document(name: str, path: Path, document: Document, rows: PassageRows, account: Account) -> Iterator[Record]:
     if not document["text"].strip():
         account.left_out[name] = Why.NO_TEXT
         return
@@ -117,7 +136,8 @@ def _illustrations(files: dict[str, Path], account: Account) -> list[str]:
     named = set[str]()
     for page in (files[name] for name in account.documents if suffix(files[name]) in _PAGE_SUFFIXES):
         with suppress(OSError):  # it has gone since it was read
-            named.update(map(unquote, _PICTURE.findall(page.read_text("utf-8", "replace"))))
+            lines = filter(_PICTURE_SUFFIX.search, page.read_text("utf-8", "replace").splitlines())
+            named.update(unquote(name) for line in lines for name in _PICTURE.findall(line))
     return [name for name in pictures if files[name].name in named]
 
 

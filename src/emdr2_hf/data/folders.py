@@ -1,14 +1,15 @@
 """The files of a folder, at any depth."""
 
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from emdr2_hf.data.account import Account, Why, printable
 from emdr2_hf.data.columns import Columns
 from emdr2_hf.data.documents.readers import suffix
-from emdr2_hf.data.files import Rows, file_rows, readable
+from emdr2_hf.data.files import Rows, file_rows
 from emdr2_hf.data.ignoring import against_any_reading
-from emdr2_hf.errors import InputError
+from emdr2_hf.errors import InputError, readable
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx", ".xlsm")
 WHOLE_FOLDER = Path()
@@ -19,24 +20,24 @@ def files_in(
 ) -> dict[str, Path]:
     """By their names, in order. `against` says why to leave an entry out, and `part` is the only one to look in."""
 
-    def walk(name: Path) -> Iterator[Path]:
+    def walk(name: Path) -> Iterator[tuple[str, Path]]:
         path = root / name
         try:
             with readable(path):
                 if name != WHOLE_FOLDER and (why := against(name)):
                     account.left_out[name_of(name)] = why
                 elif path.is_file():
-                    yield name
+                    yield name_of(name), path
                 elif path.is_dir():
-                    for entry in sorted(name / entry.name for entry in path.iterdir()):
-                        if entry.is_relative_to(part) or part.is_relative_to(entry):
+                    for entry in (name / child for child in sorted(os.listdir(path), key=os.path.normcase)):  # noqa: PTH208
+                        if part == WHOLE_FOLDER or entry.is_relative_to(part) or part.is_relative_to(entry):
                             yield from walk(entry)
                 else:
                     raise InputError(f"{path} is a broken link, a pipe or a device.")
         except InputError as error:
             account.fail(name_of(name), error)
 
-    return {name_of(name): root / name for name in walk(WHOLE_FOLDER)}
+    return dict(walk(WHOLE_FOLDER))
 
 
 def table_rows(folder: Path, columns: Columns) -> Rows:

@@ -24,23 +24,28 @@ class Rules:
         self._excluded = _compiled(exclude)
         self._patterns_in = functools.cache(_gitignore)
         self._above = self._repository_folders()
+        self._folders_with_a_say = functools.cache(self._folders_with_patterns)
 
     def against(self, name: Path) -> Why | None:
         """Why to leave out an entry, given by its path within a root whose folders on the way there are read."""
         path = self._root / name
         if why := against_any_reading(path):
             return why
-        excluded = self._excluded.check_file(_as_matched(path, self._root)).include
+        excluded = self._excluded.check_file(_as_matched(path, self._root)).include if self._excluded else None
         if excluded:
             return Why.EXCLUDED
-        folders = [*(self._root / parent for parent in name.parents), *self._above]
-        if excluded is None and self._is_ignored(path, folders):
+        if excluded is None and self._is_ignored(path, self._folders_with_a_say(name.parent)):
             return Why.IGNORED
         return self._against_link(path) if path.is_symlink() and path.exists() else None
 
     def reaches(self, name: Path) -> bool:
         """Whether neither the entry nor a folder on the way to it is left out."""
         return not any(self.against(step) for step in (name, *name.parents) if step.name)
+
+    def _folders_with_patterns(self, inner: Path) -> list[Path]:
+        """Of a folder within the root and those around it, the ones that have a .gitignore, the nearest first."""
+        folders = [*(self._root / folder for folder in (inner, *inner.parents)), *self._above]
+        return [folder for folder in folders if self._patterns_in(folder)]
 
     def _against_link(self, link: Path) -> Why | None:
         target = link.resolve()

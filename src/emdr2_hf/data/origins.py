@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from emdr2_hf.data.dataset_sources import is_on_the_hub
@@ -21,6 +21,8 @@ class Origin:
         exclude: the user's patterns. None stands for some that are not known, since they are never published.
         split: how its texts were split, if that is known.
         first_id: the number from which its rows without ids are counted.
+        digests: of the files of a folder's documents, by name, as they were when they gave their passages.
+        cutting: a digest of all that decided where those were cut.
     """
 
     place: str | None = None
@@ -29,6 +31,8 @@ class Origin:
     exclude: tuple[str, ...] | None = ()
     split: str | None = None
     first_id: int = 0
+    digests: Mapping[str, str] = field(default_factory=dict, repr=False)
+    cutting: str | None = None
 
     @classmethod
     def of(

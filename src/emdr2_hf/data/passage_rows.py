@@ -8,7 +8,7 @@ import xxhash
 
 from emdr2_hf.data.cells import optional_text, required_text
 from emdr2_hf.data.columns import Columns
-from emdr2_hf.data.files import Document
+from emdr2_hf.data.documents.readers import Document
 from emdr2_hf.data.records import Record
 
 _USUAL = {

@@ -89,10 +89,15 @@ def load_passages(
     return read_passages(source, Origin.of(source, columns, exclude)).reported(strict).passages
 
 
-def read_passages(source: Source, origin: Origin, part: Path = WHOLE_FOLDER) -> Loaded:
-    """Read a source as `origin` says. Of a folder, only `part` is read. The caller reports its account."""
+def read_passages(
+    source: Source, origin: Origin, part: Path = WHOLE_FOLDER, known: Mapping[str, str] | None = None
+) -> Loaded:
+    """Read a source as `origin` says. The caller reports its account.
+
+    Of a folder, only `part` is read, and no document whose file has the digest that is `known` for it.
+    """
     if is_folder(source):
-        return _read_folder(Path(describe(source)).expanduser(), origin, part)
+        return _read_folder(Path(describe(source)).expanduser(), origin, part, known or {})
     if isinstance(source, Iterator):
         source = list(source)  # reporting a repeated id reads the source again
 
@@ -110,12 +115,12 @@ def read_passages(source: Source, origin: Origin, part: Path = WHOLE_FOLDER) -> 
     return Loaded(passages, np.array(ids.numbered, bool), origin)
 
 
-def _read_folder(folder: Path, origin: Origin, part: Path) -> Loaded:
+def _read_folder(folder: Path, origin: Origin, part: Path, known: Mapping[str, str]) -> Loaded:
     account, ids = Account(str(folder)), _Ids(origin.first_id)
     files = files_in(folder, Rules(folder, origin.exclude or ()).against, account, part)
 
     def rows() -> Iterator[dict[str, Any]]:
-        for _, row in ids.given_to(folder_passages(files, PassageRows(origin.columns), account)):
+        for _, row in ids.given_to(folder_passages(files, PassageRows(origin.columns), account, known)):
             yield row
         if not ids.numbered:
             raise account.nothing_read()
@@ -127,7 +132,8 @@ def _read_folder(folder: Path, origin: Origin, part: Path) -> Loaded:
         for name, error in _repeated_ids(places, suspects):
             if name not in account.unreadable:
                 account.fail(name, InputError(f"In {folder}, {error}"))
-    return loaded.without_unreadable()
+    digests = {name: account.digests[name] for name in account.documents if name in account.digests}
+    return replace(loaded.without_unreadable(), origin=replace(origin, digests=digests))
 
 
 class _Ids:

@@ -12,8 +12,8 @@ from emdr2_hf._files import StrPath
 from emdr2_hf.data import limits
 from emdr2_hf.data.columns import Columns, require_distinct
 from emdr2_hf.data.dataset_sources import is_saved_dataset, open_dataset
-from emdr2_hf.data.documents.readers import readable_suffixes, suffix
-from emdr2_hf.data.files import Document, Rows, file_rows
+from emdr2_hf.data.documents.readers import Document, readable_suffixes, suffix
+from emdr2_hf.data.files import Rows, file_rows
 from emdr2_hf.data.folders import table_rows
 from emdr2_hf.errors import InputError
 from emdr2_hf.internals import row_order

@@ -110,7 +110,9 @@ def without_passages(index: IndexStore, ids: list[str]) -> Edit:
     found = {row[name] for row in corpus.records(np.flatnonzero(gone).tolist()) for name in ("id", "doc_id")}
     if unknown := [key for key in ids if key not in found]:
         raise InputError(f"The index holds no passage or document {unknown[0]!r}. Nothing was removed.")
-    return corpus.without(gone), np.flatnonzero(~gone)
+    rest = corpus.without(gone)
+    rest.sources = rest.sources.forgetting(set(filter(None, files_held(corpus.table.filter(gone)))))
+    return rest, np.flatnonzero(~gone)
 
 
 def edited(old: IndexStore, edit: Edit, kinds: list[Keywords], encoder: PassageEncoder | None = None) -> IndexStore:

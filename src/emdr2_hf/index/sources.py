@@ -12,6 +12,8 @@ import numpy as np
 from emdr2_hf._files import read_json, reading
 from emdr2_hf.data.origins import Origin
 
+_PRIVATE = ("place", "exclude", "digests", "cutting")
+
 
 @dataclass(frozen=True)
 class Sources:
@@ -49,6 +51,14 @@ class Sources:
     def replacing(self, old: Origin, new: Origin) -> "Sources":
         return Sources(tuple((new if origin is old else origin, count) for origin, count in self.runs))
 
+    def forgetting(self, files: set[str]) -> "Sources":
+        """Without the digests of these files, so that the next sync reads them."""
+        sources = self
+        for origin in (origin for origin in self.origins if not files.isdisjoint(origin.digests)):
+            digests = {name: digest for name, digest in origin.digests.items() if name not in files}
+            sources = sources.replacing(origin, replace(origin, digests=digests))
+        return sources
+
     def published(self) -> dict[str, Any]:
         """Plain values without any path: neither the places nor the patterns of what was excluded."""
         origins = self.origins
@@ -64,7 +74,7 @@ class Sources:
 
     def save_paths(self, file: Path, digest: str) -> None:
         """Write what `published` leaves out, if there is any, for the passages that have this digest."""
-        paths = [{"place": origin.place, "exclude": origin.exclude} for origin in self.origins]
+        paths = [{name: getattr(origin, name) for name in _PRIVATE} for origin in self.origins]
         if any(origin.place or origin.exclude for origin in self.origins):
             file.write_text(json.dumps({"corpus": digest, "origins": paths}, indent=2) + "\n", encoding="ascii")
 
@@ -76,7 +86,7 @@ class Sources:
         sources = self
         with reading(file):
             for origin, paths in zip(self.origins, saved["origins"], strict=True):
-                known = replace(origin, place=paths["place"], exclude=_patterns(paths["exclude"]))
+                known = replace(origin, **paths | {"exclude": _patterns(paths["exclude"])})
                 sources = sources.replacing(origin, known)
         return sources
 

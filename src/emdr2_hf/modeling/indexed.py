@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from datasets import Dataset
 
@@ -20,7 +21,7 @@ from emdr2_hf.index.corpus import Corpus
 from emdr2_hf.index.manifest import corpus_digest
 from emdr2_hf.index.passage_index import PassageIndex
 from emdr2_hf.index.store import IndexStore
-from emdr2_hf.index.sync.changes import Changes, differences, same_passages
+from emdr2_hf.index.sync.changes import Changes, differences, same_passages, touched_documents
 from emdr2_hf.index.sync.draft import Draft, Request
 from emdr2_hf.interfaces import length_limits
 from emdr2_hf.modeling.base import EMDR2PreTrainedModel
@@ -29,8 +30,10 @@ from emdr2_hf.persistence.fingerprint import Fingerprint, passage_encoder
 from emdr2_hf.persistence.indexes import before_building_in, require_index
 from emdr2_hf.persistence.loading import load_model
 from emdr2_hf.persistence.saving import push_model, save_model
-from emdr2_hf.processing.lengths import split_to_fit, way_of_splitting
+from emdr2_hf.processing.lengths import Splitter, split_to_fit, way_of_splitting
 from emdr2_hf.readers.languages import language_advice
+
+_SHARE_OF_A_NEW_LANGUAGE = 0.1  # of the passages; a smaller update is not looked at for one
 
 
 class IndexedModel(EMDR2PreTrainedModel):
@@ -175,14 +178,17 @@ class IndexedModel(EMDR2PreTrainedModel):
         if self._index is None:
             return self._first_sync(source, request)
         old = self._index.store
-        draft = Draft(old.corpus, request, self._corpus, editing.next_id(old))
+        draft = Draft(old.corpus, request, Splitter(length_limits(self)), editing.next_id(old))
         if source is None:
             draft.follow_all()
         else:
             draft.follow(source)
-        embedded = self._take_up(draft.corpus)
+        embedded = self._take_up(draft.corpus, draft.untouched)
+        if embedded > _SHARE_OF_A_NEW_LANGUAGE * len(draft.corpus):
+            self._advise_on_language(draft.corpus)
+        touched = touched_documents(old.corpus.table, draft.corpus.table, draft.untouched)
         account = "\n".join(map(str, draft.accounts))
-        return Changes(*differences(old.corpus.table, draft.corpus.table), draft.unreadable, embedded, account)
+        return Changes(*differences(*touched), draft.unreadable, embedded, account)
 
     def attach_index(self, index: Any, *, passages: Source | None = None, accept_mismatch: bool = False) -> None:
         """Use an index that exists already.
@@ -296,21 +302,24 @@ class IndexedModel(EMDR2PreTrainedModel):
         unreadable = loaded.account.unreadable if loaded.account else {}
         return Changes(*differences(table[:0], table), unreadable, len(table), str(loaded.account or ""))
 
-    def _take_up(self, corpus: Corpus) -> int:
+    def _take_up(self, corpus: Corpus, untouched: np.ndarray) -> int:
         """Index these passages in place of the present ones, and return how many had to be embedded."""
         old = require_index(self)
         if Fingerprint(self.retriever).differences(old.manifest.encoder):  # no old vector fits
             self._build(corpus, None, old.manifest.kind)
             return len(corpus)
-        old_rows = same_passages(old.corpus.table, corpus.table)
+        old_rows = same_passages(old.corpus.table, corpus.table, untouched)
         self._edit((corpus, old_rows), passage_encoder(self.retriever))
         return int((old_rows < 0).sum())
 
     def _corpus(self, passages: pa.Table, splitting: str | bool, origin: Origin | None = None) -> Corpus:
         corpus = split_to_fit(passages, length_limits(self), splitting, origin)
+        self._advise_on_language(corpus)
+        return corpus
+
+    def _advise_on_language(self, corpus: Corpus) -> None:
         if advice := language_advice(corpus, self.config.reader_language):
             warn(advice)
-        return corpus
 
     def _holds(self, corpus: Corpus, passages: Dataset) -> bool:
         """Whether it is made of these passages, split or not."""

@@ -34,6 +34,7 @@ from emdr2_hf.persistence.fingerprint import weights_digest
 from emdr2_hf.persistence.indexes import load_index
 from emdr2_hf.persistence.records import WHOLE, records
 from emdr2_hf.persistence.references import fetch_named
+from emdr2_hf.persistence.unchanged import weight_stamps
 from emdr2_hf.processing.tokens import TextEncoder
 
 Kind = type[PreTrainedModel]
@@ -55,6 +56,7 @@ def load_model(
 
     def read(folder: Path) -> tuple[PreTrainedModel, dict[str, Any]]:
         model, report = _read(kind, source, folder, args, dict(kwargs))
+        model.history.weight_stamps = weight_stamps(folder)
         if index is None:
             load_index(model, folder, accept_mismatch)
         elif index is False:
@@ -80,8 +82,15 @@ def saved_model_type(source: StrPath) -> str | None:
 
 def adopt_card(model: PreTrainedModel, folder: Path) -> None:
     """Let later saves copy the folder's card, as long as the weights stay what they are."""
-    if (folder / CARD_FILE).is_file() and not any(parameter.is_meta for parameter in model.parameters()):
-        model.history.card = (folder / CARD_FILE).read_text("utf-8", "replace"), weights_digest(model)
+    if not (folder / CARD_FILE).is_file() or any(parameter.is_meta for parameter in model.parameters()):
+        return
+    saved = read_json(folder / CONFIG_FILE).get("weights_digest")
+    digest = saved if saved and _has_dtype_of(saved, model) else weights_digest(model)
+    model.history.card = (folder / CARD_FILE).read_text("utf-8", "replace"), digest
+
+
+def _has_dtype_of(digest: str, module: PreTrainedModel) -> bool:
+    return f"torch.{digest.partition(':')[0]}" == str(module.dtype)
 
 
 def _read(
@@ -139,7 +148,7 @@ def _complete_parts(model: PreTrainedModel, folder: Path, ranks: dict[str, int])
         _add_adapters(model, "retriever_lora_rank", ranks, [retriever.question_tower, retriever.passage_tower])
         _add_adapters(model, "reranker_lora_rank", ranks, list(filter(None, [retriever.reranker])))
         saved = retriever.config.passage_tower_digest
-        if saved and f"torch.{saved.partition(':')[0]}" != str(retriever.passage_tower.dtype):
+        if saved and not _has_dtype_of(saved, retriever.passage_tower):
             retriever.history.before_cast = {weights_digest(retriever.passage_tower): saved}
     readers = []
     if (reader := reader_of(model)) is not None:

@@ -30,6 +30,7 @@ from emdr2_hf.persistence.records import (
     setting,
 )
 from emdr2_hf.persistence.references import weights_to_save
+from emdr2_hf.persistence.unchanged import link_unchanged_weights
 
 _SAVE_OPTIONS = ("max_shard_size", "state_dict", "variant")
 _PUSH_OPTIONS = ("private", "token", "commit_message", "commit_description", "revision", "create_pr", "replace_card")
@@ -120,13 +121,15 @@ def _write(model: PreTrainedModel, folder: Path, name: str, options: dict[str, A
             warn(
                 "This model has a min_confidence but no calibration. It answers once you calibrate it or set that to 0."
             )
+        has_own_layout = any(options.get(key) is not None for key in _SAVE_OPTIONS)
         options = {"state_dict": weights_to_save(model)} | options
         if whole and fingerprint:
             save_index(model, fingerprint, folder, staging, with_index)
-        weights = weights_digest(model)
+        config.weights_digest = weights = weights_digest(model)
         config.content_digest = xxhash.xxh3_128_hexdigest(b"".join([weights.encode(), *records(staging).values()]))
         config.weights_variant = options.get("variant")
-        PreTrainedModel.save_pretrained(model, staging, **{k: options[k] for k in _SAVE_OPTIONS if k in options})
+        if has_own_layout or not link_unchanged_weights(model, folder, staging):
+            PreTrainedModel.save_pretrained(model, staging, **{k: options[k] for k in _SAVE_OPTIONS if k in options})
         written = records(staging)
         if not options.get("overwrite"):
             require_nothing_lost(folder, model.history, index, written)

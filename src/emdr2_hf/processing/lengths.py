@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset
 
+from emdr2_hf._journal import digest
 from emdr2_hf._words import counted
 from emdr2_hf.configuration import reranks
 from emdr2_hf.data.limits import QUESTION_CHARACTERS
@@ -23,6 +24,7 @@ from emdr2_hf.settings import SPLITTING
 
 _SAMPLE = 50_000
 _FAULTS_SHOWN = 20
+_PROBE = "Zoë's CAFÉ sold 12,345.6 naïve cakes | антрекот | 東京 | photosynthesising uncharacteristically."  # noqa: RUF001
 
 
 def way_of_splitting(given: str | bool | None) -> str:
@@ -51,8 +53,26 @@ def split_to_fit(
             share = counted(cut * len(checked) // len(lengths), "passage exceeds", "passages exceed")
             warn(f"{about}{share} the {part.name}'s {part.passage_limit} tokens, so text is lost. {remedy}")
     limits = [part.passage_limit for part in parts] if splitting == "auto" else None
-    sources = Sources.of(replace(origin or Origin(), split=splitting), len(passages))
+    sources = Sources.of(replace(origin or Origin(), split=splitting, cutting=cutting_digest(parts)), len(passages))
     return Corpus(without_outlines(passages), {"version": VERSION, "split": splitting, "tokens": limits}, sources)
+
+
+class Splitter:
+    """`split_to_fit` for these parts, as a sync takes it."""
+
+    def __init__(self, parts: Sequence[Processor]) -> None:
+        self._parts = parts
+        self.cutting = cutting_digest(parts)
+
+    def __call__(self, passages: pa.Table, splitting: str) -> Corpus:
+        return split_to_fit(passages, self._parts, splitting)
+
+
+def cutting_digest(parts: Sequence[Processor]) -> str:
+    """It changes with the way of reading documents, and with the parts' limits, templates and tokenizers."""
+    lengths = [part.passage_lengths(["", _PROBE], [_PROBE, ""]) for part in parts]
+    vocabularies = [[len(encoder.tokenizer) for encoder in part.encoders.values()][:1] for part in parts]
+    return digest([VERSION, [part.passage_limit for part in parts], lengths, vocabularies])
 
 
 def _fullness(part: Processor, titles: list[str], texts: list[str]) -> list[float]:

@@ -1,11 +1,12 @@
 """What the routes and the page put their questions to."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from emdr2_hf.outputs import Answer
+from emdr2_hf.outputs import Answer, Passage
 from emdr2_hf.serving.batching import Batcher, Job
+from emdr2_hf.serving.memory import Memory
 
 
 @dataclass(frozen=True)
@@ -23,14 +24,25 @@ class Answerer(Protocol):
 
 
 class ModelAnswerer:
+    """The model's results, from memory where it has given them before."""
+
     def __init__(self, batcher: Batcher) -> None:
-        self._batcher = batcher
+        self._batcher, self._memory = batcher, Memory(batcher.current)
+
+    async def retrieve(self, asked: Asked) -> list[Passage]:
+        passages: list[Passage] = await self._memory.result_of(_job("retrieve", asked), self._work)
+        return passages
 
     async def answer(self, asked: Asked) -> Answer:
-        answer: Answer = await result_of(self._batcher, Job("answer", asked.question, asked.top_k, asked.where))
+        """A question whose passages have just been shown is not ranked again."""
+        job = replace(_job("answer", asked), ranked=self._memory.known(_job("retrieve", asked)))
+        answer: Answer = await self._memory.result_of(job, self._work)
         return answer
 
+    async def _work(self, job: Job) -> Any:
+        """Cancelling this takes the job out of the queue."""
+        return await asyncio.wrap_future(self._batcher.submit(job))
 
-async def result_of(batcher: Batcher, job: Job) -> Any:
-    """Cancelling this takes the job out of the queue."""
-    return await asyncio.wrap_future(batcher.submit(job))
+
+def _job(task: str, asked: Asked) -> Job:
+    return Job(task, asked.question, asked.top_k, asked.where)

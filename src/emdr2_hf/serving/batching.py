@@ -11,6 +11,7 @@ from typing import Any
 from emdr2_hf.errors import InputError, RefusedError
 from emdr2_hf.modeling.confidence import declines_only_at_its_top_k
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
+from emdr2_hf.outputs import Passage
 from emdr2_hf.persistence.indexes import require_index
 
 WAITING, AT_ONCE = 64, 16  # requests
@@ -29,12 +30,16 @@ class FieldError(InputError):
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """`task` is "answer" or "retrieve". One whose `result` is cancelled while it waits is never worked on."""
+    """`task` is "answer" or "retrieve". One whose `result` is cancelled while it waits is never worked on.
+
+    `ranked` has the passages that the model has retrieved for it, if they are known already.
+    """
 
     task: str
     question: str
     top_k: int | None = None
     where: dict[str, Any] | None = None
+    ranked: list[Passage] | None = None
     result: Future[Any] = field(default_factory=Future)
 
     @property
@@ -79,7 +84,7 @@ class Batcher:
         """The oldest job, and the next of its kind."""
         with self._changed:
             live = [job for job in self._waiting if not job.result.cancelled()]
-            taken = [job for job in live if job.kind == live[0].kind][:AT_ONCE]
+            taken = [job for job in live if (job.kind, not job.ranked) == (live[0].kind, not live[0].ranked)][:AT_ONCE]
             self._waiting = [job for job in live if job not in taken]
         return [job for job in taken if job.result.set_running_or_notify_cancel()]
 
@@ -107,8 +112,11 @@ def _results(model: EMDR2ForOpenQA, jobs: list[Job]) -> list[Any]:
     except InputError as error:
         raise FieldError("where", error) from None
     try:
+        questions = [job.question for job in jobs]
+        if jobs[0].ranked:
+            return model.answer(questions, top_k, passages=[job.ranked for job in jobs])
         call = model.answer if task == "answer" else model.retrieve
-        return list(call([job.question for job in jobs], top_k, where=where))
+        return list(call(questions, top_k, where=where))
     except RefusedError:
         raise
     except InputError as error:

@@ -6,7 +6,7 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 
@@ -14,13 +14,13 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from emdr2_hf.errors import InputError
-from emdr2_hf.serving.following import Followed
 
 _PORTS, _SHUTDOWN_SECONDS = 100, 5
 _HEAD_BYTES = 200_000  # the longest question fits in an address
 
 
-def host_app(app: ASGIApp, listener: socket.socket, served: Followed) -> None:
+def host_app(app: ASGIApp, listener: socket.socket, *watchers: Callable[[threading.Event], None]) -> None:
+    """Each of the `watchers` has a thread, until the event that it is given is set."""
     config = uvicorn.Config(
         app,
         ws="none",
@@ -31,8 +31,9 @@ def host_app(app: ASGIApp, listener: socket.socket, served: Followed) -> None:
     )
     server, stopped = uvicorn.Server(config), threading.Event()
     # In a thread, the server has an event loop of its own, also in a notebook.
-    with ThreadPoolExecutor(2, "emdr2-serving") as threads:
-        threads.submit(served.watch, stopped)
+    with ThreadPoolExecutor(1 + len(watchers), "emdr2-serving") as threads:
+        for watch in watchers:
+            threads.submit(watch, stopped)
         running = threads.submit(server.run, [listener])
         try:
             with _ending_on_sigterm():

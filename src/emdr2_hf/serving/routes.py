@@ -9,8 +9,8 @@ from fastapi import APIRouter, HTTPException, Request, Response
 
 from emdr2_hf.errors import RefusedError
 from emdr2_hf.serving import schemas
-from emdr2_hf.serving.answering import Answerer, Asked, result_of
-from emdr2_hf.serving.batching import Batcher, BusyError, FieldError, Job
+from emdr2_hf.serving.answering import Answerer, Asked, ModelAnswerer
+from emdr2_hf.serving.batching import BusyError, FieldError
 
 _Result = TypeVar("_Result")
 _FAILURES: dict[int | str, dict[str, Any]] = {
@@ -23,7 +23,7 @@ _FAILURES: dict[int | str, dict[str, Any]] = {
 _FAULTS_SHOWN = 5
 
 
-def json_routes(answerer: Answerer, batcher: Batcher, most: int) -> APIRouter:
+def json_routes(answerer: Answerer, model: ModelAnswerer, most: int) -> APIRouter:
     """`most` is the limit on K."""
     routes = APIRouter()
     question: Any = schemas.question_schema(most)
@@ -37,8 +37,7 @@ def json_routes(answerer: Answerer, batcher: Batcher, most: int) -> APIRouter:
     @routes.post("/retrieve", response_model=schemas.Passages, responses=_FAILURES)
     async def retrieve(body: question, request: Request) -> Any:
         """Find the best passages for a question."""
-        job = Job("retrieve", body.question, body.top_k, body.where)
-        passages = await for_client(request, result_of(batcher, job))
+        passages = await for_client(request, model.retrieve(Asked(body.question, None, body.top_k, body.where)))
         return {"passages": [passage.to_dict() for passage in passages]}
 
     @routes.get("/health")

@@ -1,8 +1,10 @@
 """Starting the server: the JSON routes and the page, behind one guard and before one queue."""
 
+import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 from emdr2_hf._files import StrPath
@@ -13,6 +15,7 @@ from emdr2_hf.modeling.other_readers import AnyReader
 from emdr2_hf.serving.access import KEY_VARIABLE, Access
 from emdr2_hf.serving.batching import Batcher
 from emdr2_hf.serving.following import folder_of, follow
+from emdr2_hf.serving.watching import Watcher
 
 _FIRST_PORT = 7860
 
@@ -23,6 +26,7 @@ def serve_model(
     port: int | None = None,
     *,
     feedback: StrPath | None = None,
+    watch: bool = False,
     no_key: bool = False,
     allowed_hosts: Iterable[str] = (),
     reader: AnyReader | None = None,
@@ -40,6 +44,7 @@ def serve_model(
         port: by default the first free one from 7860.
         feedback: a file for askers' marks and declined questions, whose reviewed answers are given. It is created if
             need be. Without one, no question is stored.
+        watch: bring the index in the model's folder up to date whenever its documents change.
         no_key: let all who reach the `host` read the passages.
         allowed_hosts: further names that a server without a key answers to, such as that of a proxy.
         reader: one to answer in place of the model's own.
@@ -63,12 +68,17 @@ def serve_model(
             "key, or allow that with --no-key (no_key=True)."
         )
     file = None if feedback is None else FeedbackFile.beside(folder_of(model), feedback)
+    if watch and not (isinstance(model, str | os.PathLike) and Path(model).is_dir() and loading.get("index") is None):
+        raise InputError("To watch the documents, give the folder of a saved model, and no other index.")
     served = follow(model, reader, device, precision, loading)
+    watchers = [served.watch]
+    if watch:
+        watchers.append(Watcher(Path(str(model)), lambda: served.model).watch)
     with ThreadPoolExecutor(1, "emdr2-answering") as thread, closing(Batcher(lambda: served.model)) as batcher:
         thread.submit(batcher.work)
         app = Guard(asking_app(batcher, file), access)
         with listening(host, port, _FIRST_PORT) as listener:
-            host_app(app, listener, served)
+            host_app(app, listener, *watchers)
 
 
 def require_serve_extra() -> None:

@@ -1,44 +1,71 @@
 """A file as one record, by the reader of its suffix."""
 
+import os
+import pkgutil
 import re
-from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from emdr2_hf.data import limits
-from emdr2_hf.data.documents import books, front_matter, mail, markup, notebooks, office, pages, pdf, rst
+from emdr2_hf.data.account import printable
 from emdr2_hf.data.documents.outline import OUTLINE, packed
-from emdr2_hf.data.documents.parsing import parse
-from emdr2_hf.data.documents.spreadsheets import read_spreadsheet
-from emdr2_hf.errors import InputError
+from emdr2_hf.errors import InputError, readable
 from emdr2_hf.registry import Registry
 
-_OWN: dict[str, Callable[[Path], str]] = {
-    ".txt": markup.read_text,
-    ".md": markup.read_markdown,
-    ".markdown": markup.read_markdown,
-    ".mdx": markup.read_mdx,
-    ".rst": rst.read_rst,
-    ".html": pages.read_html,
-    ".htm": pages.read_html,
-    ".ipynb": notebooks.read_notebook,
-    ".epub": books.read_epub,
-    ".eml": mail.read_eml,
-    ".csv": read_spreadsheet,
-    ".tsv": read_spreadsheet,
-    ".xlsx": read_spreadsheet,
-    ".xlsm": read_spreadsheet,
-    ".pdf": pdf.read_pdf,
-    ".docx": office.read_docx,
-    ".pptx": office.read_pptx,
-    ".odt": office.read_odt,
+
+@dataclass(frozen=True)
+class _OwnReader:
+    """It is imported when a file needs it, so that answering waits for no parser."""
+
+    place: str
+
+    def __call__(self, path: Path) -> str:
+        markdown: str = pkgutil.resolve_name(f"{__package__}.{self.place}")(path)
+        return markdown
+
+
+_SPREADSHEET = _OwnReader("spreadsheets:read_spreadsheet")
+_OWN = {
+    ".txt": _OwnReader("markup:read_text"),
+    ".md": _OwnReader("markup:read_markdown"),
+    ".markdown": _OwnReader("markup:read_markdown"),
+    ".mdx": _OwnReader("markup:read_mdx"),
+    ".rst": _OwnReader("rst:read_rst"),
+    ".html": _OwnReader("pages:read_html"),
+    ".htm": _OwnReader("pages:read_html"),
+    ".ipynb": _OwnReader("notebooks:read_notebook"),
+    ".epub": _OwnReader("books:read_epub"),
+    ".eml": _OwnReader("mail:read_eml"),
+    ".csv": _SPREADSHEET,
+    ".tsv": _SPREADSHEET,
+    ".xlsx": _SPREADSHEET,
+    ".xlsm": _SPREADSHEET,
+    ".pdf": _OwnReader("pdf:read_pdf"),
+    ".docx": _OwnReader("office:read_docx"),
+    ".pptx": _OwnReader("office:read_pptx"),
+    ".odt": _OwnReader("office:read_odt"),
 }
-document_readers = Registry("document reader", "document_readers", defaults=_OWN)
+document_readers: Registry[Any] = Registry("document reader", "document_readers", defaults=_OWN)
 _TAKEN = re.compile(r"id|text|file|headings|page|slide|sheet|rows|links|embeddings|doc_.*")
 
 
-def suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+class Document(dict[str, Any]):
+    """A row whose columns have our names already."""
+
+
+def suffix(path: Path | str) -> str:
+    name = path.rpartition("/")[2] if isinstance(path, str) else path.name
+    return os.path.splitext(name.lower().removesuffix(".gz"))[1].removesuffix(".")  # noqa: PTH122, which is slower
+
+
+def is_our_own(reader: str) -> bool:
+    return document_readers.get(reader) is _OWN.get(reader)
+
+
+def is_spreadsheet(reader: str | None) -> bool:
+    """Whether it is our own reader of those, which gives way to a table of passages. A user's does not."""
+    return reader is not None and document_readers.get(reader) is _SPREADSHEET
 
 
 def readable_suffixes() -> dict[str, str]:
@@ -47,8 +74,18 @@ def readable_suffixes() -> dict[str, str]:
     return {f".{name.lower().lstrip('.')}": name for name in names}
 
 
-def read_document(path: Path, name: str, reader: str) -> dict[str, Any]:
+def read_document(path: Path, name: str, reader: str) -> Document:
     """The title is the document's own, or else its file's name. Its front matter gives further columns."""
+    with readable(path):
+        document = Document(_columns_of(path, printable(name), reader))
+    document["title"] = printable(document["title"])
+    return document
+
+
+def _columns_of(path: Path, name: str, reader: str) -> dict[str, Any]:
+    from emdr2_hf.data.documents import front_matter
+    from emdr2_hf.data.documents.parsing import parse
+
     try:
         if not isinstance(markdown := document_readers.get(reader)(path), str):
             raise InputError(f"{path}: the reader of {reader} must return Markdown as a str, not {markdown!r:.60}.")

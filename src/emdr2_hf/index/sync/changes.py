@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
 
 from emdr2_hf._words import counted
@@ -41,16 +42,34 @@ class Changes:
         return f"Documents: {', '.join(counts)}. Passages embedded: {self.embedded:,}."
 
 
-def same_passages(old: pa.Table, new: pa.Table) -> np.ndarray:
-    """For each new row, an old one of its own with the same title and text, or -1."""
+def same_passages(old: pa.Table, new: pa.Table, untouched: np.ndarray) -> np.ndarray:
+    """For each new row, an old one of its own with the same title and text, or -1. `untouched` has those known."""
 
-    def keys(table: pa.Table) -> Iterator[bytes]:
-        return (_digest(row) for row in rows_of(table, ["title", "text"]))
+    def keys(table: pa.Table, rows: np.ndarray) -> Iterator[bytes]:
+        return map(_digest, rows_of(table.select(["title", "text"]).take(rows), ["title", "text"]))
 
+    free, unknown = np.flatnonzero(_gone(old, untouched)), np.flatnonzero(untouched < 0)
     rows = defaultdict[bytes, list[int]](list)
-    for row, key in reversed(list(enumerate(keys(old)))):
+    for row, key in reversed(list(zip(free.tolist(), keys(old, free), strict=True))):
         rows[key].append(row)
-    return np.array([rows[key].pop() if rows.get(key) else -1 for key in keys(new)], np.int64)
+    old_rows = untouched.copy()
+    old_rows[unknown] = [rows[key].pop() if rows.get(key) else -1 for key in keys(new, unknown)]
+    return old_rows
+
+
+def touched_documents(
+    old: pa.Table, new: pa.Table, untouched: np.ndarray, among: np.ndarray | None = None
+) -> tuple[pa.Table, pa.Table]:
+    """The old and the new passages of each document that has any which are not `untouched`.
+
+    `among` marks the only old ones that count.
+    """
+    among = np.ones(len(old), bool) if among is None else among
+    lost, gained = _document_ids(old).filter(_gone(old, untouched) & among), _document_ids(new).filter(untouched < 0)
+    names = pa.chunked_array([*lost.chunks, *gained.chunks], pa.string()).unique()
+    before = np.asarray(pc.is_in(_document_ids(old), names)) & among
+    after = np.asarray(pc.is_in(_document_ids(new), names)) & ((untouched < 0) | among[untouched])
+    return old.filter(before), new.filter(after)
 
 
 def differences(old: pa.Table, new: pa.Table) -> tuple[list[str], list[str], list[str]]:
@@ -62,22 +81,32 @@ def differences(old: pa.Table, new: pa.Table) -> tuple[list[str], list[str], lis
     return added, changed, removed
 
 
-def refuse_large_removal(place: str, old: pa.Table, new: pa.Table) -> None:
-    """`old` and `new` are the passages of one source. A document that has only moved is no loss."""
+def refuse_large_removal(place: str, old: pa.Table, new: pa.Table, count: int) -> None:
+    """`old` and `new` are passages of a source that had `count` documents. One that has only moved is no loss."""
     before, after = _documents(old, ["text"]), _documents(new, ["text"])
     arrived = {digest for name, digest in after.items() if name not in before}
     lost = [name for name, digest in before.items() if name not in after and digest not in arrived]
-    share = len(lost) / max(len(before), 1)
+    share = len(lost) / max(count, 1)
     if share > 1 / 2 or (share > 1 / 3 and len(lost) >= _MANY):
         listed = "".join(f"\n  {name}" for name in first_of(lost, _NAMES_SHOWN))
         raise InputError(
-            f"This would remove {len(lost):,} of the {counted(len(before), 'document')} from {place}:{listed}\n"
+            f"This would remove {len(lost):,} of the {counted(count, 'document')} from {place}:{listed}\n"
             "Nothing was changed. If they are meant to go, give --allow-removal or allow_removal=True."
         )
 
 
 def document_of(row: dict[str, Any]) -> str:
     return str(row.get("doc_id") or row["id"])
+
+
+def _document_ids(passages: pa.Table) -> pa.ChunkedArray:
+    return pc.coalesce(passages["doc_id"].cast(pa.string()), passages["id"].cast(pa.string()))
+
+
+def _gone(old: pa.Table, untouched: np.ndarray) -> np.ndarray:
+    gone = np.ones(len(old), bool)
+    gone[untouched[untouched >= 0]] = False
+    return gone
 
 
 def _compared_columns(passages: pa.Table) -> list[str]:

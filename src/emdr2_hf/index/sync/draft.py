@@ -16,7 +16,7 @@ from emdr2_hf.data.records import Source, describe
 from emdr2_hf.errors import InputError, warn
 from emdr2_hf.index.corpus import Corpus
 from emdr2_hf.index.sync import owners, recognition
-from emdr2_hf.index.sync.changes import refuse_large_removal
+from emdr2_hf.index.sync.changes import refuse_large_removal, touched_documents
 from emdr2_hf.index.sync.merging import Splitter, merged
 
 
@@ -41,10 +41,14 @@ class Request:
 
 
 class Draft:
-    """`corpus` is the result so far. `next_id` is the first number that no passage has had."""
+    """`corpus` is the result so far, and `untouched` has the old row of each of its passages that was not read again.
+
+    `next_id` is the first number that no passage has had.
+    """
 
     def __init__(self, corpus: Corpus, request: Request, split: Splitter, next_id: int) -> None:
         self.corpus = corpus
+        self.untouched = np.arange(len(corpus))
         self.accounts: list[Account] = []
         self.unreadable: dict[str, str] = {}
         self._request, self._split, self._next_id = request, split, next_id
@@ -156,16 +160,26 @@ class Draft:
     def _read_again(self, origin: Origin, part: Path) -> Loaded:
         if origin.is_missing:
             raise _missing(str(origin.place))
-        loaded = self._read(str(origin.place), origin, part)
+        loaded = self._read(str(origin.place), origin, part, self._trusted_digests(origin))
         owners.require_still_a_table(loaded, self.corpus, origin)
         return loaded
 
-    def _read(self, source: Source, origin: Origin, part: Path = WHOLE_FOLDER) -> Loaded:
+    def _trusted_digests(self, origin: Origin) -> Mapping[str, str]:
+        """Empty if the files would now be cut otherwise, or if their text must tell which passages are theirs."""
+        is_cut_alike = origin.cutting == self._split.cutting and self._request.split in (None, origin.split)
+        if not is_cut_alike or not all(other.split for other in self._origins):
+            return {}
+        held = set(owners.files_held(self.corpus.table.filter(self.corpus.sources.rows_of(origin))))
+        return {name: digest for name, digest in origin.digests.items() if name in held}
+
+    def _read(
+        self, source: Source, origin: Origin, part: Path = WHOLE_FOLDER, known: Mapping[str, str] | None = None
+    ) -> Loaded:
         """A folder leaves out what is a source of its own."""
         origin = self._request.applied_to(origin)
         others = [exactly(origin.part_at(inner) or WHOLE_FOLDER) for inner in self._inside(origin)]
-        loaded = read_passages(source, replace(origin, exclude=(*(origin.exclude or ()), *others)), part=part)
-        return replace(loaded, origin=origin)
+        loaded = read_passages(source, replace(origin, exclude=(*(origin.exclude or ()), *others)), part, known)
+        return replace(loaded, origin=replace(loaded.origin, exclude=origin.exclude))
 
     def _merge(self, loaded: Loaded, own: np.ndarray, part: Path = WHOLE_FOLDER) -> None:
         """Let what was read of `part` take the place of that part of the `own` passages."""
@@ -175,21 +189,24 @@ class Draft:
                 "This source was indexed with patterns to exclude, which are never published. Give them again, as "
                 "--exclude or exclude=, or give that option with none."
             )
-        renewed = own & owners.within(old, part)
+        renewed = own & owners.within(old, part) & ~owners.of_unchanged_files(old, loaded)
         if account := loaded.account:
             loaded, renewed = owners.sparing_unreadable(loaded, old, own, renewed)
             loaded.reported(self._request.strict)
             self.accounts.append(account)
             self.unreadable |= account.unreadable
-        self.corpus, new = merged(old, own, renewed, loaded, self._split)
+        self.corpus, old_rows = merged(old, own, renewed, loaded, self._split)
+        self.untouched = np.where(old_rows < 0, -1, self.untouched[old_rows])
         if not self._request.allow_removal:
-            refuse_large_removal(printable(origin.place or "the source"), old.table.filter(own), new)
+            before, after = touched_documents(old.table, self.corpus.table, old_rows, own)
+            count = len(old.table["doc_id"].filter(own).unique())
+            refuse_large_removal(printable(origin.place or "the source"), before, after, count)
 
     def _drop(self, origin: Origin, part: Path) -> None:
         gone = self.corpus.sources.rows_of(origin) & owners.within(self.corpus, part)
         if not gone.any():
             raise InputError(f"{Path(str(origin.place), part)}: no such file or folder.")
-        self.corpus = self.corpus.without(gone)
+        self.corpus, self.untouched = self.corpus.without(gone), self.untouched[~gone]
 
 
 def _moved(origin: Origin, given: Origin) -> Origin:

@@ -1,11 +1,11 @@
 """Ids for a source's passages that no other source's have."""
 
-import re
 from itertools import count
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from emdr2_hf.data.folders import name_of
 from emdr2_hf.data.passages import Loaded
@@ -22,7 +22,7 @@ def ids_in(passages: pa.Table) -> set[str]:
 def row_ids_in(passages: pa.Table) -> set[str]:
     """Those of the passages and of the rows that they were cut from. Two tables of a folder may share a `doc_id`."""
     ids = passages["id"].to_pylist()
-    return {*ids, *(re.sub(r"#\d+$", "", key) for key in ids)}
+    return {*ids, *pc.replace_substring_regex(passages["id"], r"#\d+$", "").unique().to_pylist()}
 
 
 def given_again(held: pa.Table, loaded: Loaded) -> np.ndarray:

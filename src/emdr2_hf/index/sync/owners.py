@@ -1,10 +1,11 @@
 """Which passages of an index a source that is read again has a say in."""
 
 import os
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from emdr2_hf.data.account import Account, with_parents
 from emdr2_hf.data.columns import how_to_name
@@ -22,10 +23,12 @@ from emdr2_hf.index.sync.ids import row_ids_in
 
 def files_held(passages: pa.Table) -> list[str | None]:
     """The file that each passage came from. An index of format 1 tells that only by a document's id."""
-    suffixes = readable_suffixes()
     files = files_of(passages).to_pylist()
+    if None not in files:
+        return list(files)
+    suffixes = readable_suffixes()
     for number, document in enumerate(passages["doc_id"].to_pylist()):
-        if files[number] is None and suffix(Path(document or "")) in suffixes:
+        if files[number] is None and suffix(document or "") in suffixes:
             files[number] = document
     return list(files)
 
@@ -36,7 +39,7 @@ def is_from_a_table(document: str | None, file: str | None) -> bool:
 
 def place_in_folder(document: str | None, file: str | None) -> tuple[bool, tuple[str, ...]]:
     """The key that sorts passages as a folder is read: its tables, and then its documents."""
-    return not is_from_a_table(document, file), PurePosixPath(file or "").parts
+    return not is_from_a_table(document, file), tuple(file.split("/") if file else ())
 
 
 def whose_file_is_there(corpus: Corpus, rows: np.ndarray, loaded: Loaded) -> np.ndarray:
@@ -44,7 +47,8 @@ def whose_file_is_there(corpus: Corpus, rows: np.ndarray, loaded: Loaded) -> np.
     there = np.zeros(len(corpus), bool)
     if loaded.account:
         files = files_held(corpus.table.filter(rows))
-        present = {file for file in set(files) if file and os.path.lexists(Path(loaded.account.place, file))}
+        others = set(filter(None, files)) - loaded.account.unchanged
+        present = loaded.account.unchanged | {f for f in others if os.path.lexists(Path(loaded.account.place, f))}
         there[rows] = [file in present for file in files]
     return there
 
@@ -64,6 +68,12 @@ def within(corpus: Corpus, part: Path) -> np.ndarray:
     if part == WHOLE_FOLDER:
         return np.ones(len(corpus), bool)
     return np.array([bool(file) and name_of(part) in with_parents(file or "") for file in files_held(corpus.table)])
+
+
+def of_unchanged_files(corpus: Corpus, loaded: Loaded) -> np.ndarray:
+    """A mask of the passages whose files have the names of those that needed no reading."""
+    names = pa.array(list(loaded.account.unchanged if loaded.account else ()), pa.string())
+    return np.asarray(pc.is_in(files_of(corpus.table), names))
 
 
 def sparing_unreadable(

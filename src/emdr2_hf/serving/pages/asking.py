@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from emdr2_hf.data.limits import QUESTION_CHARACTERS
 from emdr2_hf.outputs import Answer
-from emdr2_hf.serving.answering import Answerer, Asked
+from emdr2_hf.serving.answering import Answerer, Asked, ModelAnswerer
 from emdr2_hf.serving.guard import is_from_our_page
 from emdr2_hf.serving.pages.library import Libraries
 from emdr2_hf.serving.pages.site import render
@@ -29,15 +29,12 @@ class _Typed(BaseModel):
     question: str
 
 
-def asking_routes(answerer: Answerer, libraries: Libraries, takes_feedback: bool) -> APIRouter:
+def asking_routes(answerer: Answerer, model: ModelAnswerer, libraries: Libraries, takes_feedback: bool) -> APIRouter:
     routes = APIRouter(include_in_schema=False)
 
     async def answer_to(question: str, request: Request, client: str | None) -> Answer:
-        if len(question) > QUESTION_CHARACTERS:
-            raise HTTPException(413, PROBLEMS["413"])
-        if not question or any("\ud800" <= character <= "\udfff" for character in question):
-            raise HTTPException(422, PROBLEMS["422"])
-        return await for_client(request, answerer.answer(Asked(question, client)))
+        asked = Asked(_checked(question), client)
+        return await for_client(request, answerer.answer(asked))
 
     async def respond(template: str, question: str, answer: Answer | None, status: int = 200) -> HTMLResponse:
         problem = "" if status == 200 else PROBLEMS.get(str(status), PROBLEMS["other"])
@@ -57,9 +54,23 @@ def asking_routes(answerer: Answerer, libraries: Libraries, takes_feedback: bool
             return await respond("asking.html", question, None, error.status_code)
         return await respond("asking.html", question, answer)
 
+    @routes.post("/sections")
+    async def sections(body: _Typed, request: Request) -> HTMLResponse:
+        asked = Asked(_checked(body.question.strip()), None)
+        passages = await for_client(request, model.retrieve(asked))
+        return await run_in_threadpool(render, "sections.html", libraries.current(), passages=passages)
+
     @routes.post("/result")
     async def result(body: _Typed, request: Request) -> HTMLResponse:
         question = body.question.strip()
         return await respond("result.html", question, await answer_to(question, request, client_of(request)))
 
     return routes
+
+
+def _checked(question: str) -> str:
+    if len(question) > QUESTION_CHARACTERS:
+        raise HTTPException(413, PROBLEMS["413"])
+    if not question or any("\ud800" <= character <= "\udfff" for character in question):
+        raise HTTPException(422, PROBLEMS["422"])
+    return question

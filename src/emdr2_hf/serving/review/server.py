@@ -60,4 +60,4 @@ def review_feedback(
         listening(_HOST, port, _FIRST_PORT) as listener,
     ):
         app = Guard(review_app(file, proposals, learner), Access.of(_HOST), _LIST_BYTES)
-        host_app(app, listener, served)
+        host_app(app, listener, served.watch)

@@ -34,14 +34,21 @@ function waitingCard(question) {
 async function ask(question, card) {
   showProblem(card, "");
   announce("Searching the documents.");
-  const { status, text } = await post("result", { question });
-  const result = status === 200 && new DOMParser().parseFromString(text, "text/html").querySelector(".result");
+  const sections = partOf(await post("sections", { question }), ".sections:has(.nearest)");
+  if (sections) card.append(sections);
+  const reply = await post("result", { question });
+  const [status, result] = [reply.status, partOf(reply, ".result")];
   if (result) return showResult(card, result);
+  if (sections) sections.remove();
   const problem = problems[status] ?? problems.other;
   const needsEditing = status === 413 || status === 422;
   showProblem(card, problem, !needsEditing);
   if (needsEditing && !box.value) box.value = question;
   announce(`${card.querySelector(".question").textContent} ${problem}`);
+}
+
+function partOf({ status, text }, selector) {
+  return status === 200 && new DOMParser().parseFromString(text, "text/html").querySelector(selector);
 }
 
 // The status is "down" if there is no reply, or if a proxy has replied in the server's place.
