@@ -22,6 +22,9 @@ class Asked:
 class Answerer(Protocol):
     async def answer(self, asked: Asked) -> Answer: ...
 
+    async def sections(self, asked: Asked) -> list[Passage]:
+        """The passages that it would read for an answer."""
+
 
 class ModelAnswerer:
     """The model's results, from memory where it has given them before."""
@@ -29,7 +32,7 @@ class ModelAnswerer:
     def __init__(self, batcher: Batcher) -> None:
         self._batcher, self._memory = batcher, Memory(batcher.current)
 
-    async def retrieve(self, asked: Asked) -> list[Passage]:
+    async def sections(self, asked: Asked) -> list[Passage]:
         passages: list[Passage] = await self._memory.result_of(_job("retrieve", asked), self._work)
         return passages
 

@@ -24,5 +24,5 @@ def asking_app(batcher: Batcher, file: FeedbackFile | None) -> FastAPI:
         answerer = WithFeedback(answerer, writer, batcher.current)
         app.include_router(feedback_routes(writer))
     app.include_router(json_routes(answerer, model, max(_MOST_PASSAGES, batcher.current().config.top_k)))
-    app.include_router(asking_routes(answerer, model, libraries, takes_feedback=file is not None))
+    app.include_router(asking_routes(answerer, libraries, takes_feedback=file is not None))
     return app

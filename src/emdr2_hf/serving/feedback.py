@@ -12,7 +12,7 @@ from emdr2_hf.data.feedback.records import Mark, Review
 from emdr2_hf.data.feedback.store import FeedbackFile, FullError
 from emdr2_hf.errors import InputError
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
-from emdr2_hf.outputs import Answer
+from emdr2_hf.outputs import Answer, Passage
 from emdr2_hf.persistence.indexes import require_index
 from emdr2_hf.readers.reviewed import in_the_light_of, reviewed_answer
 from emdr2_hf.serving import schemas
@@ -65,6 +65,11 @@ class WithFeedback:
             note.add_done_callback(self._notes.discard)
             await asyncio.wait([note], timeout=_NOTING_SECONDS)
         return answer
+
+    async def sections(self, asked: Asked) -> list[Passage]:
+        """None for a question that has been reviewed, whose answer should wait for nothing."""
+        review = await asyncio.to_thread(self._review_of, asked.question)
+        return [] if review else await self._inner.sections(asked)
 
     def _review_of(self, question: str) -> Review | None:
         try:

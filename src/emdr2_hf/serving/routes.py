@@ -37,7 +37,7 @@ def json_routes(answerer: Answerer, model: ModelAnswerer, most: int) -> APIRoute
     @routes.post("/retrieve", response_model=schemas.Passages, responses=_FAILURES)
     async def retrieve(body: question, request: Request) -> Any:
         """Find the best passages for a question."""
-        passages = await for_client(request, model.retrieve(Asked(body.question, None, body.top_k, body.where)))
+        passages = await for_client(request, model.sections(Asked(body.question, None, body.top_k, body.where)))
         return {"passages": [passage.to_dict() for passage in passages]}
 
     @routes.get("/health")

@@ -17,7 +17,7 @@ from emdr2_hf.data.questions import load_questions
 from emdr2_hf.data.records import Source
 from emdr2_hf.data.tables import build_dataset
 from emdr2_hf.errors import InputError, require_count, warn
-from emdr2_hf.index.corpus import Corpus
+from emdr2_hf.index.store import IndexStore
 from emdr2_hf.metrics.text import f1, has_answer, normal_words
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
 from emdr2_hf.modeling.other_readers import AnyReader, as_reader, with_answer_length
@@ -25,6 +25,8 @@ from emdr2_hf.outputs import Passage
 from emdr2_hf.persistence.indexes import require_index
 from emdr2_hf.processing.batches import Example
 from emdr2_hf.readers.base import MORE_TOKENS, Reader, Reading, Writer, is_unfinished, readings_of
+from emdr2_hf.readers.grounding import source_spans
+from emdr2_hf.retrieval.search import Retrieval
 from emdr2_hf.synthesis.sampling import spread_sentences
 
 _INSTRUCTION = "{style}Topic: {title}\nText: {sentence}\n\nWrite one short question that this text answers."
@@ -36,7 +38,8 @@ _NEEDS_THE_PASSAGE = re.compile(
 _AT_ONCE, _TRIES_FOR_EACH, _EXAMPLES, _QUESTION_TOKENS, _LONGEST_QUESTION = 16, 8, 5, 48, 400
 _SAME_ANSWER = 0.5  # F1
 _OUT_OF_TOKENS = "the generator ran out of tokens"
-_CACHE_VERSION = 2  # version 1 may hold drafts that were taken from a model's reasoning
+_CACHE_VERSION = 3  # of the checks that a draft has passed
+Draft = tuple[str, str, str | None]  # a question, its answer, and what is wrong with them, if anything
 
 
 def generate_questions(
@@ -52,7 +55,8 @@ def generate_questions(
     """Let a model write questions and answers for passages spread over the index. An interrupted call resumes.
 
     Args:
-        model: one that has an index. A pair is kept only if its reader gives that answer from that passage.
+        model: one that has an index. A pair is kept only if the answer is the source's words, the model's reader
+            finds it again, and the question retrieves its passage.
         generator: a model's name, a reader or an `EndpointReader`; by default the model's own reader.
         count: how many pairs to keep. It gives up after eight times as many tries, with a warning.
         examples: real questions, as `load_questions` takes them. The first five show the generator their style.
@@ -68,8 +72,8 @@ def generate_questions(
     """
     if not isinstance(model, EMDR2ForOpenQA):
         raise InputError(f"generate_questions needs an EMDR2ForOpenQA, not a {type(model).__name__}.")
-    corpus, writer = require_index(model).corpus, as_writer(generator, model, max_answer_length)
-    return questions_for(corpus, model, writer, count, examples, seed, cache_dir)
+    index, writer = require_index(model), as_writer(generator, model, max_answer_length)
+    return questions_for(index, model, writer, count, examples, seed, cache_dir)
 
 
 def as_writer(generator: AnyReader | None, model: EMDR2ForOpenQA, max_answer_length: int | None) -> Reader:
@@ -80,7 +84,7 @@ def as_writer(generator: AnyReader | None, model: EMDR2ForOpenQA, max_answer_len
 
 
 def questions_for(
-    corpus: Corpus,
+    index: IndexStore,
     model: EMDR2ForOpenQA,
     writer: Reader,
     count: int,
@@ -91,15 +95,17 @@ def questions_for(
     require_count("count", count)
     require_count("seed", seed, 0)
     shown = [] if examples is None else load_questions(examples)["question"][:_EXAMPLES]
-    author, identity = _Author(writer, model.reader, shown), writer.identity()
-    journal = Journal(cache_dir, "questions", identity and [_CACHE_VERSION, identity, model.reader.identity()])
-    sentences = islice(spread_sentences(corpus, seed), _TRIES_FOR_EACH * count)
+    reader, retrieval = model.span_reader or model.reader, Retrieval(model.retriever, index)
+    author, identity = _Author(writer, reader, shown), writer.identity()
+    journal = Journal(cache_dir, "questions", identity and [_CACHE_VERSION, identity, reader.identity()])
+    sentences = islice(spread_sentences(index.corpus, seed), _TRIES_FOR_EACH * count)
     rows, dropped, seen = list[dict[str, Any]](), Counter[str](), {tuple(normal_words(text)) for text in shown}
     with tqdm(total=count, desc="Writing questions", unit="question", leave=False) as bar:
         while len(rows) < count and (batch := list(islice(sentences, _AT_ONCE))):
             drafts = journal.get(
                 batch, lambda source: [author.instruction(*source), source[0].text], author.draft, _AT_ONCE
             )
+            drafts = _with_searches(drafts, [passage for passage, _ in batch], retrieval, model.config.top_k)
             for (passage, _), (question, answer, fault) in zip(batch, drafts, strict=True):
                 if len(rows) == count:
                     break
@@ -128,19 +134,33 @@ class _Author:
         style = _STYLE.format(questions="\n".join(self.examples)) if self.examples else ""
         return _INSTRUCTION.format(style=style, title=passage.title, sentence=sentence)
 
-    def draft(self, sources: list[tuple[Passage, str]]) -> list[tuple[str, str, str | None]]:
-        """For each, a question, its answer, and what is wrong with them, if anything."""
+    def draft(self, sources: list[tuple[Passage, str]]) -> list[Draft]:
         written = cast(Writer, self.writer).write([self.instruction(*source) for source in sources], _QUESTION_TOKENS)
         questions = [_question_in(reply.text or "") for reply in written]
         faults = list(map(_question_fault, written, questions))
         sentences = [replace(passage, text=sentence) for passage, sentence in sources]
         answers = {}
         for n, reading in _readings(self.writer, questions, sentences, faults).items():
-            answers[n] = _whole_text(reading)
-            faults[n] = _answer_fault(reading, questions[n])
+            answers[n] = _words_of_the_source(_whole_text(reading), sentences[n].text)
+            faults[n] = _answer_fault(reading, questions[n], answers[n])
         for n, own in _readings(self.reader, questions, [passage for passage, _ in sources], faults).items():
             faults[n] = None if f1(_whole_text(own), answers[n]) >= _SAME_ANSWER else "the reader answers otherwise"
         return [(question, answers.get(n, ""), faults[n]) for n, question in enumerate(questions)]
+
+
+def _with_searches(drafts: list[Draft], sources: list[Passage], retrieval: Retrieval, top_k: int) -> list[Draft]:
+    """A question that does not find its own passage is too vague to teach."""
+    sound = [n for n, (_, _, fault) in enumerate(drafts) if fault is None]
+    found = retrieval.find([drafts[n][0] for n in sound], [max(top_k, 1)] * len(sound))
+    checked = list(drafts)
+    for n, hits in zip(sound, found, strict=True):
+        if all(passage.text != sources[n].text for passage in retrieval.passages(hits)):
+            checked[n] = (drafts[n][0], drafts[n][1], "it does not retrieve its passage")
+    return checked
+
+
+def _words_of_the_source(answer: str, sentence: str) -> str:
+    return next((sentence[start:end] for start, end in source_spans(answer, sentence)), "")
 
 
 def _question_fault(reply: Reading, question: str) -> str | None:
@@ -151,11 +171,13 @@ def _question_fault(reply: Reading, question: str) -> str | None:
     return "it speaks of the passage" if _NEEDS_THE_PASSAGE.search(question) else None
 
 
-def _answer_fault(reading: Reading, question: str) -> str | None:
+def _answer_fault(reading: Reading, question: str, in_source: str) -> str | None:
     if is_unfinished(reading):
         return _OUT_OF_TOKENS
     answer = _whole_text(reading)
-    return None if normal_words(answer) and not has_answer(question, answer) else "no usable answer"
+    if not normal_words(answer) or has_answer(question, answer):
+        return "no usable answer"
+    return None if in_source else "the answer is not the source's words"
 
 
 def _question_in(reply: str) -> str:

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from emdr2_hf.data.limits import QUESTION_CHARACTERS
 from emdr2_hf.outputs import Answer
-from emdr2_hf.serving.answering import Answerer, Asked, ModelAnswerer
+from emdr2_hf.serving.answering import Answerer, Asked
 from emdr2_hf.serving.guard import is_from_our_page
 from emdr2_hf.serving.pages.library import Libraries
 from emdr2_hf.serving.pages.site import render
@@ -29,7 +29,7 @@ class _Typed(BaseModel):
     question: str
 
 
-def asking_routes(answerer: Answerer, model: ModelAnswerer, libraries: Libraries, takes_feedback: bool) -> APIRouter:
+def asking_routes(answerer: Answerer, libraries: Libraries, takes_feedback: bool) -> APIRouter:
     routes = APIRouter(include_in_schema=False)
 
     async def answer_to(question: str, request: Request, client: str | None) -> Answer:
@@ -57,7 +57,7 @@ def asking_routes(answerer: Answerer, model: ModelAnswerer, libraries: Libraries
     @routes.post("/sections")
     async def sections(body: _Typed, request: Request) -> HTMLResponse:
         asked = Asked(_checked(body.question.strip()), None)
-        passages = await for_client(request, model.retrieve(asked))
+        passages = await for_client(request, answerer.sections(asked))
         return await run_in_threadpool(render, "sections.html", libraries.current(), passages=passages)
 
     @routes.post("/result")
