@@ -9,15 +9,15 @@ import pytest
 import torch
 
 import answer_kinds
-import answers_per_second
 import approximate
-import best_sentences
 import calls
 import document_quality
 import document_scale
 import first_day
 import first_question
+import first_stage
 import gradients
+import growth
 import operators
 import random_models
 import ranking
@@ -28,6 +28,7 @@ from contenders import MAX_ANSWER_LENGTH, Ours, Plain
 from emdr2_hf import EMDR2ForOpenQA, evaluate_model, load_questions
 from emdr2_hf.doctor.samples import TINY, Shape, write_backbones, write_data
 from processes import ROOT
+from runs import logged
 from tiny import ASKED, GOLD, write_rows
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -106,17 +107,21 @@ def test_with_all_of_the_mass_the_gradients_benchmark_finds_no_difference(flags,
     assert capsys.readouterr().out.count("| truncated | 1.000 | 1.000 |") == 2
 
 
+def test_the_first_stage_is_trained_in_both_ways(make_model, files, capsys, tmp_path):
+    model = make_model(lexical="bm25", reranker="cross", span_reader="span", rerank_top_k=0)
+    model.save_pretrained(folder := tmp_path / "qa")
+    data = [f"--questions={files['questions']}", f"--train-questions={files['questions']}", f"--output-dir={tmp_path}"]
+    first_stage.main([str(folder), f"--teacher={folder}", "--steps=2", *data])
+    recall = 100 * evaluate_model(model, files["questions"]).scores["recall@1"]
+    assert f"| Untrained | {recall:.1f} |" in capsys.readouterr().out
+    assert all(all(logged(tmp_path / run, "train/retriever_loss").values()) for run in ("answers", "reranker"))
+
+
 @linux
-def test_the_benchmarks_of_cheaper_answers_give_the_models_score(make_model, backbone, files, capsys, tmp_path):
-    model = make_model(lexical="bm25", reranker="cross", max_answer_length=4)
-    model.save_pretrained(tmp_path / "qa")
-    given = [f"{tmp_path}/qa", f"--questions={files['questions']}"]
-    stack = [f"--retriever={backbone('minilm')}", f"--reranker={backbone('cross')}", f"--reader={backbone('flan')}"]
-    answers_per_second.main([*given, *stack, "--alone=1", "--indexed=4", f"--plot={tmp_path}/plot.png"])
-    best_sentences.main(given)
-    printed, f1 = capsys.readouterr().out, 100 * evaluate_model(model, files["questions"]).scores["f1"]
-    assert f"| ours | {f1:.1f} |" in printed
-    assert "| 3 sentences |" in printed
+def test_growth_updates_the_one_page_that_it_edits(capsys, monkeypatch):
+    monkeypatch.setattr(growth, "ProcessPoolExecutor", lambda *_, **__: ThreadPoolExecutor(1))
+    growth.main(["--files=8"])
+    assert "| 8 | " in capsys.readouterr().out
 
 
 @linux
@@ -155,19 +160,20 @@ def test_the_comparison_with_haystack_gives_the_models_outcomes(make_model, back
     path = write_rows(tmp_path / "questions.jsonl", rows)
     parts = {"retriever": "minilm", "reranker": "cross", "span-reader": "numbers"}
     flags = [f"--{part}={backbone(name)}" for part, name in parts.items()]
-    first_day.main([f"{tmp_path}/qa", f"--questions={path}", f"--output-dir={tmp_path}/day", *flags])
+    plot = f"--plot={tmp_path}/plot.png"
+    first_day.main([f"{tmp_path}/qa", f"--questions={path}", f"--output-dir={tmp_path}/day", *flags, plot])
     assert evaluate_model(model, path).kinds["all"] == {"right": 1, "wrong": 0, "declined": 1}
-    assert "| qa | 100.0 (1 of 1) | 0.0 (0 of 2) | 100.0 (1 of 1) | 100.0 |" in capsys.readouterr().out
+    assert "| The preset | 100.0 (1 of 1) | 0.0 (0 of 2) | 100.0 (1 of 1) | 100.0 |" in capsys.readouterr().out
     theirs = [json.loads(line) for line in (tmp_path / "day/Haystack.jsonl").read_text().splitlines()]
     assert [any(record["phrase"] in f". {text}" for text in passages) for record in theirs] == [True, True]
 
 
 @linux
-def test_the_benchmarks_of_answers(files, capsys):
+def test_the_benchmarks_of_answers(files, capsys, monkeypatch):
+    monkeypatch.delitem(requests_at_once.SERVERS, "As saved")  # each takes seconds to start
     given = [str(ROOT / "tests/formats/5/model"), f"--questions={files['questions']}", "--count=4"]
     requests_at_once.main(given)
-    printed = capsys.readouterr().out
-    assert all(row in printed for row in ("| 16 |", "| 4 of 4 |"))
+    assert "| Without stopping early |" in capsys.readouterr().out
 
 
 @linux

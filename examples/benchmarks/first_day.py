@@ -1,8 +1,8 @@
-"""Right, wrong and declined answers of an untrained preset, beside Haystack's extractive pipeline with the same models.
+"""An untrained preset's right answers, wrong answers and seconds, beside Haystack's pipeline with the same models.
 
 Haystack searches our passages with BM25 and with the encoder, re-ranks both top tens with the cross-encoder, and gives
 the best to its extractive reader. It needs the `haystack` extra. Each system's answers are kept in --output-dir, so a
-stopped run resumes.
+stopped run resumes. Haystack's pipeline takes one question at a time, so its time is also that for a batch.
 """
 
 import argparse
@@ -10,9 +10,12 @@ import json
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
+
+import torch
 
 from emdr2_hf import EMDR2ForOpenQA, metrics
 from emdr2_hf.data.questions import read_questions
@@ -21,15 +24,22 @@ from emdr2_hf.evaluation.grading import kind_of, outcome, outcomes_by_kind
 from emdr2_hf.evaluation.relevance import Row, plain_rows
 from emdr2_hf.evaluation.uncertainty import paired
 from emdr2_hf.presets import CROSS_ENCODER, SPAN_READER
+from first_day_plot import save_plot
 from measure import hardware, table
 
 Record = dict[str, Any]  # the "text" as shown, the best "phrase", and a "score" to decline by
 Answerer = Callable[[str], Record]
+# Each has its precision, and the settings in which it differs from the preset. Haystack computes in fp32.
+VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
+    "The preset": ("auto", {}),
+    "The preset in fp32": ("fp32", {}),
+    "The preset, without stopping early": ("auto", {"stop_early": False, "rerank_margin": None}),
+}
 
 
 def ours(model: EMDR2ForOpenQA) -> Answerer:
     def answer(question: str) -> Record:
-        found = model.answer(question, min_confidence=0)
+        found = model.answer(question, min_confidence=0)  # which does the same work, and keeps the phrase
         shown = found.confidence >= (model.config.min_confidence or 0)
         return {"text": found.text if shown else None, "phrase": found.phrase, "score": found.confidence}
 
@@ -92,6 +102,16 @@ def recorded(path: Path, rows: list[Row], make: Callable[[], Answerer]) -> list[
     return records
 
 
+def seconds_in_batches(path: Path, rows: list[Row], make: Callable[[], EMDR2ForOpenQA]) -> float:
+    if not path.exists():
+        model = make()
+        model.answer("How long does a warm-up take?")
+        started = time.perf_counter()
+        model.answer([row["question"] for row in rows])
+        path.write_text(str((time.perf_counter() - started) / len(rows)))
+    return float(path.read_text())
+
+
 def with_best_threshold(records: list[Record], rows: list[Row], most_wrong: int) -> list[Record]:
     """Declining just enough to be wrong no more often than that. The threshold is chosen on these very questions."""
     wrong = [r["score"] for r, row in zip(records, rows, strict=True) if outcome(r["phrase"], row) == "wrong"]
@@ -111,17 +131,42 @@ def summary(records: list[Record], rival: list[Record], rows: list[Row]) -> list
         cells.append(f"{100 * fmean(own):.1f} ({sum(own):.0f} of {len(own)}{test})" if own else "")
     facts = [(r, row) for r, row in zip(records, rows, strict=True) if kind_of(row) == "factoid"]
     f1 = fmean(metrics.f1(record["phrase"] or "", row["answers"]) for record, row in facts)
-    return [*cells, f"{100 * f1:.1f}", f"{fmean(record['seconds'] for record in records):.2f}"]
+    return [*cells, f"{100 * f1:.1f}"]
+
+
+def point_of(records: list[Record], rows: list[Row]) -> tuple[float, float, float]:
+    """The seconds for a question, and the percentages of right and of wrong answers."""
+    outcomes = [outcome(record["text"], row) for record, row in zip(records, rows, strict=True)]
+    right = outcomes.count("right") / sum("answers" in row for row in rows)
+    return fmean(record["seconds"] for record in records), 100 * right, 100 * outcomes.count("wrong") / len(rows)
+
+
+def report(runs: dict[str, list[Record]], in_batches: dict[str, float], rows: list[Row]) -> None:
+    """The first of the `runs` is the one that the others are tested against."""
+    own = next(iter(runs.values()))
+    wrong = sum(outcome(record["text"], row) == "wrong" for record, row in zip(own, rows, strict=True))
+    cautious = {"Haystack, declining until it is wrong as seldom": with_best_threshold(runs["Haystack"], rows, wrong)}
+    theirs = point_of(runs["Haystack"], rows)[0]
+    lines = []
+    for name, records in (runs | cautious).items():
+        times = [point_of(records, rows)[0], in_batches.get(name)]
+        cells = [f"{seconds:.2f} ({theirs / seconds:.1f}x)" if seconds else "" for seconds in times]
+        lines.append([name, *summary(records, own, rows), *cells])
+    header = ["p is against the first row", "Answerable, right, %", "All, wrong, %", "Unanswerable, declined, %"]
+    print(table([*header, "F1 on facts", "Seconds alone", "In batches"], lines))
+    for name in ("The preset", "Haystack"):
+        header, *lines = kind_cells(outcomes_by_kind([record["text"] for record in runs[name]], rows))
+        print(table([name, *header[1:]], lines))
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("model", help="an untrained preset with its index, as `emdr2 index` makes")
-    add("others", nargs="*", help="further models of the same passages")
     add("--questions", required=True)
     add("--output-dir", required=True, type=Path)
-    add("--precision", default="fp32", help="ours; Haystack computes in fp32")
+    add("--plot", type=Path)
+    add("--device", default="cpu", help="ours; Haystack takes a GPU if there is one")
     add("--retriever", default="sentence-transformers/all-MiniLM-L6-v2", help="Haystack's, as are the next two")
     add("--reranker", default=CROSS_ENCODER)
     add("--span-reader", default=SPAN_READER)
@@ -130,22 +175,22 @@ def main(argv: list[str] | None = None) -> None:
     unanswerable: list[Row] = []
     rows = plain_rows(read_questions(flags.questions, None, unanswerable)) + unanswerable
 
-    def opened(folder: str) -> EMDR2ForOpenQA:
-        return EMDR2ForOpenQA.from_pretrained(folder).run_on("cpu", flags.precision)
+    def opened(name: str) -> EMDR2ForOpenQA:
+        precision, settings = VARIANTS[name]
+        return EMDR2ForOpenQA.from_pretrained(flags.model, **settings).run_on(flags.device, precision)
 
-    makers = {"Haystack": lambda: haystack(opened(flags.model), flags)}
-    makers |= {Path(name).name: lambda name=name: ours(opened(name)) for name in [flags.model, *flags.others]}
+    makers = {name: lambda name=name: ours(opened(name)) for name in VARIANTS}
+    makers["Haystack"] = lambda: haystack(opened("The preset"), flags)
     runs = {name: recorded(flags.output_dir / f"{name}.jsonl", rows, make) for name, make in makers.items()}
-    own = runs[Path(flags.model).name]
-    wrong = sum(outcome(record["text"], row) == "wrong" for record, row in zip(own, rows, strict=True))
-    runs["Haystack, declining until it is wrong as seldom"] = with_best_threshold(runs["Haystack"], rows, wrong)
-
-    header = ["p is against the first model", "Answerable, right, %", "All, wrong, %", "Unanswerable, declined, %"]
-    lines = [[name, *summary(records, own, rows)] for name, records in runs.items()]
-    print(f"{hardware()}\n\n{table([*header, 'F1 on facts', 'Seconds'], lines)}")
-    for name in makers:
-        header, *lines = kind_cells(outcomes_by_kind([record["text"] for record in runs[name]], rows))
-        print(table([name, *header[1:]], lines))
+    in_batches = {
+        name: seconds_in_batches(flags.output_dir / f"{name}.seconds", rows, partial(opened, name))
+        for name, (_, settings) in VARIANTS.items()
+        if not settings
+    }
+    print(f"{hardware(torch.device(flags.device))}\n")
+    report(runs, in_batches, rows)
+    if flags.plot:
+        save_plot(flags.plot, {name: point_of(records, rows) for name, records in runs.items()})
 
 
 if __name__ == "__main__":

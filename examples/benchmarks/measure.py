@@ -67,7 +67,12 @@ def measure(work: Callable[[], Any], device: torch.device = CPU, fresh_memory: b
 def peak_bytes(device: torch.device = CPU) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
-    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    return peak_of_process(os.getpid())
+
+
+def peak_of_process(process: int) -> int:
+    """Its largest resident size, which counts the pages of mapped files too."""
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process}/status").read_text())[0])
 
 
 def free_bytes(device: torch.device) -> int:

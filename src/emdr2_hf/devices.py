@@ -80,7 +80,7 @@ def computing(device: torch.device, precision: str | None, keep_casts: bool = Tr
 
 
 def _keep_few_kernels() -> None:
-    """oneDNN keeps a kernel for each of the last 1,024 shapes, which here seldom come again and fill a gigabyte."""
+    """OneDNN keeps a kernel for each of the last 1,024 shapes, which here seldom come again and fill a gigabyte."""
     for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(variable, "64")
 

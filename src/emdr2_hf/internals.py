@@ -49,11 +49,6 @@ def has_forward_hooks(module: "Module") -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
-def changes_in_place(module: "Module") -> int:
-    """A count that grows when an optimiser or `load_state_dict` changes the module's weights."""
-    return sum(parameter._version for parameter in module.parameters())
-
-
 def is_offloaded(module: "Module") -> bool:
     """Whether Accelerate moves the module's weights or inputs when it is called."""
     return hasattr(module, "_hf_hook")

@@ -1,3 +1,4 @@
+import io
 import json
 import re
 import signal
@@ -14,6 +15,15 @@ from emdr2_hf.index.resources import size_text
 @pytest.fixture
 def backbones(backbone):
     return ["--retriever", backbone("minilm"), "--reader", backbone("flan")]
+
+
+def test_ask_without_a_question_takes_one_line_after_another(emdr2, model, saved, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"{tiny.ASKED[0]}\n\n{'x' * 10_001}\n{tiny.ASKED[1]}"))
+    printed = emdr2("ask", saved, "--json", status=2)
+    expected = [{"question": question} | model.answer(question).to_dict() for question in tiny.ASKED[:2]]
+    assert list(map(json.loads, printed.out.splitlines())) == expected
+    assert "above the limit" in printed.err and "1 of the lines" in printed.err
+    assert json.loads(emdr2("ask", saved, "--json", tiny.ASKED[0]).out) == expected[0]
 
 
 def test_index_then_ask_gives_the_apis_answer(emdr2, backbones, model, tmp_path):

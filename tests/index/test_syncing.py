@@ -1,12 +1,16 @@
 """Keeping an index in step with a folder."""
 
 import json
+import os
+import random
 import warnings
 
 import numpy as np
 import pytest
 
-from emdr2_hf import EMDR2ForOpenQA, EMDR2Retriever, InputError, PassageIndex
+from emdr2_hf import EMDR2ForOpenQA, EMDR2Retriever, InputError, PassageIndex, document_readers, load_passages
+from emdr2_hf.data import folder_documents
+from emdr2_hf.data.documents import markup
 from tiny import ASKED, PASSAGES, write_files, write_rows
 
 SETTINGS = {"lexical": "bm25", "scorers": ["sentence_bm25"]}
@@ -53,6 +57,97 @@ def test_only_what_changed_is_embedded_and_the_result_is_a_fresh_build(make_mode
     assert str(again) == "Documents: 0 added, 0 changed, 0 removed, 0 unreadable. Passages embedded: 0."
     assert (model.index.store.vectors is None) == bool(factory)
     assert_same_index(model, make_model(passages=folder, **SETTINGS))
+
+
+@pytest.fixture
+def parsed(monkeypatch):
+    """The names of the Markdown files that are parsed."""
+    names, read = [], markup.read_markdown
+    monkeypatch.setattr(markup, "read_markdown", lambda path: names.append(path.name) or read(path))
+    return names
+
+
+def test_an_update_parses_only_what_changed_though_it_keeps_its_size_and_time(make_model, folder, parsed, tmp_path):
+    write_files(folder, {"0.txt": "Hi.", "stock.jsonl": '{"text": "The hen eats corn.", "team": "farm"}'})
+    make_model(passages=folder, **SETTINGS).save_pretrained(tmp_path / "qa")
+    before = (page := folder / "hr/leave.md").stat()
+    page.write_text("Leave is 420 hours.")
+    os.utime(page, ns=(before.st_atime_ns, before.st_mtime_ns))
+    model = EMDR2ForOpenQA.from_pretrained(tmp_path / "qa")
+    parsed.clear()
+    changes = model.sync_passages()
+    assert (parsed, changes.changed, changes.embedded) == (["leave.md"], ["hr/leave.md"], 1)
+    assert "Read 5 documents and 1 table" in changes.account
+    assert_same_index(model, make_model(passages=folder, **SETTINGS))
+
+
+@pytest.mark.parametrize("change", ["a removed passage", "another limit", "another way", "a plug-in"])
+def test_an_unchanged_file_is_read_again_where_it_would_now_give_other_passages(
+    make_model, folder, monkeypatch, change
+):
+    write_files(folder, {"eel.md": "The eel eats worms. " * 30})
+    model, settings, options = make_model(passages=folder, **SETTINGS), dict(SETTINGS), {}
+    if change == "a removed passage":
+        model.remove_passages("fox.md#1")
+    elif change == "another limit":
+        model.config.reader_max_length = settings["reader_max_length"] = 100
+    elif change == "another way":
+        options = {"split": "never"}
+    else:
+        monkeypatch.setitem(document_readers._entries, ".md", lambda path: path.read_text().replace("eel", "owl"))
+    assert model.sync_passages(**options).changed
+    fresh = make_model(passages=None, **settings)
+    fresh.index_passages(folder, **options)
+    assert_same_index(model, fresh)
+
+
+def test_a_damaged_file_that_is_mended_is_read_again(make_model, folder):
+    model = make_model(passages=write_files(folder, {"a.ipynb": notebook("The ant.")}), **SETTINGS)
+    for content, unreadable in (("{", ["a.ipynb"]), ("{", ["a.ipynb"]), (notebook("The bee."), [])):
+        with warnings.catch_warnings(action="ignore"):
+            assert list(model.sync_passages(write_files(folder, {"a.ipynb": content})).unreadable) == unreadable
+    assert_same_index(model, make_model(passages=folder, **SETTINGS))
+
+
+def notebook(text):
+    return json.dumps({"cells": [{"cell_type": "markdown", "source": text}], "metadata": {}, "nbformat": 4})
+
+
+def test_random_edits_leave_the_index_of_a_fresh_build(make_model, folder):
+    texts = [*FILES.values(), "---\nteam: farm\n---\nSee [the owl](owl.txt).", "# Long\n" + "The eel eats. " * 90]
+    model, choose = make_model(passages=folder, **SETTINGS), random.Random(0).choice
+    for _ in range(12):
+        path = folder / choose(["a.md", "hr/b.md", "hr.md", "zoo/c.txt", "fox.md"])
+        if path.exists() and choose([True, False]):
+            path.unlink()
+        else:
+            write_files(folder, {path.relative_to(folder).as_posix(): choose(texts)})
+        model.sync_passages(allow_removal=True)
+        assert_same_index(model, make_model(passages=folder, **SETTINGS))
+
+
+def test_all_cores_read_what_one_does(folder, monkeypatch):
+    write_files(folder, {"bad.ipynb": "{", "odd.md": "---\n: [\n---\nThe ant."})
+    monkeypatch.chdir(folder.parent)
+    found = []
+    for least in (1000, 1):
+        monkeypatch.setattr(folder_documents, "_FILES_FOR_ALL_CORES", least)
+        with pytest.warns(UserWarning, match="bad.ipynb") as caught:
+            found.append((load_passages("handbook").to_list(), [str(warning.message) for warning in caught]))
+    assert found[0] == found[1]
+
+
+def test_an_update_writes_the_weights_again_only_if_they_have_changed(make_model, folder, tmp_path, emdr2):
+    make_model(passages=folder, **SETTINGS).save_pretrained(saved := tmp_path / "qa")
+    (link := tmp_path / "link").hardlink_to(weights := saved / "model.safetensors")
+    write_files(folder, {"owl.txt": "The owl has left."})
+    emdr2("index", "--update", "--model", saved)
+    model = EMDR2ForOpenQA.from_pretrained(saved)
+    assert weights.samefile(link) and "The owl has left." in model.index.dataset["text"]
+    head = model.reader.seq2seq.lm_head.weight
+    head.data[3, 1] += 1
+    model.save_pretrained(saved)
+    assert EMDR2ForOpenQA.from_pretrained(saved).reader.seq2seq.lm_head.weight.equal(head)
 
 
 def test_the_index_equals_a_fresh_one_after_each_kind_of_change(make_model, folder):

@@ -160,15 +160,16 @@ def test_finished_answers_leave_the_batch_and_the_others_stay_the_same(make_mode
         assert [a.score for a in other] == pytest.approx([a.score for a in together], abs=1e-3)
 
 
-@pytest.mark.parametrize("close", [1, 3, 7])
+@pytest.mark.parametrize("close", [1, 4, 7])
 def test_rerank_margin_is_a_rerank_top_k_for_each_question(make_model, close):
     model = make_model(reranker="cross", rerank_top_k=12)
     first = model.retrieve(ASKED[0], 12)
     stage = sorted((model.retriever.term_weights["dense"] * p.scores["dense"] for p in first), reverse=True)
     model.config.update({"rerank_top_k": 5, "rerank_margin": stage[0] - (stage[close - 1] + stage[close]) / 2})
     found = model.retrieve(ASKED[0], 8)
-    assert sum("reranker" in passage.scores for passage in found) == min(close, 5)
-    model.config.update({"rerank_top_k": min(close, 5), "rerank_margin": None})
+    count = min(max(close, 3), 5)
+    assert sum("reranker" in passage.scores for passage in found) == count
+    model.config.update({"rerank_top_k": count, "rerank_margin": None})
     assert found == model.retrieve(ASKED[0], 8)
 
 

@@ -177,6 +177,8 @@ def test_the_second_reader_is_not_run_where_the_first_is_sure(preset):
     model.reader.seq2seq.lm_head.register_forward_hook(lambda *_: calls.append(1))
     assert model.answer(DEPOSIT).text == "120" and not calls
     model.config.choice["close_calls"] = [-99, 99]
+    assert model.answer(DEPOSIT).confidence > 0.55 and not calls
+    model.config.stop_early = False
     assert model.answer(DEPOSIT).text == "120" and calls
 
 

@@ -22,7 +22,9 @@ def test_each_question_keeps_its_own_result_while_others_are_in_flight(site, bro
     browser.get(site.url)
     assert "3 documents" in browser.find(".introduction").text and str(site.root) not in browser.page_source
     assert sorted(browser.texts(".names li")) == ["guide/", "hostile.txt", "shop.md"]
-    for question in questions:
+    browser.ask(questions[0])
+    browser.until(lambda: len(browser.texts(".sections .nearest")) == 3)  # while the reader is held up
+    for question in questions[1:]:
         browser.ask(question)
     browser.until(lambda: browser.texts(".said") == ["dusk"])  # a reviewed answer needs no turn, and overtakes
     assert browser.texts(".sureness") == ["Reviewed by the owner of these documents."]

@@ -1,5 +1,6 @@
 """The JSON routes, the guard and the queue, on real servers."""
 
+import asyncio
 import json
 import os
 import signal
@@ -11,11 +12,12 @@ import httpx
 import pytest
 
 from emdr2_hf import EMDR2ForOpenQA
+from emdr2_hf.serving.answering import Asked, ModelAnswerer
 from emdr2_hf.serving.batching import AT_ONCE, WAITING, Batcher, FieldError, Job
 from endpoints import Scripted, chat
 from processes import COMMAND
 from servers import eventually, serving
-from tiny import ASKED, PASSAGES, write_rows
+from tiny import ASKED, PASSAGES, write_files, write_rows
 
 KEY = "s3cret:key"
 JSON = {"Content-Type": "application/json"}
@@ -176,6 +178,56 @@ def test_the_server_takes_up_its_folder_and_keeps_the_old_model_if_it_cannot(sav
         assert ids() == expected
         os.kill(child.process.pid, signal.SIGINT)
         child.wait(130)
+
+
+def test_a_watched_folder_is_followed_and_no_old_answer_is_remembered(make_model, tmp_path):
+    pages = write_files(tmp_path / "pages", {"fox.md": "The fox is 7.", "owl.md": "The owl is red."})
+    make_model(passages=pages, span_reader="numbers", lexical="bm25").save_pretrained(pages / "qa")
+    (pages / "fox.md").write_text("The fox is 8.")  # while no server runs
+
+    def answer():
+        return httpx.post(f"{url}/answer", json={"question": "How old is the fox?"}, timeout=60).json()["answer"]
+
+    with serving(pages / "qa", "--watch", "--top-k", 2) as (url, _):
+        eventually(lambda: answer() == "8")
+        before = (pages / "fox.md").stat()
+        (pages / "fox.md").write_text("The fox is 9.")
+        os.utime(pages / "fox.md", ns=(before.st_atime_ns, before.st_mtime_ns))
+        eventually(lambda: answer() == "9")
+    saved = EMDR2ForOpenQA.from_pretrained(pages / "qa")
+    assert saved.answer("How old is the fox?").text == "9" and saved.config.top_k == 3
+
+
+def test_watching_needs_a_folder_that_knows_its_source(saved, emdr2):
+    assert "none to watch" in emdr2("serve", saved, "--watch", status=2).err
+    assert "no other index" in emdr2("serve", saved, "--watch", "--index", saved, status=2).err
+
+
+def test_a_repeated_question_costs_nothing_until_the_model_changes(model):
+    passes, batcher = [], Batcher(lambda: model)
+    model.retriever.question_tower.register_forward_hook(lambda *_: passes.append(1))
+    threading.Thread(target=batcher.work, daemon=True).start()
+    answerer, asked = ModelAnswerer(batcher), Asked(ASKED[0], None)
+
+    def cost(call, asked=asked):
+        passes.clear()
+        result = asyncio.run(call(asked))
+        return len(passes), result
+
+    assert cost(answerer.sections) == (1, model.retrieve(ASKED[0]))
+    first = model.answer(ASKED[0])
+    assert cost(answerer.answer) == (0, first)
+    assert cost(answerer.answer)[1] is cost(answerer.answer)[1]
+    assert cost(answerer.answer, Asked(ASKED[0], None, top_k=2))[0] == 1
+    changes = [
+        lambda: model.remove_passages(first.passages[0].id),
+        lambda: model.config.update({"top_k": 2}),
+        lambda: model.load_state_dict({name: 2 * weight for name, weight in model.state_dict().items()}),
+    ]
+    for change in changes:
+        change()
+        assert cost(answerer.answer) == (1, model.answer(ASKED[0]))
+    batcher.close()
 
 
 def test_a_port_that_is_taken_is_named(saved, emdr2):

@@ -10,7 +10,7 @@ from transformers import TrainerCallback
 
 from emdr2_hf import EMDR2ForOpenQA, EMDR2Trainer, EMDR2TrainingArguments, InputError, calibrate
 from emdr2_hf.training.holdout import default_holdout
-from runs import logged
+from runs import assert_fresh_index, logged
 from tiny import ASKED, PASSAGES, QUESTIONS, UNANSWERABLE
 
 
@@ -33,6 +33,20 @@ def test_a_run_that_does_harm_hands_back_the_model_that_it_began_with(make_model
     assert results.questions == {"train": 70, "eval": 30}
     assert list(logged(tmp_path, "eval/f1")) == [0, 4]
     torch.testing.assert_close(EMDR2ForOpenQA.from_pretrained(tmp_path).state_dict(), start)
+
+
+def test_keep_start_gives_that_mix_of_the_starting_and_the_trained_weights(make_model, tmp_path):
+    settings = {"lexical": "bm25", "reranker": "cross", "span_reader": "span"}
+    start, trained, mixed = (make_model(**settings) for _ in range(3))
+    options = {"max_steps": 4, "holdout": 0, "learning_rate": 0.01, "checkpoint_steps": 1, "keep_checkpoints": 1}
+    EMDR2Trainer(trained, EMDR2TrainingArguments(tmp_path / "trained", **options), QUESTIONS).train()
+    EMDR2Trainer(mixed, EMDR2TrainingArguments(tmp_path / "mixed", keep_start=0.25, **options), QUESTIONS).train()
+    before, after = start.state_dict(), trained.state_dict()
+    saved = EMDR2ForOpenQA.from_pretrained(tmp_path / "mixed")
+    torch.testing.assert_close(saved.state_dict(), {name: 0.25 * before[name] + 0.75 * after[name] for name in before})
+    assert_fresh_index(saved)
+    with pytest.raises(InputError, match="keep_start must be below 1"):
+        EMDR2TrainingArguments(keep_start=1)
 
 
 def test_a_run_that_began_with_no_holdout_goes_on_without(make_model, tmp_path):
@@ -90,6 +104,8 @@ def test_too_few_to_judge_change_no_weight_of_a_model_that_has_a_confidence(make
         (QUESTIONS, {"generate_questions": 200}, "real ones must judge the run"),
         (UNANSWERABLE, {}, "every question is marked as unanswerable"),
         ([row | {"generated": True, "document": "one"} for row in many(100)], {}, "Give --eval-questions"),
+        ([row | {"generated": True} for row in QUESTIONS], {"holdout": 0}, "real ones must judge the run"),
+        ([row | {"generated": True} for row in QUESTIONS], {"holdout": 4}, "real ones must judge the run"),
     ],
 )
 def test_a_run_that_nothing_can_judge_is_refused(make_model, tmp_path, rows, options, cause):

@@ -53,20 +53,15 @@ def test_the_papers_recipes_run_one_after_another(emdr2, backbone, files, tmp_pa
         assert results(tmp_path / "runs" / name)["arguments"]["learning_rate"] == 2e-5
 
 
-def test_the_sleepqa_recipes_run_after_their_warm_up(emdr2, backbone, files, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    passages = tiny.write_rows(tmp_path / "dated.jsonl", DATED)
-
-    def stage(command, name, flags):
-        small = f"--passages {passages} --output-dir {name} --max-steps 2 --batch-size 2 {flags}"
-        emdr2(*command.split(), "--config", ROOT / f"examples/recipes/sleepqa-{name}.yaml", *small.split())
-
-    stage("pretrain ict", "ict-cpu", f"--retriever {backbone('minilm')}")
-    parts = f"--retriever ict-cpu --reader {backbone('flan')} --train-questions {files['questions']} --holdout 2"
-    for name, lexical in (("cpu", None), ("hybrid-cpu", "bm25")):
-        stage("train", name, parts)
-        config = EMDR2ForOpenQA.from_pretrained(name).config
-        assert (config.top_k, config.max_answer_length, config.lexical) == (4, 48, lexical)
+def test_the_sleepqa_recipe_trains_the_re_ranker_and_the_span_reader(emdr2, tiny_preset, files, tmp_path):
+    emdr2("index", "--passages", files["passages"], "--output-dir", tmp_path / "start")
+    data = ["--model", tmp_path / "start", "--train-questions", files["questions"], "--output-dir", tmp_path / "run"]
+    emdr2("train", "--config", ROOT / "examples/recipes/sleepqa.yaml", *data, "--max-steps", 2, "--holdout", 0)
+    start, run = (EMDR2ForOpenQA.from_pretrained(tmp_path / name) for name in ("start", "run"))
+    parts = ("reader", "span_reader", "retriever.reranker", "retriever.question_encoder")
+    weights = {part: [model.get_submodule(part).parameters() for model in (start, run)] for part in parts}
+    changed = [part for part in parts if not all(map(torch.equal, *weights[part]))]
+    assert changed == ["span_reader", "retriever.reranker"]
 
 
 def test_ict_learns_to_find_a_sentences_passage(pretrain, tmp_path):

@@ -24,7 +24,7 @@ from emdr2_hf.settings import SPLITTING
 
 _SAMPLE = 50_000
 _FAULTS_SHOWN = 20
-_PROBE = "Zoë's CAFÉ sold 12,345.6 naïve cakes | антрекот | 東京 | photosynthesising uncharacteristically."  # noqa: RUF001
+_PROBE = "Zoë's CAFÉ sold 12,345.6 naïve cakes | антрекот | 東京 | photosynthesising uncharacteristically."
 
 
 def way_of_splitting(given: str | bool | None) -> str:

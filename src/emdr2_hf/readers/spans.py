@@ -78,7 +78,7 @@ class SpanScores:
         found = [(_MARGIN_OF_A_LOOK_UP, self.looked_up)] if self.looked_up else []
         for window in self.windows:
             flat = window.margins.ravel()
-            places = np.argpartition(-flat, _LOOKED_AT)[:_LOOKED_AT] if len(flat) > _LOOKED_AT else np.arange(len(flat))
+            places = np.argsort(-flat, kind="stable")[:_LOOKED_AT]
             for first, last in zip(*np.unravel_index(places, window.margins.shape), strict=True):
                 span = int(window.offsets[first, 0]), int(window.offsets[last, 1])
                 found.append((float(window.margins[first, last]), span))

@@ -7,7 +7,6 @@ from typing import Any
 
 from emdr2_hf._journal import digest
 from emdr2_hf.configuration import settings_of
-from emdr2_hf.internals import changes_in_place
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
 from emdr2_hf.serving.batching import Job
 
@@ -52,4 +51,5 @@ def _key(job: Job) -> str:
 def _version_of(model: EMDR2ForOpenQA) -> list[Any]:
     """A model that was given as an object may be edited or trained while it is served."""
     settings = digest([settings_of(model.config), model.config.calibration, model.generation_config.to_json_string()])
-    return [weakref.ref(model), model.index and weakref.ref(model.index), settings, changes_in_place(model)]
+    first_weights = [weight.detach().flatten()[0].item() for weight in model.parameters() if not weight.is_meta]
+    return [weakref.ref(model), model.index and weakref.ref(model.index), settings, first_weights]

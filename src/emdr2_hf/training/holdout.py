@@ -33,23 +33,23 @@ def hold_out_unanswerable(rows: list[Row], share: float, seed: int) -> tuple[lis
     return [row for row in rows if row["question"] not in aside], [row for row in rows if row["question"] in aside]
 
 
-def hold_out(questions: Dataset, count: int, seed: int) -> tuple[Dataset, Dataset]:
-    """The questions to train on, and `count` others. Repeats of a held-out question are not trained on.
+def real_rows(questions: Dataset) -> list[int]:
+    """Those that no model has generated."""
+    marks = questions["generated"] if "generated" in questions.column_names else [False] * len(questions)
+    return [row for row, is_generated in enumerate(marks) if not is_generated]
 
-    Neither are generated questions on the document of a held-out one, so those are drawn document by document.
-    """
-    order, documents = np.random.default_rng([seed, 0]).permutation(len(questions)), list[object](range(len(questions)))
-    if {"generated", "document"} <= set(questions.column_names):
-        pairs = enumerate(zip(questions["generated"], questions["document"], strict=True))
-        documents = [document if generated and document else row for row, (generated, document) in pairs]
-    places = {document: place for place, document in enumerate(dict.fromkeys(documents[row] for row in order))}
-    rows = sorted(sorted(order.tolist(), key=lambda row: places[documents[row]])[:count])
+
+def hold_out(questions: Dataset, count: int, seed: int) -> tuple[Dataset, Dataset]:
+    """The questions to train on, and `count` real others. Repeats of a held-out question are not trained on."""
+    real = set(real_rows(questions))
+    order = np.random.default_rng([seed, 0]).permutation(len(questions)).tolist()
+    aside = sorted([row for row in order if row in real][:count])
     words = [tuple(normal_words(text)) for text in questions["question"]]
-    taken = {key for row in rows for key in (words[row], documents[row])}
-    if not (kept := [row for row, keys in enumerate(zip(words, documents, strict=True)) if taken.isdisjoint(keys)]):
-        apart = " Generated ones must be from other documents." * ("generated" in questions.column_names)
+    taken = {words[row] for row in aside}
+    kept = [row for row in range(len(questions)) if words[row] not in taken]
+    if not kept:
         raise InputError(
-            f"Holding out {count} leaves none of the {len(questions)} questions to train on.{apart} "
+            f"Holding out {count} leaves none of the {len(questions)} questions to train on. "
             "Give --eval-questions, or a lower --holdout."
         )
-    return questions.select(kept), questions.select(rows)
+    return questions.select(kept), questions.select(aside)

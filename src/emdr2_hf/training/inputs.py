@@ -30,7 +30,7 @@ from emdr2_hf.persistence.records import WHOLE
 from emdr2_hf.presets import DEFAULT_PRESET, span_reader_keyword
 from emdr2_hf.processing.lengths import require_readable, split_to_fit
 from emdr2_hf.training.arguments import PARTS, RunArguments
-from emdr2_hf.training.holdout import FEWEST_TO_JUDGE, default_holdout, hold_out, hold_out_unanswerable
+from emdr2_hf.training.holdout import FEWEST_TO_JUDGE, default_holdout, hold_out, hold_out_unanswerable, real_rows
 from emdr2_hf.training.ranks import Ranks
 from emdr2_hf.training.tasks.base import Trainable, retriever_in
 from emdr2_hf.training.tasks.contrastive import load_labelled
@@ -120,6 +120,7 @@ def load_inputs(
 def require_trainable(inputs: Inputs, needs_corpus: bool = True) -> None:
     """Refuse inputs and settings that cannot make a run together."""
     args, top_k = inputs.args, getattr(inputs.model.config, "top_k", None)
+    _require_real_judges(inputs)
     if args.reads and not top_k:
         if args.task == "mss" or (args.metric.startswith("recall") and not inputs.reads_contexts):
             raise InputError("With --top-k 0 nothing is retrieved, which this task or metric needs.")
@@ -176,32 +177,41 @@ def _load_questions(
 
 
 def _with_holdout(inputs: Inputs) -> Inputs:
-    """Without eval questions, some of the training questions become those."""
+    """Without eval questions, some of the real training questions become those."""
     if inputs.args.task != "qa" or "train" not in inputs.questions or "eval" in inputs.questions:
         return inputs
-    args = _with_default_holdout(inputs) if inputs.args.holdout is None else inputs.args
-    if not args.holdout:
+    real = len(real_rows(inputs.questions["train"]))
+    args = _with_default_holdout(inputs, real) if inputs.args.holdout is None else inputs.args
+    if not (args.holdout and real):
         return replace(inputs, args=args)
-    answerable = inputs.questions["train"]
-    kept, aside = hold_out(answerable, args.holdout, args.seed)
+    kept, aside = hold_out(inputs.questions["train"], args.holdout, args.seed)
     questions = {"train": kept, "eval": aside} | {name: q for name, q in inputs.questions.items() if name != "train"}
-    unanswerable = hold_out_unanswerable(inputs.unanswerable["train"], len(aside) / len(answerable), args.seed)
+    unanswerable = hold_out_unanswerable(inputs.unanswerable["train"], len(aside) / real, args.seed)
     return replace(inputs, args=args, questions=questions, unanswerable=dict(zip(_SPLITS, unanswerable, strict=False)))
 
 
-def _with_default_holdout(inputs: Inputs) -> RunArguments:
-    """With too few questions, only a model that has no confidence to lose is trained."""
+def _with_default_holdout(inputs: Inputs, real: int) -> RunArguments:
+    """With too few `real` questions, only a model that has no confidence to lose is trained."""
     args, config = inputs.args, inputs.model.config
     if args.weights_only:  # that fit is cross-validated
         return args
     if args.output_dir and Workspace(Path(args.output_dir).expanduser()).has_trained_without_holdout():
         return args.changed(holdout=0)
-    if count := default_holdout(len(inputs.questions["train"])):
+    if count := default_holdout(real):
         return args.changed(holdout=count, holds_out_by_default=True)
-    has_a_confidence = bool(config.choice or config.calibration)
-    if has_a_confidence and args.generate_questions:
-        raise InputError("Generated questions can do harm, so real ones must judge the run. Give --eval-questions.")
-    return args.changed(only_calibrates=has_a_confidence)
+    return args.changed(only_calibrates=bool(config.choice or config.calibration))
+
+
+def _require_real_judges(inputs: Inputs) -> None:
+    """Generated questions flatter a model, so they cannot tell whether training on them has done harm."""
+    generated = {name: len(rows) - len(real_rows(rows)) for name, rows in inputs.questions.items()}
+    trains_on_generated = inputs.args.generate_questions or generated.get("train")
+    is_judged_by_real = "eval" in generated and not generated["eval"]
+    if inputs.args.task == "qa" and trains_on_generated and not is_judged_by_real:
+        raise InputError(
+            "Generated questions can do harm, so real ones must judge the run. Give --eval-questions that people have "
+            "asked. Or write drafts with `emdr2 questions`, and correct them with `emdr2 review`."
+        )
 
 
 def _report_unused(inputs: Inputs, sources: Sources, unanswerable: dict[str, list[Row]]) -> None:

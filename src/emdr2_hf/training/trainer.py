@@ -105,7 +105,7 @@ class EMDR2Trainer:
         """
         args, sources = self._settings()
         if args.task in ("qa", "dpr") and "train" not in sources and not args.generate_questions:
-            raise InputError("A train_dataset, or --train-questions, is required. --generate-questions N writes some.")
+            raise InputError("A train_dataset, or --train-questions, is required.")
         workspace = Workspace(self._folder())
         for device in args.refresh_devices or ():
             pick_device(device)

@@ -10,12 +10,11 @@ from emdr2_hf._files import StrPath
 from emdr2_hf.data.cells import parse_list, required_text
 from emdr2_hf.data.feedback.records import Mark, question_key
 from emdr2_hf.data.feedback.store import LONGEST_TEXT
-from emdr2_hf.errors import readable
 from emdr2_hf.data.limits import require_question_length
 from emdr2_hf.data.questions import question_columns
 from emdr2_hf.data.records import Record, read_records
 from emdr2_hf.data.text_files import TextFile
-from emdr2_hf.errors import InputError
+from emdr2_hf.errors import InputError, readable
 
 
 def listed_marks(file: StrPath) -> list[Mark]:

@@ -66,7 +66,9 @@ def _digests(old: Corpus, kept: np.ndarray, loaded: Loaded, new: Origin) -> dict
     for origin in old.sources.origins:
         if (origin.split, origin.cutting) == (new.split, new.cutting):
             files = files_held(old.table.filter(kept & old.sources.rows_of(origin)))
-            digests |= {file: origin.digests[file] for file in dict.fromkeys(files) if file in origin.digests}
+            digests |= {
+                file: origin.digests[file] for file in dict.fromkeys(filter(None, files)) if file in origin.digests
+            }
     return digests
 
 
