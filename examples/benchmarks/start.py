@@ -1,4 +1,4 @@
-"""The seconds from starting `emdr2 ask` with a tiny model to its end, beside those of importing transformers' classes."""
+"""The seconds that `emdr2 ask` takes with a tiny model, beside those of importing transformers' classes."""
 
 import argparse
 import statistics

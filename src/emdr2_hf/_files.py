@@ -200,7 +200,8 @@ def link(source: Path, target: Path) -> None:
 def finish_writing(folder: Path) -> None:
     """Flush a new folder's files to disk. safetensors makes its own private, and they get the mode of the others."""
     for path in folder.rglob("*.safetensors"):
-        path.chmod(folder.stat().st_mode & 0o666)
+        if path.stat().st_nlink == 1:  # a link is to a finished file, which may be another user's
+            path.chmod(folder.stat().st_mode & 0o666)
     for path in folder.rglob("*"):
         if path.is_file():
             with path.open("ab") as file:

@@ -109,6 +109,23 @@ def test_a_damaged_file_that_is_mended_is_read_again(make_model, folder):
     assert_same_index(model, make_model(passages=folder, **SETTINGS))
 
 
+def test_a_file_that_was_another_while_it_was_read_is_read_again(make_model, folder, monkeypatch):
+    page, read = folder / "hr/leave.md", markup.read_markdown
+    with monkeypatch.context() as patch:
+        patch.setattr(markup, "read_markdown", lambda path: page.write_text("Leave is gone.") and read(path))
+        model = make_model(passages=write_files(folder, {"0.txt": "Hi."}), **SETTINGS)
+    assert model.sync_passages(write_files(folder, FILES)).changed == ["hr/leave.md"]
+
+
+def test_a_file_that_was_removed_and_added_in_another_version_is_read_again(make_model, folder):
+    model = make_model(passages=write_files(folder, {"0.txt": "Hi."}), **SETTINGS)
+    (page := folder / "owl.txt").unlink()
+    model.sync_passages(page, allow_removal=True)
+    page.write_text("The owl has left.")
+    model.add_passages(page)
+    assert model.sync_passages(write_files(folder, FILES)).changed == ["owl.txt"]
+
+
 def notebook(text):
     return json.dumps({"cells": [{"cell_type": "markdown", "source": text}], "metadata": {}, "nbformat": 4})
 

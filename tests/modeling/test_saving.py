@@ -1,5 +1,7 @@
 import json
 import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -186,3 +188,14 @@ def test_adapters_and_bm25_can_be_added_to_a_saved_model(model, saved, tmp_path)
     with pytest.raises(InputError, match="reader_lora_rank is 2 in the saved model"):
         EMDR2ForOpenQA.from_pretrained(tmp_path / "adapted", reader_lora_rank=4)
     assert EMDR2ForOpenQA.from_pretrained(saved, lexical="bm25").retriever.score_weights.tolist() == [5, 1]
+
+
+def test_threads_can_load_at_once(saved, model):
+    def load(delay):
+        time.sleep(delay)
+        return EMDR2ForOpenQA.from_pretrained(saved)
+
+    with ThreadPoolExecutor(4) as threads:
+        loaded = list(threads.map(load, [0, 0.01, 0.02, 0.04]))
+    for other in [*loaded, load(0)]:
+        torch.testing.assert_close(other.state_dict(), model.state_dict())

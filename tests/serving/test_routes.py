@@ -124,7 +124,7 @@ def test_a_full_queue_refuses_at_once_and_those_who_leave_cost_nothing(saved):
 
     def reply(prompt):
         asked.append(question := prompt.rpartition("Question: ")[2])
-        if question == "hold":
+        if question.startswith("hold"):
             gate.wait(60)
         return (400, {}) if question == "fail" else chat("wood")
 
@@ -152,8 +152,9 @@ def test_a_full_queue_refuses_at_once_and_those_who_leave_cost_nothing(saved):
         assert "gone" not in asked
         assert post("fail") == 502
         gate.clear()
-        last = threads.submit(post, "hold")
-        eventually(lambda: asked.count("hold") == 2)
+        assert post("hold") == 200 and asked.count("hold") == 1  # from memory
+        last = threads.submit(post, "hold again")
+        eventually(lambda: "hold again" in asked)
         os.kill(child.process.pid, signal.SIGTERM)
         threading.Timer(0.5, gate.set).start()
         assert last.result() == 200

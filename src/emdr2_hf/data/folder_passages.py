@@ -106,7 +106,7 @@ def _against_table(path: Path, head: list[tuple[str, Any]], columns: Columns, be
 def _documents(
     files: list[DocumentFile], rows: PassageRows, account: Account, known: Mapping[str, str]
 ) -> Iterator[Record]:
-    account.digests = content_digests(files)  # first, so that a change during the reading shows next time
+    account.digests = content_digests(files)
     account.unchanged = unchanged_names(files, account.digests, known)
     account.documents += [file.name for file in files if file.name in account.unchanged]
     changed = [file for file in files if file.name not in account.unchanged]
@@ -117,6 +117,10 @@ def _documents(
             yield from _document(file.name, file.path, document, rows, account)
         except InputError as error:
             account.fail(file.name, error)
+    afterwards = content_digests(changed)
+    for file in changed:
+        if account.digests.get(file.name) != afterwards.get(file.name):  # its rows may be of either version
+            account.digests.pop(file.name, None)
 
 
 def _document(name: str, path: Path, document: Document, rows: PassageRows, account: Account) -> Iterator[Record]:

@@ -110,9 +110,16 @@ def without_passages(index: IndexStore, ids: list[str]) -> Edit:
     found = {row[name] for row in corpus.records(np.flatnonzero(gone).tolist()) for name in ("id", "doc_id")}
     if unknown := [key for key in ids if key not in found]:
         raise InputError(f"The index holds no passage or document {unknown[0]!r}. Nothing was removed.")
+    return without_rows(corpus, gone), np.flatnonzero(~gone)
+
+
+def without_rows(corpus: Corpus, gone: np.ndarray) -> Corpus:
+    """`gone` is a mask of the passages. The next sync reads their files again."""
     rest = corpus.without(gone)
-    rest.sources = rest.sources.forgetting(set(filter(None, files_held(corpus.table.filter(gone)))))
-    return rest, np.flatnonzero(~gone)
+    for origin in rest.sources.origins:
+        files = files_held(corpus.table.filter(gone & corpus.sources.rows_of(origin)))
+        rest.sources = rest.sources.forgetting(origin, set(files))
+    return rest
 
 
 def edited(old: IndexStore, edit: Edit, kinds: list[Keywords], encoder: PassageEncoder | None = None) -> IndexStore:

@@ -1,7 +1,7 @@
 """Which source each passage of an index came from."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
@@ -51,13 +51,10 @@ class Sources:
     def replacing(self, old: Origin, new: Origin) -> "Sources":
         return Sources(tuple((new if origin is old else origin, count) for origin, count in self.runs))
 
-    def forgetting(self, files: set[str]) -> "Sources":
-        """Without the digests of these files, so that the next sync reads them."""
-        sources = self
-        for origin in (origin for origin in self.origins if not files.isdisjoint(origin.digests)):
-            digests = {name: digest for name, digest in origin.digests.items() if name not in files}
-            sources = sources.replacing(origin, replace(origin, digests=digests))
-        return sources
+    def forgetting(self, origin: Origin, files: Container[str]) -> "Sources":
+        """Without the digests of these files of that source."""
+        digests = {name: digest for name, digest in origin.digests.items() if name not in files}
+        return self if digests == origin.digests else self.replacing(origin, replace(origin, digests=digests))
 
     def published(self) -> dict[str, Any]:
         """Plain values without any path: neither the places nor the patterns of what was excluded."""

@@ -2,6 +2,7 @@
 
 import json
 import os
+import threading
 from pathlib import Path
 from typing import Any, Literal
 
@@ -38,6 +39,8 @@ from emdr2_hf.persistence.unchanged import weight_stamps
 from emdr2_hf.processing.tokens import TextEncoder
 
 Kind = type[PreTrainedModel]
+# While it loads, transformers replaces methods of its classes, and two loads that overlap leave them replaced.
+_ONE_AT_A_TIME = threading.RLock()
 
 
 def load_model(
@@ -55,7 +58,8 @@ def load_model(
     wants_report, reranker = kwargs.pop("output_loading_info", False), kwargs.pop("reranker", None)
 
     def read(folder: Path) -> tuple[PreTrainedModel, dict[str, Any]]:
-        model, report = _read(kind, source, folder, args, dict(kwargs))
+        with _ONE_AT_A_TIME:
+            model, report = _read(kind, source, folder, args, dict(kwargs))
         model.history.weight_stamps = weight_stamps(folder)
         if index is None:
             load_index(model, folder, accept_mismatch)

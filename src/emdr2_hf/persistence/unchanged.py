@@ -1,6 +1,7 @@
 """Saving a model into the folder that it came from, without writing its weights again if they are the same."""
 
 import json
+import os
 from pathlib import Path
 
 from transformers import PreTrainedModel
@@ -18,7 +19,7 @@ def weight_stamps(folder: Path) -> dict[Path, tuple[int, int] | None]:
 def link_unchanged_weights(model: PreTrainedModel, folder: Path, staging: Path) -> bool:
     """Stage the config and the folder's own weights, if those are still the model's. Its config has their digest."""
     stamps = model.history.weight_stamps
-    if not stamps or stamps != weight_stamps(folder) or any(path.is_symlink() for path in stamps):
+    if not stamps or stamps != weight_stamps(folder) or not all(map(_can_be_linked, stamps)):
         return False
     saved = model.history.records.get(folder.resolve(), {}).get(CONFIG_FILE, "{}")
     if _deciding_values(saved) != _deciding_values(model.config.to_json_string()):
@@ -27,6 +28,10 @@ def link_unchanged_weights(model: PreTrainedModel, folder: Path, staging: Path) 
         link(path, staging / path.name)
     model.config.save_pretrained(staging)
     return True
+
+
+def _can_be_linked(path: Path) -> bool:
+    return not path.is_symlink() and os.access(path, os.W_OK)
 
 
 def _deciding_values(config: str | bytes) -> dict[str, object]:

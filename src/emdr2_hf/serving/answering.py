@@ -33,13 +33,14 @@ class ModelAnswerer:
         self._batcher, self._memory = batcher, Memory(batcher.current)
 
     async def sections(self, asked: Asked) -> list[Passage]:
-        passages: list[Passage] = await self._memory.result_of(_job("retrieve", asked), self._work)
+        passages: list[Passage] = await self._memory.results().of(_job("retrieve", asked), self._work)
         return passages
 
     async def answer(self, asked: Asked) -> Answer:
         """A question whose passages have just been shown is not ranked again."""
-        job = replace(_job("answer", asked), ranked=self._memory.known(_job("retrieve", asked)))
-        answer: Answer = await self._memory.result_of(job, self._work)
+        results = self._memory.results()
+        job = replace(_job("answer", asked), ranked=results.known(_job("retrieve", asked)))
+        answer: Answer = await results.of(job, self._work)
         return answer
 
     async def _work(self, job: Job) -> Any:

@@ -39,6 +39,7 @@ from emdr2_hf.training.workspace import Workspace
 
 _NON_FINITE_STEPS = 3
 _CHECKPOINT_SECONDS = 600
+Scores = dict[str, dict[str, float]]  # by "eval" or "test", and then by metric
 
 
 class Loop:
@@ -323,34 +324,49 @@ class Loop:
         if self._refresher and self._keeps_index:
             self._refresher.adopt(checkpoint / INDEX_FOLDER)
 
-    def _mix_with_start(self) -> bool:
-        """A run that was begun without `keep_start` may have dropped its first checkpoint."""
+    def _restore_step(self, step: int) -> None:
+        checkpoint = self._ranks.on_main(lambda: self._checkpoints.find(step))
+        if checkpoint is None:
+            raise InputError(f"The checkpoint of the best step, {step}, is missing from {self._workspace.checkpoints}.")
+        self._restore(checkpoint)
+
+    def _mixture_scores(self, best: int) -> Scores | None:
+        """Mix the starting weights back in. If there is no gain left then, undo that and return None."""
         start = self._ranks.on_main(lambda: self._checkpoints.find(0))
-        if not (self._args.keep_start and start):
-            return False
-        mix_with_start(self._model, saved_model(self._model, start), self._args.keep_start)
-        return True
+        if start is None:
+            self._ranks.warn("This run began without keep_start, and no longer has its starting weights to mix in.")
+            return None
+        mix_with_start(self._model, saved_model(self._model, start), self._args.keep_start or 0.0)
+        after = self._settled_scores(best, {})
+        if not self._is_worse(after):
+            return after
+        self._ranks.log("Mixed with the starting weights, the model is worse than it began, so it stays unmixed.")
+        self._restore_step(best)
+        return None
+
+    def _settled_scores(self, best: int, known: Scores) -> Scores:
+        """Make the index match the weights, and score them. Scores `known` from an index that lagged do not hold."""
+        if self._keeps_index and self._args.trains("passage_tower") and self._refresh_if_stale(best):
+            known = {}
+        if "eval" in self._scored and "eval" not in known:
+            return known | {"eval": self._evaluate("eval", None)}
+        return known
+
+    def _is_worse(self, after: Scores) -> bool:
+        metric = self._args.metric
+        return "eval" in after and after["eval"][metric] < self._state.before["eval"][metric]
 
     def _finish(self) -> TrainingResults:
         """Go back to the best weights, make the index match them, and score them."""
-        state, plan, args = self._state, self._plan, self._args
+        state, plan = self._state, self._plan
         best = state.best_step if "eval" in self._scored else plan.steps
         if best != plan.steps:
-            checkpoint = self._ranks.on_main(lambda: self._checkpoints.find(best))
-            if checkpoint is None:
-                raise InputError(
-                    f"The checkpoint of the best step, {best}, is missing from {self._workspace.checkpoints}."
-                )
-            self._restore(checkpoint)
-        after = dict(state.before) if best == 0 else {"eval": state.best_scores} if "eval" in self._scored else {}
-        if best > plan.preludes and self._mix_with_start():
-            after = {}
-        if self._keeps_index and args.trains("passage_tower") and self._refresh_if_stale(best):
-            after = {}  # they were scored on an index that lagged behind the weights
-        if "eval" in self._scored and "eval" not in after:
-            after["eval"] = self._evaluate("eval", None)
-        worse = "eval" in after and after["eval"][args.metric] < state.before["eval"][args.metric]
-        if worse and (start := self._ranks.on_main(lambda: self._checkpoints.find(0))):  # the gain was the old index's
+            self._restore_step(best)
+        known = dict(state.before) if best == 0 else {"eval": state.best_scores} if "eval" in self._scored else {}
+        mixed = self._mixture_scores(best) if self._args.keep_start and best > plan.preludes else None
+        after = self._settled_scores(best, known) if mixed is None else mixed
+        start = self._ranks.on_main(lambda: self._checkpoints.find(0))
+        if self._is_worse(after) and start:  # the gain was the old index's
             self._restore(start)
             best, after = 0, dict(state.before)
         if self._calibrating and self._calibrating.conclude(best):

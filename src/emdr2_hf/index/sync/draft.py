@@ -15,6 +15,7 @@ from emdr2_hf.data.passages import Loaded, read_passages
 from emdr2_hf.data.records import Source, describe
 from emdr2_hf.errors import InputError, warn
 from emdr2_hf.index.corpus import Corpus
+from emdr2_hf.index.editing import without_rows
 from emdr2_hf.index.sync import owners, recognition
 from emdr2_hf.index.sync.changes import refuse_large_removal, touched_documents
 from emdr2_hf.index.sync.merging import Splitter, merged
@@ -169,8 +170,7 @@ class Draft:
         is_cut_alike = origin.cutting == self._split.cutting and self._request.split in (None, origin.split)
         if not is_cut_alike or not all(other.split for other in self._origins):
             return {}
-        held = set(owners.files_held(self.corpus.table.filter(self.corpus.sources.rows_of(origin))))
-        return {name: digest for name, digest in origin.digests.items() if name in held}
+        return origin.digests
 
     def _read(
         self, source: Source, origin: Origin, part: Path = WHOLE_FOLDER, known: Mapping[str, str] | None = None
@@ -206,7 +206,7 @@ class Draft:
         gone = self.corpus.sources.rows_of(origin) & owners.within(self.corpus, part)
         if not gone.any():
             raise InputError(f"{Path(str(origin.place), part)}: no such file or folder.")
-        self.corpus, self.untouched = self.corpus.without(gone), self.untouched[~gone]
+        self.corpus, self.untouched = without_rows(self.corpus, gone), self.untouched[~gone]
 
 
 def _moved(origin: Origin, given: Origin) -> Origin:

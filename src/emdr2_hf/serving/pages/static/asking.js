@@ -34,7 +34,7 @@ function waitingCard(question) {
 async function ask(question, card) {
   showProblem(card, "");
   announce("Searching the documents.");
-  const sections = partOf(await post("sections", { question }), ".sections:has(.nearest)");
+  const sections = partOf(await post("sections", { question }), ".sections");
   if (sections) card.append(sections);
   const reply = await post("result", { question });
   const [status, result] = [reply.status, partOf(reply, ".result")];
