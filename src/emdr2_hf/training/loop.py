@@ -377,6 +377,7 @@ class Loop:
         return TrainingResults(
             steps=plan.steps,
             best_step=best,
+            kept_start=0.0 if mixed is None else self._args.keep_start or 0.0,
             refresh_steps=plan.refresh_steps,
             seconds=round(time.monotonic() - self._started),
             passages=len(self._refresher.corpus) if self._refresher else 0,

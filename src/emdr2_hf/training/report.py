@@ -98,14 +98,15 @@ def _facts(
         facts["Index refresh"] = (
             f"every {counted(results.refresh_steps, 'step')}" if results.refresh_steps else "none in training"
         )
-    rated = ["retriever", *["reranker"] * args.trains("reranker"), *["reader"] * args.reads]
-    rated += ["span_reader"] if args.trains("span_reader") else []
+    rated = ["retriever"] if args.trains("question_tower") or args.trains("passage_tower") else []
+    rated += filter(args.trains, ("reranker", "reader", "span_reader"))
     dropout = "on" if args.dropout else "off"
     return facts | {
         "Retrieval": _ranking(retriever_in(model)),
         "Steps": f"{results.steps:,} of {counted(args.batch_size, 'example')}; dropout {dropout}; seed {args.seed}",
-        "Learning rates": ", ".join(f"{p} {args.peak_rate(p):g}" for p in rated),
+        "Learning rates": ", ".join(f"{p} {args.peak_rate(p):g}" for p in rated) or "none",
         "Frozen": "all but the terms' weights" if args.weights_only else ", ".join(args.freeze or ["nothing"]),
+        "Starting weights mixed in": f"{results.kept_start:.0%}",
         "Precision": pick_precision(device, model.run_precision),
         "Hardware": f"{processes} x {hardware}" + (f", {torch.get_num_threads()} threads" if hardware == "CPU" else ""),
     }

@@ -26,6 +26,7 @@ class TrainingResults:
         passages: how many were indexed.
         questions: the number of "train", "eval" and "test" examples.
         scores: by "eval" or "test", then "before" or "after", then the metric; from 0 to 1.
+        kept_start: the share of the starting weights that was mixed back in.
         notes: sentences on the questions, such as how many were generated.
     """
 
@@ -36,6 +37,7 @@ class TrainingResults:
     passages: int
     questions: dict[str, int]
     scores: dict[str, dict[str, dict[str, float]]]
+    kept_start: float = 0.0
     notes: list[str] = field(default_factory=list)
 
     def __repr__(self) -> str:
