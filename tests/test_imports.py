@@ -21,7 +21,7 @@ absent("transformers", "emdr2_hf.modeling")
 import transformers
 assert transformers.AutoModel.from_pretrained(sys.argv[1]).answer("Why?").passages
 absent("evaluate", "matplotlib", "peft", "emdr2_hf.training.loop", "emdr2_hf.evaluation.scoring")
-absent("joblib", "markdown_it", "markdownify", "selectolax", "pypdfium2")
+absent("loky", "markdown_it", "markdownify", "selectolax", "pypdfium2")
 assert transformers.pipeline("open-qa", model=sys.argv[1])("Why?")["passages"]
 """
     assert run_python(code, saved).count("usage: emdr2") == 13

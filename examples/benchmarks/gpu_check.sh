@@ -16,7 +16,7 @@ if [ "${1:-}" = fetch ] && [ $# -ge 2 ]; then
         --platform manylinux_2_28_x86_64 --platform manylinux_2_17_x86_64 --platform manylinux2014_x86_64 \
         datasets==4.8.5 dill==0.4.1 multiprocess==0.70.19 evaluate==0.4.6 faiss-cpu \
         bm25s py3langid PyStemmer selectolax sentencex openpyxl et_xmlfile \
-        chardet ironcalc markdown-it-py mdurl markdownify beautifulsoup4 soupsieve six joblib cloudpickle
+        chardet ironcalc markdown-it-py mdurl markdownify beautifulsoup4 soupsieve six loky cloudpickle
 fi
 if [ "${1:-}" != run ] || [ $# -lt 3 ]; then
     sed -n '2,9s/^# \{0,1\}//p' "$0" >&2

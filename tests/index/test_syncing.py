@@ -1,6 +1,7 @@
 """Keeping an index in step with a folder."""
 
 import json
+import multiprocessing
 import os
 import random
 import warnings
@@ -146,12 +147,12 @@ def test_random_edits_leave_the_index_of_a_fresh_build(make_model, folder):
 def test_all_cores_read_what_one_does(folder, monkeypatch):
     write_files(folder, {"bad.ipynb": "{", "odd.md": "---\n: [\n---\nThe ant."})
     monkeypatch.chdir(folder.parent)
-    found = []
+    found, children = [], set(multiprocessing.active_children())
     for least in (1000, 1):
         monkeypatch.setattr(folder_documents, "_FILES_FOR_ALL_CORES", least)
         with pytest.warns(UserWarning, match="bad.ipynb") as caught:
             found.append((load_passages("handbook").to_list(), [str(warning.message) for warning in caught]))
-    assert found[0] == found[1]
+    assert found[0] == found[1] and set(multiprocessing.active_children()) <= children
 
 
 def test_an_update_writes_the_weights_again_only_if_they_have_changed(make_model, folder, tmp_path, emdr2):

@@ -1,6 +1,6 @@
 """Reading many documents: on all cores, and without those that are as an index last saw them."""
 
-import os
+import multiprocessing
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -14,6 +14,7 @@ from emdr2_hf.errors import InputError, warn
 
 # Starting the processes takes about as long as reading so much does.
 _FILES_FOR_ALL_CORES, _BYTES_FOR_ALL_CORES = 500, 2_000_000
+_TURNS_OF_A_PROCESS = 100
 _BLOCK_BYTES = 2**16
 
 
@@ -48,17 +49,31 @@ def unchanged_names(files: list[DocumentFile], digests: Mapping[str, str], known
 def read_documents(files: list[DocumentFile]) -> Iterator[Document | InputError]:
     """In order, each one's row or why it cannot be read. Plug-ins exist only in this process, so they read here."""
     shared = [file for file in files if is_our_own(file.reader)]
-    if len(shared) < 2 or (len(shared) < _FILES_FOR_ALL_CORES and sum(map(_size, shared)) < _BYTES_FOR_ALL_CORES):
+    processes = _processes_for(shared)
+    if processes < 2:
         yield from map(_read, files)
         return
-    from joblib import Parallel, delayed  # unlike multiprocessing, it does not run the user's script again
+    import loky  # unlike multiprocessing, it does not run the user's script again
 
-    results = Parallel(-1, return_as="generator")(delayed(_read_elsewhere)(file, Path.cwd()) for file in shared)
-    for file in files:
-        row, remarks = next(results) if is_our_own(file.reader) else (_read(file), [])
-        for message, category in remarks:
-            warn(message, category)
-        yield row
+    pool = loky.ProcessPoolExecutor(processes)
+    try:
+        results = pool.map(_read_elsewhere, shared, chunksize=1 + len(shared) // (_TURNS_OF_A_PROCESS * processes))
+        for file in files:
+            row, remarks = next(results) if is_our_own(file.reader) else (_read(file), [])
+            for message, category in remarks:
+                warn(message, category)
+            yield row
+    finally:
+        pool.shutdown(kill_workers=True)  # a process that multiprocessing has started would wait for them at its end
+
+
+def _processes_for(files: list[DocumentFile]) -> int:
+    is_much = len(files) >= _FILES_FOR_ALL_CORES or sum(map(_size, files)) >= _BYTES_FOR_ALL_CORES
+    if not is_much or multiprocessing.current_process().daemon:  # a daemon may start none
+        return 1
+    import loky
+
+    return min(int(loky.cpu_count()), len(files))
 
 
 def _read(file: DocumentFile) -> Document | InputError:
@@ -68,10 +83,7 @@ def _read(file: DocumentFile) -> Document | InputError:
         return error
 
 
-def _read_elsewhere(
-    file: DocumentFile, working_folder: Path
-) -> tuple[Document | InputError, list[tuple[str, type[Warning]]]]:
-    os.chdir(working_folder)  # a worker outlives the call that started it
+def _read_elsewhere(file: DocumentFile) -> tuple[Document | InputError, list[tuple[str, type[Warning]]]]:
     with warnings.catch_warnings(record=True, action="always") as caught:
         row = _read(file)
     return row, [(str(warning.message), warning.category) for warning in caught or ()]
