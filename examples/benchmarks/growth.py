@@ -63,7 +63,7 @@ def tiny_model(folder: Path) -> str:
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--files", type=int, nargs="+", default=[1000, 5000, 10_000])
+    parser.add_argument("--files", type=int, nargs="+", default=[1000, 10_000])
     parser.add_argument("--model", help="a saved model, in place of a tiny one with random weights")
     flags, lines = parser.parse_args(argv), []
     pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1)

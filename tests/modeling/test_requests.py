@@ -102,7 +102,7 @@ def test_the_commands_set_a_requests_fields(saved, files, emdr2, train, tmp_path
 def test_a_runs_generator_gets_the_fields(train, tmp_path):
     with Scripted(lambda _: chat("No.")) as server:
         flags = f"--generate-questions 1 --generator m --generator-endpoint {server.url} --max-answer-length 99"
-        assert "Kept 0" in train(flags + ' --request {"seed":1} --max-requests 2', status=2).err
+        assert "Kept 0" in train(flags + ' --holdout 2 --request {"seed":1} --max-requests 2', status=2).err
         assert sent_fields(server) == [{"max_tokens": 99, "temperature": 0, "seed": 1}]
 
 
