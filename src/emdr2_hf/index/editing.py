@@ -118,7 +118,7 @@ def without_rows(corpus: Corpus, gone: np.ndarray) -> Corpus:
     rest = corpus.without(gone)
     for origin in rest.sources.origins:
         files = files_held(corpus.table.filter(gone & corpus.sources.rows_of(origin)))
-        rest.sources = rest.sources.forgetting(origin, set(files))
+        rest.sources = rest.sources.forgetting(origin, set(filter(None, files)))
     return rest
 
 
