@@ -1,11 +1,13 @@
 """Reading many documents: on all cores, and without those that are as an index last saw them."""
 
+import hashlib
 import multiprocessing
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
@@ -15,7 +17,7 @@ from emdr2_hf.errors import InputError, warn
 # Starting the processes takes about as long as reading so much does.
 _FILES_FOR_ALL_CORES, _BYTES_FOR_ALL_CORES = 500, 2_000_000
 _TURNS_OF_A_PROCESS = 100
-_BLOCK_BYTES = 2**16
+_NEW_DIGEST: Any = xxhash.xxh3_64  # it has hashlib's methods, but not its type
 
 
 @dataclass(frozen=True)
@@ -33,10 +35,7 @@ def content_digests(files: list[DocumentFile]) -> dict[str, str]:
     for file in files:
         if is_our_own(file.reader):
             with suppress(OSError), file.path.open("rb", buffering=0) as stream:  # reading it will say what is wrong
-                digest = xxhash.xxh3_64()
-                while block := stream.read(_BLOCK_BYTES):
-                    digest.update(block)
-                digests[file.name] = digest.hexdigest()
+                digests[file.name] = hashlib.file_digest(stream, _NEW_DIGEST).hexdigest()
     return digests
 
 
