@@ -80,6 +80,7 @@ def main(argv: list[str] | None = None) -> None:
     flags = parser.parse_args(argv)
     model = EMDR2ForOpenQA.from_pretrained(flags.model) if flags.model else EMDR2ForOpenQA.from_preset("small")
     model.run_on().config.update({"min_confidence": 0, "choice": {"scores": {}, "close_calls": CLOSE_CALLS}})
+    model.config.update({"stop_early": False, "rerank_margin": None})  # the fit needs every signal
     sets = {name: answered(model, *sources, flags.work_dir / name) for name, *sources in flags.sets}
 
     print("Each set is judged by a fit to the others. A cell has the percentages of the answerable questions that are")

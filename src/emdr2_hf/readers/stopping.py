@@ -1,6 +1,6 @@
 """How much of a question's passages needs reading, for a model that stops early.
 
-docs/performance.md has what these rules save, and the data sets on which they lose nothing.
+docs/performance.md has what these rules save and cost.
 """
 
 from emdr2_hf.readers.choosing import SAME_STANDING, choose, document_of
