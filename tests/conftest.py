@@ -16,8 +16,9 @@ from hypothesis import settings
 
 import simulated_device
 import tiny
-from emdr2_hf import EMDR2ForOpenQA, presets
+from emdr2_hf import EMDR2ForOpenQA
 from emdr2_hf.cli.main import main
+from emdr2_hf.core import settings as presets
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -57,7 +58,7 @@ def gpu(pytestconfig):
 def own_cache(monkeypatch, tmp_path_factory):
     """Teachers' scores and generated questions stay out of the user's cache, and out of other tests."""
     folder = tmp_path_factory.getbasetemp() / "assets" / uuid.uuid4().hex
-    monkeypatch.setattr("emdr2_hf._journal.cached_assets_path", lambda *names: folder.joinpath(*names))
+    monkeypatch.setattr("emdr2_hf.storage.digests.cached_assets_path", lambda *names: folder.joinpath(*names))
 
 
 @pytest.fixture(scope="session")

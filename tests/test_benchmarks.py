@@ -4,21 +4,17 @@ import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 import torch
 
 import answer_kinds
-import approximate
 import calls
 import document_quality
 import document_scale
 import first_day
 import first_question
 import first_stage
-import gradients
 import growth
-import operators
 import random_models
 import ranking
 import requests_at_once
@@ -26,7 +22,7 @@ import speed
 import training_run
 from contenders import MAX_ANSWER_LENGTH, Ours, Plain
 from emdr2_hf import EMDR2ForOpenQA, evaluate_model, load_questions
-from emdr2_hf.doctor.samples import TINY, Shape, write_backbones, write_data
+from emdr2_hf.cli.trials import TINY, Shape, write_backbones, write_data
 from processes import ROOT
 from runs import logged
 from tiny import ASKED, GOLD, write_rows
@@ -93,20 +89,6 @@ def test_a_gpu_would_get_at_most_twice_the_plain_steps_calls():
     assert ours[1] <= 2 * plain[1]
 
 
-def test_sampled_gradients_have_no_bias():
-    norms, random = np.tile([8.0, 4.0, 2.0, 1.0], (4000, 1)), np.random.default_rng(0)
-    factors = gradients.sampled(norms, 0.7, random)
-    assert factors.mean(0) == pytest.approx(1, abs=0.1)
-    assert set(np.count_nonzero(factors, 1)) == {2}
-
-
-@linux
-def test_with_all_of_the_mass_the_gradients_benchmark_finds_no_difference(flags, capsys, tmp_path):
-    sizes = ["--top-k=4", "--steps=2", "--batch-size=2", "--held-out=3", f"--plot={tmp_path}/plot.png"]
-    gradients.main([*flags, *sizes, "--gradient-mass=0.99999999", "--passage-mass=1"])
-    assert capsys.readouterr().out.count("| truncated | 1.000 | 1.000 |") == 2
-
-
 def test_the_first_stage_is_trained_in_both_ways(make_model, files, capsys, tmp_path):
     model = make_model(lexical="bm25", reranker="cross", span_reader="span", rerank_top_k=0)
     model.save_pretrained(folder := tmp_path / "qa")
@@ -122,21 +104,6 @@ def test_growth_updates_the_one_page_that_it_edits(capsys, monkeypatch):
     monkeypatch.setattr(growth, "ProcessPoolExecutor", lambda *_, **__: ThreadPoolExecutor(1))
     growth.main(["--files=8"])
     assert "| 8 | " in capsys.readouterr().out
-
-
-@linux
-def test_operators(flags, capsys, monkeypatch):
-    monkeypatch.setattr(operators, "best_rate", lambda: 100.0)
-    operators.main([*flags, "--top-k=2"])
-    assert "| matrix products |" in capsys.readouterr().out
-
-
-@linux
-def test_approximate_resumes(flags, capsys, tmp_path):
-    for count in (2, 3):
-        approximate.main([*flags, "--top-k=4", f"--count={count}", "--timed=1", f"--answers={tmp_path}/answers"])
-    assert "| 1.0 | 4.0 |" in capsys.readouterr().out
-    assert len((tmp_path / "answers").read_text().splitlines()) == 6
 
 
 def test_ranking_gives_the_models_recall_and_resumes(make_model, files, capsys, tmp_path):

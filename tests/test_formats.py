@@ -6,9 +6,10 @@ import warnings
 
 import pytest
 
-from emdr2_hf import EMDR2ForOpenQA, InputError, configuration
-from emdr2_hf.index import manifest
-from emdr2_hf.training import checkpoints
+from emdr2_hf import EMDR2ForOpenQA, InputError
+from emdr2_hf.index import store
+from emdr2_hf.modeling import configuration
+from emdr2_hf.training import workspace
 from processes import ROOT
 from runs import logged
 from tiny import ASKED, GOLD, PASSAGES, write_files, write_rows
@@ -25,8 +26,8 @@ def frozen(tmp_path):
     ("module", "file"),
     [
         (configuration, "model/config.json"),
-        (manifest, "model/index/index.json"),
-        (checkpoints, "run/checkpoints/*/training/state.json"),
+        (store, "model/index/index.json"),
+        (workspace, "run/checkpoints/*/training/state.json"),
     ],
 )
 def test_every_version_has_an_example(module, file):

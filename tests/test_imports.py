@@ -20,7 +20,7 @@ assert len(emdr2_hf.load_questions([{"question": "Why?", "answer": "so"}])) == 1
 absent("transformers", "emdr2_hf.modeling")
 import transformers
 assert transformers.AutoModel.from_pretrained(sys.argv[1]).answer("Why?").passages
-absent("evaluate", "matplotlib", "peft", "emdr2_hf.training.loop", "emdr2_hf.evaluation.scoring")
+absent("evaluate", "matplotlib", "peft", "emdr2_hf.training.loop", "emdr2_hf.evaluation.predictions")
 absent("loky", "markdown_it", "markdownify", "selectolax", "pypdfium2")
 assert transformers.pipeline("open-qa", model=sys.argv[1])("Why?")["passages"]
 """

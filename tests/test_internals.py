@@ -12,7 +12,7 @@ import torch
 import transformers
 from safetensors import safe_open
 
-from emdr2_hf import internals
+from emdr2_hf.core import internals
 from emdr2_hf.index.faiss_search import flat_view
 from emdr2_hf.index.vectors import HEADROOM, Vectors
 from processes import Child
@@ -95,7 +95,7 @@ def test_accelerate_takes_another_precision_only_after_a_reset():
     code = """
 import pytest
 from accelerate import Accelerator
-from emdr2_hf.internals import reset_accelerate
+from emdr2_hf.core.internals import reset_accelerate
 Accelerator(cpu=True, mixed_precision="bf16")
 with pytest.raises(ValueError):
     Accelerator(cpu=True, mixed_precision="no")

@@ -3,7 +3,7 @@
 import json
 import runpy
 
-from emdr2_hf.presets import fitted_choice
+from emdr2_hf.core.settings import fitted_choice
 from processes import ROOT
 from tiny import ANIMALS, write_rows
 

@@ -6,7 +6,7 @@ from statistics import fmean
 
 from emdr2_hf import load_questions, metrics
 from emdr2_hf.evaluation.files import read_predictions
-from emdr2_hf.evaluation.relevance import as_scored, plain_rows, yes_or_no
+from emdr2_hf.evaluation.grading import as_scored, plain_rows, yes_or_no
 from measure import table
 
 

@@ -13,12 +13,12 @@ from typing import Any
 from claims_report import Claim, Scores, plot, tables
 from emdr2_hf import EMDR2ForOpenQA, load_questions
 from emdr2_hf.cli.main import main as emdr2
-from emdr2_hf.devices import pick_device
-from emdr2_hf.evaluation.analysis import per_question
+from emdr2_hf.core.devices import pick_device
 from emdr2_hf.evaluation.display import metric_title
-from emdr2_hf.evaluation.files import write_whole
-from emdr2_hf.evaluation.scoring import predict
-from emdr2_hf.retrieval.search import Retrieval
+from emdr2_hf.evaluation.findings import per_question
+from emdr2_hf.evaluation.predictions import Evaluator
+from emdr2_hf.ranking.search import Retrieval
+from emdr2_hf.storage.files import write_whole
 from measure import hardware
 from sentence_task import write_task
 
@@ -84,7 +84,7 @@ class Study:
             model = EMDR2ForOpenQA.from_pretrained(self.folder / name, top_k=top_k).to(pick_device())
             dev = load_questions(self.folder / "dev.jsonl")
             retrieval = Retrieval(model.retriever, model.index.store) if top_k else None
-            predictions = predict(model if name in RUNS else None, retrieval, dev)
+            predictions = Evaluator(model if name in RUNS else None, retrieval).predict(dev)
             scores = per_question(predictions, list(dev), RECALL_DEPTHS)
             write_whole(path, [json.dumps({metric_title(key): values for key, values in scores.items()})])
         return json.loads(path.read_text(encoding="utf-8"))

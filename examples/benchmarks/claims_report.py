@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-from emdr2_hf.evaluation.uncertainty import interval, paired
+from emdr2_hf.evaluation.statistics import interval, paired
 from measure import table
 
 Scores = dict[str, list[float]]  # by metric

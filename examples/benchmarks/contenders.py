@@ -109,7 +109,7 @@ class Ours(nn.Module):
 
     def __init__(self, model: EMDR2ForOpenQA, **settings: float) -> None:
         super().__init__()
-        self.model, self.settings = model, {"low_memory": False, "gradient_mass": 1.0, "passage_mass": 1.0} | settings
+        self.model, self.settings = model, {"low_memory": False} | settings
 
     def loss(self, questions: list[str], groups: Groups, answers: list[str]) -> Tensor:
         self.model.config.update(self.settings)

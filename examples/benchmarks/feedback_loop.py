@@ -12,16 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from emdr2_hf import Answer, EMDR2ForOpenQA, learn, load_questions
-from emdr2_hf.data.feedback.records import Review
-from emdr2_hf.data.feedback.store import FeedbackFile
+from emdr2_hf.core.outputs import candidates_of
+from emdr2_hf.data.feedback import FeedbackFile, Review
 from emdr2_hf.evaluation.grading import outcome
-from emdr2_hf.evaluation.uncertainty import interval, paired
+from emdr2_hf.evaluation.statistics import interval, paired
 from emdr2_hf.index.corpus import Corpus
 from emdr2_hf.metrics.text import f1
-from emdr2_hf.modeling.confidence import Thresholds, scores_for
-from emdr2_hf.outputs import candidates
-from emdr2_hf.persistence.calibrations import state_of
-from emdr2_hf.readers.choosing import choose, short_answer
+from emdr2_hf.modeling.answering import scores_for_call
+from emdr2_hf.modeling.parts import state_of
+from emdr2_hf.readers.choosing import Thresholds, choose, cite, short_answer
 from emdr2_hf.readers.reviewed import selected
 from measure import hardware, table
 
@@ -69,11 +68,11 @@ class Scorer:
         if state_of(model) != self._state:
             self._state = state_of(model)
             self._answers = model.answer([row["question"] for row in self._dev], min_confidence=0, batch_size=8)
-        thresholds = Thresholds.of(model.config, None, None, None)
-        scores = scores_for(model, None, [], thresholds, quiet=True)
+        thresholds = Thresholds.of(model.config)
+        scores = scores_for_call(model, None, [], thresholds, quiet=True)
         point: Point = {"f1": [], "outcomes": []}
         for earlier, row in zip(self._answers, self._dev, strict=True):
-            answer = choose(candidates(earlier), scores)
+            answer = cite(choose(candidates_of(earlier), scores))
             point["f1"].append(f1(short_answer(answer) or "", row["answers"]))
             point["outcomes"].append(outcome(thresholds.applied(answer).text, row))
         return point

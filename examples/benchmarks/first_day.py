@@ -18,12 +18,11 @@ from typing import Any
 import torch
 
 from emdr2_hf import EMDR2ForOpenQA, metrics
+from emdr2_hf.core.settings import CROSS_ENCODER, SPAN_READER
 from emdr2_hf.data.questions import read_questions
 from emdr2_hf.evaluation.display import kind_cells
-from emdr2_hf.evaluation.grading import kind_of, outcome, outcomes_by_kind
-from emdr2_hf.evaluation.relevance import Row, plain_rows
-from emdr2_hf.evaluation.uncertainty import paired
-from emdr2_hf.presets import CROSS_ENCODER, SPAN_READER
+from emdr2_hf.evaluation.grading import Row, kind_of, outcome, outcomes_by_kind, plain_rows
+from emdr2_hf.evaluation.statistics import paired
 from first_day_plot import save_plot
 from measure import hardware, table
 

@@ -19,7 +19,7 @@ import pyarrow as pa
 from emdr2_hf import EMDR2ForOpenQA, PassageIndex, load_passages
 from emdr2_hf.index.build import build_index
 from emdr2_hf.index.corpus import Corpus
-from emdr2_hf.persistence.fingerprint import passage_encoder
+from emdr2_hf.modeling.parts import passage_encoder
 from measure import hardware, table
 
 QUESTIONS = ["Who was the first president of the country?", "When did the war end?", "Where is the largest city?"]

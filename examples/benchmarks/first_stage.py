@@ -21,7 +21,7 @@ from emdr2_hf import (
     load_questions,
     objectives,
 )
-from emdr2_hf.evaluation.uncertainty import paired
+from emdr2_hf.evaluation.statistics import paired
 from emdr2_hf.metrics.text import has_answer
 from measure import table
 

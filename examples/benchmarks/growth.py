@@ -14,7 +14,7 @@ from pathlib import Path
 
 from document_scale import write_files
 from emdr2_hf import EMDR2ForOpenQA
-from emdr2_hf.doctor.samples import TINY, write_backbones
+from emdr2_hf.cli.trials import TINY, write_backbones
 from measure import hardware, peak_bytes, table
 
 QUESTIONS = [f"What is the price of part B-{number % 8} in part {number}?" for number in range(8)]

@@ -16,7 +16,7 @@ import psutil
 import torch
 
 from emdr2_hf import EMDR2ForOpenQA
-from emdr2_hf.devices import free_card_memory
+from emdr2_hf.core.devices import free_card_memory
 
 CPU = torch.device("cpu")
 

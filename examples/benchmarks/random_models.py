@@ -6,7 +6,7 @@ Time and memory do not depend on the weights' values, except that a random reade
 import argparse
 from pathlib import Path
 
-from emdr2_hf.doctor.samples import TINY, Shape, write_backbones, write_data
+from emdr2_hf.cli.trials import TINY, Shape, write_backbones, write_data
 
 HALF = {"layers": 12, "attention_heads": 12, "ffn_dim": 3072}
 SHAPES = {

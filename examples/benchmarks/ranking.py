@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from emdr2_hf import EMDR2ForOpenQA, EMDR2Trainer, EMDR2TrainingArguments, Passage, load_questions, metrics
 from emdr2_hf.evaluation.baselines import stack_ranking
-from emdr2_hf.evaluation.uncertainty import paired
+from emdr2_hf.evaluation.statistics import paired
 from measure import table
 
 DEPTH = 5

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from emdr2_hf import metrics
-from emdr2_hf.data.sentences import sentence_spans
-from emdr2_hf.evaluation.files import write_whole
+from emdr2_hf.data.splitting import sentence_spans
+from emdr2_hf.storage.files import write_whole
 
 PARAGRAPHS_PER_ARTICLE = 10
 Rows = list[dict[str, Any]]

@@ -53,11 +53,6 @@ def run(flags: argparse.Namespace) -> Costs:
         ("step", "ours, low_memory"): functools.partial(step, Ours(model, low_memory=True), own),
     }
     work = {key: job for key, job in work.items() if flags.peers or key[1] in PAIR}
-    for mass in flags.mass:
-        both = Ours(model, gradient_mass=mass, passage_mass=mass)
-        work["step", f"gradient_mass {mass}"] = functools.partial(step, Ours(model, gradient_mass=mass), own)
-        work["step", f"both masses {mass}"] = functools.partial(step, both, own)
-        work["answer", f"passage_mass {mass}"] = functools.partial(answer, both)
     precision = torch.autocast(flags.device.type, torch.bfloat16, enabled=flags.precision == "bf16")
     work = {key: functools.partial(job, precision) for key, job in work.items() if key[0] in flags.tasks}
     rows = load_questions(flags.questions)
@@ -141,7 +136,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--tasks", nargs="+", choices=["step", "answer"], default=["step", "answer"])
     parser.add_argument("--no-peers", dest="peers", action="store_false", help="leave out RAG and low_memory")
-    parser.add_argument("--mass", nargs="+", type=float, default=[], help="add rows with these shortcuts")
+
     parser.add_argument("--loop", action="store_true", help="time a running loop, which reuses its memory")
     parser.add_argument("--plot", type=Path, help="image to write; needs matplotlib")
     flags = parser.parse_args(argv)

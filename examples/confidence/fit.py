@@ -1,7 +1,7 @@
 """Fit the scores by which a preset chooses an answer, and the threshold below which it declines.
 
-The result is src/emdr2_hf/choice.json. README.md beside this script has the data and the command. Each set's answers
-are kept in --work-dir, so a stopped run resumes, and the fit alone takes seconds.
+The result is src/emdr2_hf/core/choice.json. README.md beside this script has the data and the command.
+Each set's answers are kept in --work-dir, so a stopped run resumes, and the fit alone takes seconds.
 """
 
 import argparse
@@ -13,14 +13,12 @@ from pathlib import Path
 import numpy as np
 
 from emdr2_hf import Answer, EMDR2ForOpenQA
+from emdr2_hf.core.outputs import candidates_of
 from emdr2_hf.data.questions import read_questions
-from emdr2_hf.evaluation.coverage import calibration_error
-from emdr2_hf.evaluation.fitting import Case, fit_scores
-from emdr2_hf.evaluation.grading import is_sound, outcome
-from emdr2_hf.evaluation.relevance import Row, plain_rows
-from emdr2_hf.outputs import candidates
-from emdr2_hf.readers.choosing import choose
-from emdr2_hf.readers.scores import VERDICT, Scores
+from emdr2_hf.evaluation.calibration import Case, fit_scores
+from emdr2_hf.evaluation.grading import Row, is_sound, outcome, plain_rows
+from emdr2_hf.evaluation.statistics import calibration_error
+from emdr2_hf.readers.choosing import VERDICT, Scores, choose, cite
 
 CLOSE_CALLS = [-5.0, 5.0]  # the span reader's margins between which the second reader is asked
 THRESHOLD = 0.45  # at which about one question in ten gets a wrong answer
@@ -55,7 +53,7 @@ def fitted(cases: list[Case]) -> Scores:
 
 def rechosen(cases: list[Case], scores: Scores, by_keywords: bool) -> list[tuple[Row, Answer]]:
     own = cases[by_keywords::2]
-    return [(case.row, choose(candidates(case.answer), scores)) for case in own]
+    return [(case.row, cite(choose(candidates_of(case.answer), scores))) for case in own]
 
 
 def report(title: str, answers: list[tuple[Row, Answer]]) -> None:

@@ -8,8 +8,8 @@ import pytest
 
 import tiny
 from emdr2_hf import EMDR2ForOpenQA, PassageIndex
-from emdr2_hf._words import duration
-from emdr2_hf.index.resources import size_text
+from emdr2_hf.core.words import duration
+from emdr2_hf.index.build import size_text
 
 
 @pytest.fixture
@@ -127,7 +127,7 @@ def test_the_demo_trains_saves_and_answers(emdr2, backbones, tmp_path):
 
 
 def test_an_interrupted_demo_promises_nothing(emdr2, backbones, monkeypatch):
-    monkeypatch.setattr("emdr2_hf.training.forecast.Forecast.after_step", lambda *_: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr("emdr2_hf.training.plan.Forecast.after_step", lambda *_: signal.raise_signal(signal.SIGINT))
     printed = emdr2("demo", *backbones, status=130).out
     assert "Stopped after step" in printed
     assert "nothing is kept" in printed

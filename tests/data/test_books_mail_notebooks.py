@@ -7,7 +7,7 @@ from email.message import EmailMessage
 import pytest
 
 from emdr2_hf import InputError, load_passages
-from emdr2_hf.data import limits
+from emdr2_hf.data import text_files
 from emdr2_hf.data.splitting import split_documents
 
 
@@ -106,7 +106,7 @@ def test_books_that_are_refused(tmp_path, monkeypatch):
     lock = {"META-INF/encryption.xml": '<encryption><CipherReference URI="b/text/a.xhtml"/></encryption>'}
     with pytest.raises(InputError, match="DRM"):
         load_passages(write_book(tmp_path / "a.epub", **lock))
-    monkeypatch.setattr(limits, "_ALWAYS_UNPACKED", 10**6)
+    monkeypatch.setattr(text_files, "_ALWAYS_UNPACKED", 10**6)
     with pytest.raises(InputError, match="unpacks to over"):
         load_passages(write_book(tmp_path / "a.epub", filler=" " * 2 * 10**6))
 

@@ -11,7 +11,7 @@ from reportlab.pdfgen.canvas import Canvas
 from reportlab.platypus import Paragraph, SimpleDocTemplate
 
 from emdr2_hf import InputError, document_readers, load_passages
-from emdr2_hf.data import limits
+from emdr2_hf.data import text_files
 from emdr2_hf.data.splitting import split_documents
 from tiny import PASSAGES, QUESTIONS, write_rows
 
@@ -85,7 +85,7 @@ def test_front_matter_is_metadata_whatever_its_types(tmp_path, monkeypatch):
     (tmp_path / "a.md").write_text("---\ntags: hr\nyear: 007\nid: 5\nbody: x\ncontent: y\n---\nOne.")
     (tmp_path / "b.md").write_text("---\ntags: [hr, it]\nyear: soon\nseo: &a {b: c}\ncopy: *a\n---\nTwo.")
     for rows in (5000, 1):
-        monkeypatch.setattr("emdr2_hf.data.tables.BATCH_ROWS", rows)
+        monkeypatch.setattr("emdr2_hf.data.tables.arrow.BATCH_ROWS", rows)
         assert parts(tmp_path, "id", "tags", "year", "original_id") == [
             ("a", "One.", "a.md", ["hr"], "007", "5"),
             ("b", "Two.", "b.md", ["hr", "it"], "soon", None),
@@ -226,7 +226,7 @@ def test_the_limit_on_nesting(tmp_path, name, content):
 
 @pytest.mark.parametrize("kind", ["docx", "pptx"])
 def test_the_limit_on_unpacking(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(limits, "_ALWAYS_UNPACKED", 10**6)
+    monkeypatch.setattr(text_files, "_ALWAYS_UNPACKED", 10**6)
     with zipfile.ZipFile(tmp_path / f"a.{kind}", "w", zipfile.ZIP_DEFLATED) as package:
         package.writestr("word/document.xml", " " * 2 * 10**6)
     with pytest.raises(InputError, match="unpacks to over"):
@@ -241,7 +241,7 @@ def test_the_limit_on_a_documents_size(tmp_path, monkeypatch):
     document.add_paragraph(text), document.save(tmp_path / "a.docx")
     deck.slides.add_slide(deck.slide_layouts[1]).placeholders[1].text = text
     deck.save(tmp_path / "a.pptx"), write_pdf(tmp_path / "a.pdf", [[(400, text[:50])]] * 30)
-    monkeypatch.setattr(limits, "ROW_CHARACTERS", 1000)
+    monkeypatch.setattr(text_files, "ROW_CHARACTERS", 1000)
     for path in tmp_path.iterdir():
         with pytest.raises(InputError, match="longer than the limit"):
             load_passages(path)

@@ -129,7 +129,7 @@ def test_one_broken_table_does_not_stop_a_folder_of_tables(tmp_path, broken):
     ],
 )
 def test_a_column_whose_type_differs_between_tables_is_held_as_text(tmp_path, monkeypatch, batch_rows, values, held):
-    monkeypatch.setattr("emdr2_hf.data.tables.BATCH_ROWS", batch_rows)
+    monkeypatch.setattr("emdr2_hf.data.tables.arrow.BATCH_ROWS", batch_rows)
     for number, value in enumerate(values):
         write_rows(tmp_path / f"{number}.jsonl", [{"text": "A row.", "shelf": value}])
     assert list(load_passages(tmp_path, strict=True)["shelf"]) == held

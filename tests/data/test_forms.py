@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from emdr2_hf import InputError, load_passages, load_questions
-from emdr2_hf.data.cell_formats import CellFormats
+from emdr2_hf.data.tables.workbooks import CellFormats
 from tiny import PASSAGES, QUESTIONS, write_rows
 
 
@@ -200,7 +200,7 @@ def test_json_is_read_back_wherever_its_blocks_end(tmp_path_factory, texts, inde
     rows, path = [{"text": text, "n": 1e-7} for text in texts], tmp_path_factory.getbasetemp() / "property.json"
     path.write_text("\n".join(json.dumps(value, indent=indent) for value in ([rows] if as_list else rows)))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("emdr2_hf.data.json_files._BLOCK", block)
+        patch.setattr("emdr2_hf.data.records._BLOCK", block)
         assert load_passages(path).select_columns(["text", "n"]).to_list() == rows
 
 

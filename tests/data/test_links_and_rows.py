@@ -12,9 +12,9 @@ from emdr2_hf.data.documents import writing
 from emdr2_hf.data.documents.outline import OUTLINE, packed
 from emdr2_hf.data.documents.parsing import parse
 from emdr2_hf.data.splitting import split_documents, without_outlines
-from emdr2_hf.readers.quotes import quote_of, sentences_of
+from emdr2_hf.readers.citing import quote_of, sentences_of
 from emdr2_hf.readers.wording import answer_text
-from emdr2_hf.serving import schemas
+from emdr2_hf.serving import routes
 
 
 def document(markdown):
@@ -77,7 +77,7 @@ def test_an_answer_gives_its_own_links_and_then_its_evidences():
     quote = quote_of(passage, sentences_of(passage.text)[0], holds_answer=True)
     answer = Answer(text="this form", kind="phrase", score=0.0, passages=[passage], evidence=[quote])
     assert answer.links == [{"text": "this\x9b form", "url": "/f[2J"}, {"text": "Kim", "url": "/kim"}]
-    assert schemas.Answer(**answer.to_dict()).model_dump()["links"] == answer.links
+    assert routes.Answer(**answer.to_dict()).model_dump()["links"] == answer.links
     assert "   Link: this  form </f[2J>\n   Link: Kim </kim>\n" in answer_text("What?", answer)
     assert [link["url"] for link in replace(answer, kind="section").links] == ["/top", "/kim", "/f[2J", "/more"]
     assert replace(answer, text=None, evidence=[]).links == []

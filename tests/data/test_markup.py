@@ -5,8 +5,7 @@
 import pytest
 
 from emdr2_hf import load_passages
-from emdr2_hf.data.sentences import sentence_spans
-from emdr2_hf.data.splitting import split_documents
+from emdr2_hf.data.splitting import sentence_spans, split_documents
 
 
 def texts(folder, name, content):

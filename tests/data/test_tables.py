@@ -1,7 +1,7 @@
 import pyarrow as pa
 
 from emdr2_hf import load_passages, load_questions
-from emdr2_hf.data.tables import read_table, write_tables
+from emdr2_hf.data.tables.arrow import read_table, write_tables
 
 
 def chunk_sizes(table, name):
@@ -10,7 +10,7 @@ def chunk_sizes(table, name):
 
 def test_a_large_source_has_one_chunk_for_each_batch(monkeypatch):
     """Each chunk costs memory, and time in every slice, even if it is empty."""
-    monkeypatch.setattr("emdr2_hf.data.tables.BATCH_ROWS", 3)
+    monkeypatch.setattr("emdr2_hf.data.tables.arrow.BATCH_ROWS", 3)
     passages = [{"text": f"Passage {n}."} for n in range(9)] + [{"text": "The last.", "team": "hr"}]
     questions = [{"question": f"Question {n}?", "answer": "so"} for n in range(10)]
     assert chunk_sizes(load_passages(passages).data.table, "text") == [3, 3, 3, 1]

@@ -21,11 +21,11 @@ from emdr2_hf import (
     evaluate_model,
     load_questions,
 )
-from emdr2_hf.evaluation.coverage import accuracy_by_coverage, calibration_error
-from emdr2_hf.evaluation.fitting import fit
-from emdr2_hf.evaluation.near_misses import near_misses
-from emdr2_hf.evaluation.relevance import with_judges
-from emdr2_hf.retrieval.search import Retrieval
+from emdr2_hf.evaluation.grading import with_judges
+from emdr2_hf.evaluation.predictions import Evaluator
+from emdr2_hf.evaluation.statistics import accuracy_by_coverage, calibration_error
+from emdr2_hf.modeling.parts import retrieval_of
+from emdr2_hf.training.fits import fit
 from endpoints import Scripted, chat
 from processes import COMMAND, ranks
 from tiny import ANIMALS, ASKED, FOODS, PASSAGES, PLACES, write_rows
@@ -205,7 +205,7 @@ def test_a_near_miss_sees_no_document_that_answers(make_model):
         {"question": ASKED[0], "answer": "the"},
     ]
     questions = with_judges(load_questions(rows), model.index.store.corpus)
-    found = near_misses(Retrieval(model.retriever, model.index.store), questions, 12)
+    found = Evaluator(model, retrieval_of(model)).near_misses(questions, 12)
     assert list(found) == [0, 1]
     for missed, hidden in zip(found.values(), (["fox"], ["owl", "hen"]), strict=True):
         expected = model.retrieve(ASKED[0], 12, where={"doc_id": sorted({*ANIMALS} - {*hidden})})
@@ -215,7 +215,7 @@ def test_a_near_miss_sees_no_document_that_answers(make_model):
 def test_in_a_single_document_a_near_miss_hides_the_passages_that_answer(make_model):
     model = make_model(passages=[row | {"doc_id": "all"} for row in PASSAGES])
     questions = with_judges(load_questions([{"question": ASKED[0], "answer": "wood"}]), model.index.store.corpus)
-    found = near_misses(Retrieval(model.retriever, model.index.store), questions, 12)
+    found = Evaluator(model, retrieval_of(model)).near_misses(questions, 12)
     assert {passage.id for passage in found[0].ranked} == {row["id"] for row in PASSAGES} - {"fox-home"}
 
 

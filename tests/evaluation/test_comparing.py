@@ -9,7 +9,7 @@ from selectolax.lexbor import LexborHTMLParser
 
 import tiny
 from emdr2_hf import EMDR2ForOpenQA, InputError, evaluate_model, metrics
-from emdr2_hf.evaluation.uncertainty import interval, paired
+from emdr2_hf.evaluation.statistics import interval, paired
 
 
 def test_intervals_and_tests_equal_their_formulas():

@@ -5,8 +5,7 @@ import json
 import pytest
 
 from emdr2_hf import EMDR2ForOpenQA
-from emdr2_hf.data.feedback.records import Mark, Review
-from emdr2_hf.data.feedback.store import FeedbackFile
+from emdr2_hf.data.feedback import FeedbackFile, Mark, Review
 from emdr2_hf.readers.reviewed import uncovered
 from tiny import ASKED, GOLD
 

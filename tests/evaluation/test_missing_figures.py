@@ -8,8 +8,8 @@ import pytest
 from selectolax.lexbor import LexborHTMLParser
 
 from emdr2_hf import EvaluationReport, evaluate_model
-from emdr2_hf.evaluation.coverage import confidence_findings
 from emdr2_hf.evaluation.display import score_table
+from emdr2_hf.evaluation.statistics import confidence_findings
 from tiny import ASKED, QUESTIONS
 
 

@@ -6,7 +6,7 @@ import pytest
 from selectolax.lexbor import LexborHTMLParser
 
 from emdr2_hf import Answer, EndpointReader, Passage, evaluate_model
-from emdr2_hf.evaluation.verdicts import error_of, is_right
+from emdr2_hf.evaluation.grading import error_of, is_right
 from endpoints import Scripted, chat
 from tiny import PASSAGES, write_rows
 

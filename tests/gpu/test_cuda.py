@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from emdr2_hf import EMDR2ForOpenQA, evaluate_model
-from emdr2_hf.devices import on_device
+from emdr2_hf.core.devices import on_device
 from synthetic import clustered, index_of, rows_found
 from tiny import ASKED, GOLD, PASSAGES, QUESTIONS
 
@@ -20,8 +20,8 @@ KINDS = [
     {"reader": "t5", "lexical": "bm25", "neighbor_padding": True},
     {"objective": "attention"},
     {"objective": "rag_token"},
-    {"objective": "emdr2_token", "passage_mass": 0.9},
-    {"gradient_mass": 0.999, "reranker": "cross"},
+    {"objective": "emdr2_token"},
+    {"reranker": "cross"},
     {"retriever_lora_rank": 2, "reader_lora_rank": 2, "low_memory": True},
 ]
 
@@ -60,23 +60,6 @@ def test_low_memory_recomputes_with_the_same_dropout(gpu, make_model, settings, 
     (loss, gradient), (low_loss, low) = seeded(False), seeded(True)
     assert low_loss == pytest.approx(loss, rel=1e-4)
     assert (low - gradient).norm() < 0.02 * gradient.norm()
-
-
-@pytest.mark.parametrize("reader", ["flan", "bart"])
-def test_passages_chosen_for_their_gradient_get_the_same_dropout_again(gpu, make_model, reader):
-    """The slope of the loss along its gradient is the gradient's norm, if both come from the same masks."""
-    model = make_model(reader=reader, gradient_mass=0.999999, prior_weight=0.0).to(gpu).train()
-    batch, weights = on_device(batch_of(model), model.device), list(model.reader.seq2seq.get_encoder().parameters())
-
-    def loss():
-        torch.manual_seed(0)
-        return model(**batch).reader_loss
-
-    (before := loss()).backward()
-    norm, size = torch.stack([weight.grad.norm() for weight in weights]).norm(), 2e-3
-    for weight in weights:
-        weight.data += size * weight.grad / norm
-    assert (loss() - before).item() / size == pytest.approx(norm.item(), rel=0.1)
 
 
 def assert_same_answers(found, expected):

@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from emdr2_hf import EMDR2ForOpenQA, InputError, PassageIndex
-from emdr2_hf.hub.card import as_code
+from emdr2_hf.storage.hub import as_code
 from processes import COMMAND, Child
 from servers import eventually, serving
 from tiny import ASKED, write_rows

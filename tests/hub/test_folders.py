@@ -11,7 +11,7 @@ import transformers
 
 import tiny
 from emdr2_hf import EMDR2ForOpenQA, InputError, PassageIndex
-from emdr2_hf.persistence import loading
+from emdr2_hf.modeling import loading
 from processes import COMMAND, Child
 from tiny import PASSAGES
 
@@ -141,11 +141,11 @@ def test_a_part_does_not_replace_the_whole_model(model, saved):
 def test_saves_of_several_processes_never_overlap(tmp_path):
     code = """
 import pathlib, sys
-from emdr2_hf._files import staged
+from emdr2_hf.storage.folders import SavedFolder
 folder = pathlib.Path(sys.argv[1])
 for _ in range(150):
-    with staged(folder) as staging:
-        (staging / "count").write_text(str(int((folder / "count").read_text()) + 1))
+    with SavedFolder(folder).commit() as draft:
+        (draft.path / "count").write_text(str(int((folder / "count").read_text()) + 1))
 """
     (tmp_path / "count").write_text("0")
     for child in [Child(code, tmp_path) for _ in range(4)]:

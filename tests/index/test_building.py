@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from emdr2_hf import EMDR2ForOpenQA, IndexMismatchError, InputError, PassageIndex
-from emdr2_hf.index import resources
+from emdr2_hf.index import build
 from processes import Child
 from synthetic import clustered, index_of
 from tiny import ASKED, PASSAGES
@@ -66,7 +66,7 @@ def test_a_long_build_states_its_needs_and_one_that_cannot_fit_is_refused(tmp_pa
     with pytest.raises(InputError, match="of RAM is available"):
         index_of(terabytes, pytest.fail)
     with pytest.raises(InputError, match="is free in"):
-        resources.check_resources(10, 0, 2**60, tmp_path)
+        build.check_resources(10, 0, 2**60, tmp_path)
 
 
 def test_two_builds_cannot_embed_into_one_folder(tmp_path):

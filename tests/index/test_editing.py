@@ -91,7 +91,7 @@ def test_hybrid_scores_are_bm25_plus_five_cosines_in_search_and_in_training(make
 
 
 def test_candidates_come_from_both_searches(make_model, model, monkeypatch):
-    monkeypatch.setattr("emdr2_hf.retrieval.search._CANDIDATES", 1)
+    monkeypatch.setattr("emdr2_hf.ranking.search._CANDIDATES", 1)
     hybrid = make_model(lexical="bm25")
     dense, keyword = [model.retrieve(food, 1)[0].id for food in FOODS], [f"{animal}-meal" for animal in ANIMALS]
     assert dense != keyword

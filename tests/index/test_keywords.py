@@ -9,10 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from emdr2_hf import EMDR2ForOpenQA, load_passages, load_questions, metrics
+from emdr2_hf.index.bm25 import BM25, Analysis, Keywords, Postings
 from emdr2_hf.index.corpus import Corpus
-from emdr2_hf.index.keywords import Analysis
-from emdr2_hf.index.lexical import BM25, Keywords, Postings
-from processes import Child
 from tiny import ASKED, PASSAGES
 
 WORDS = ["fox", "Foxes", "the", "owl", "running", "x", "7", "café", "北京", "barn. The", "eel.\n\n"]
@@ -56,19 +54,6 @@ def test_a_keyword_finds_its_passage(question, wanted, others):
 def test_the_language_chooses_the_stemmer():
     found = [search(["Die Häuser", "Der Baum"], language=name).scores("Haus")[0] for name in ("german", "english")]
     assert list(map(bool, found)) == [True, False]
-
-
-def test_stop_words_are_read_without_starting_jax(tmp_path):
-    (tmp_path / "jax").mkdir()
-    (tmp_path / "jax/__init__.py").write_text("raise SystemExit('JAX was started.')")
-    code = """
-import sys
-from emdr2_hf.index.keywords import _stop_words
-assert "bm25s" not in sys.modules
-sys.path.insert(0, sys.argv[1])
-assert "the" in _stop_words("english", "unicode")
-"""
-    Child(code, tmp_path).wait()
 
 
 def test_a_corpus_of_stop_words_alone(make_model):

@@ -7,7 +7,7 @@ import warnings
 import pytest
 
 from emdr2_hf import EMDR2ForOpenQA, InputError, load_passages
-from emdr2_hf.data.tables import read_table, write_tables
+from emdr2_hf.data.tables.arrow import read_table, write_tables
 from tiny import write_files, write_rows
 
 FILES = {

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from emdr2_hf import EMDR2ForOpenQA, EMDR2Retriever, InputError, PassageIndex, document_readers, load_passages
-from emdr2_hf.data import folder_documents
-from emdr2_hf.data.documents import markup
+from emdr2_hf.data import folders
+from emdr2_hf.data.documents import markdown
 from tiny import ASKED, PASSAGES, write_files, write_rows
 
 SETTINGS = {"lexical": "bm25", "scorers": ["sentence_bm25"]}
@@ -63,8 +63,8 @@ def test_only_what_changed_is_embedded_and_the_result_is_a_fresh_build(make_mode
 @pytest.fixture
 def parsed(monkeypatch):
     """The names of the Markdown files that are parsed."""
-    names, read = [], markup.read_markdown
-    monkeypatch.setattr(markup, "read_markdown", lambda path: names.append(path.name) or read(path))
+    names, read = [], markdown.read_markdown
+    monkeypatch.setattr(markdown, "read_markdown", lambda path: names.append(path.name) or read(path))
     return names
 
 
@@ -111,9 +111,9 @@ def test_a_damaged_file_that_is_mended_is_read_again(make_model, folder):
 
 
 def test_a_file_that_was_another_while_it_was_read_is_read_again(make_model, folder, monkeypatch):
-    page, read = folder / "hr/leave.md", markup.read_markdown
+    page, read = folder / "hr/leave.md", markdown.read_markdown
     with monkeypatch.context() as patch:
-        patch.setattr(markup, "read_markdown", lambda path: page.write_text("Leave is gone.") and read(path))
+        patch.setattr(markdown, "read_markdown", lambda path: page.write_text("Leave is gone.") and read(path))
         model = make_model(passages=write_files(folder, {"0.txt": "Hi."}), **SETTINGS)
     assert model.sync_passages(write_files(folder, FILES)).changed == ["hr/leave.md"]
 
@@ -149,7 +149,7 @@ def test_all_cores_read_what_one_does(folder, monkeypatch):
     monkeypatch.chdir(folder.parent)
     found, children = [], set(multiprocessing.active_children())
     for least in (1000, 1):
-        monkeypatch.setattr(folder_documents, "_FILES_FOR_ALL_CORES", least)
+        monkeypatch.setattr(folders, "_FILES_FOR_ALL_CORES", least)
         with pytest.warns(UserWarning, match="bad.ipynb") as caught:
             found.append((load_passages("handbook").to_list(), [str(warning.message) for warning in caught]))
     assert found[0] == found[1] and set(multiprocessing.active_children()) <= children

@@ -8,9 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from emdr2_hf import InputError, load_passages, load_questions
-from emdr2_hf.data.feedback import store
-from emdr2_hf.data.feedback.records import Mark, Review
-from emdr2_hf.data.feedback.store import FeedbackFile, FullError
+from emdr2_hf.data import feedback
+from emdr2_hf.data.feedback import FeedbackFile, FullError, Mark, Review
 from emdr2_hf.readers.reviewed import reviewed_answer, selected
 from processes import ROOT
 from tiny import write_files
@@ -45,7 +44,7 @@ def test_a_reviewed_question_waits_again_only_if_it_is_doubted(file):
 
 
 def test_a_full_file_refuses_new_marks_and_keeps_the_old(file, monkeypatch):
-    monkeypatch.setattr(store, "MOST_WAITING", 2)
+    monkeypatch.setattr(feedback, "MOST_WAITING", 2)
     file.add([Mark("One?", "declined"), Mark("Two?", "declined")])
     with pytest.raises(FullError):
         file.add([Mark("One?", "declined"), Mark("Three?", "declined")])
@@ -70,7 +69,7 @@ def test_other_files_are_refused_and_left_as_they_are(file, tmp_path, saved):
 
 
 def test_a_file_of_format_1_opens_whole(tmp_path):
-    file = FeedbackFile(shutil.copy(ROOT / f"tests/formats/feedback/{store.FORMAT_VERSION}.db", tmp_path))
+    file = FeedbackFile(shutil.copy(ROOT / f"tests/formats/feedback/{feedback.FORMAT_VERSION}.db", tmp_path))
     with pytest.warns(UserWarning, match="1 question marked as unanswerable"):
         assert load_questions(file.path).to_list() == [{"question": "Where does the fox live?", "answers": ["wood"]}]
     assert file.review_of("where does the fox live").excerpts[0].text == "The fox lives in the wood."

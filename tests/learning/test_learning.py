@@ -7,14 +7,12 @@ import pytest
 
 import feedback_loop
 from emdr2_hf import EMDR2ForOpenQA, InputError, learn, restore_previous
-from emdr2_hf.data.feedback.records import Mark, question_key
-from emdr2_hf.data.feedback.store import FeedbackFile
-from emdr2_hf.evaluation.tallies import Tally
-from emdr2_hf.learning.replacing import identity_of, replace_model
-from emdr2_hf.learning.reviews import is_held_out
-from emdr2_hf.persistence.fingerprint import weights_digest
+from emdr2_hf.data.feedback import FeedbackFile, Mark, question_key
+from emdr2_hf.evaluation.calibration import Tally
+from emdr2_hf.ranking.terms import terms_of
 from emdr2_hf.readers.reviewed import selected, uncovered
-from emdr2_hf.retrieval.weights import log_factors
+from emdr2_hf.storage.digests import weights_digest
+from emdr2_hf.training.learning import identity_of, is_held_out, replace_model
 from emdr2_hf.training.trainer import EMDR2Trainer
 from tiny import write_rows
 
@@ -100,9 +98,9 @@ def test_a_training_that_does_harm_is_not_served(loop, monkeypatch):
 
     def harmful(trainer):
         train(trainer)
-        for factor in log_factors(trainer.model.retriever).values():
-            factor.data -= 20
-        next(iter(log_factors(trainer.model.retriever).values())).data += 40  # the tiny encoder ranks alone
+        retriever = trainer.model.retriever
+        for term in terms_of(retriever.config):  # the tiny encoder ranks alone
+            term.log_factor(retriever).data += 20 if term.name == "dense" else -20
 
     monkeypatch.setattr(EMDR2Trainer, "train", harmful)
     lesson = learn(folder, file.path)

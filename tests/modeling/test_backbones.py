@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from emdr2_hf import EMDR2FiDReader, EMDR2ForOpenQA, EMDR2Retriever, InputError
-from emdr2_hf.configuration import position_limit
+from emdr2_hf.backbones.loading import position_limit
 from tiny import ASKED, PASSAGES
 
 

@@ -7,9 +7,8 @@ import torch
 from torch.nn import functional
 
 from emdr2_hf import EMDR2ForOpenQA, InputError
-from emdr2_hf.devices import pick_device, pick_precision
-from emdr2_hf.modeling.fast import dropout
-from processes import Child
+from emdr2_hf.backbones import running
+from emdr2_hf.core.devices import pick_device, pick_precision
 from tiny import ASKED, GOLD, PASSAGES
 
 
@@ -115,7 +114,7 @@ def test_written_out_attention_keeps_causality_and_grouped_heads():
     torch.manual_seed(0)
     query, (key, value) = torch.randn(1, 4, 3, 8), torch.randn(2, 1, 2, 3, 8)
     options = {"is_causal": True, "enable_gqa": True}
-    found = dropout.attention(query, key, value, dropout_p=1e-9, **options)
+    found = running.attention(query, key, value, dropout_p=1e-9, **options)
     torch.testing.assert_close(found, functional.scaled_dot_product_attention(query, key, value, **options))
 
 
@@ -126,22 +125,6 @@ def test_cudnns_attention_is_off_in_our_passes_alone(make_model):
     model(**model.prepare(ASKED[0], GOLD[0])).loss.backward()
     assert set(seen) == {False}
     assert torch.backends.cuda.cudnn_sdp_enabled()
-
-
-def test_bm25_does_not_start_jax(tmp_path):
-    (tmp_path / "jax").mkdir()
-    (tmp_path / "jax/__init__.py").touch()
-    (tmp_path / "jax/lax.py").write_text("def top_k(*_): raise SystemExit('started')")
-    code = """
-import sys
-sys.path.insert(0, sys.argv[1])
-for name in [name for name in sys.modules if name.startswith("bm25s")]:
-    del sys.modules[name]
-from emdr2_hf.index.keywords import Analysis
-assert Analysis().terms(["the"]) == [[]] and not sys.modules["bm25s.selection"].JAX_IS_AVAILABLE
-import jax.lax
-"""
-    Child(code, tmp_path).wait()
 
 
 def test_on_a_mac_exact_search_needs_no_faiss(make_model, monkeypatch):

@@ -11,7 +11,7 @@ import traceback
 import pytest
 
 from emdr2_hf import EMDR2Trainer, EMDR2TrainingArguments, EndpointReader, InputError, Passage, evaluate_model
-from emdr2_hf.processing.batches import Example
+from emdr2_hf.processing.inputs import Example
 from endpoints import Scripted, chat
 from processes import Child, free_port
 from tiny import ASKED, GOLD, QUESTIONS
@@ -22,7 +22,7 @@ SERVE = "import sys; from transformers.cli.transformers import main; main()"
 @pytest.fixture(autouse=True)
 def short_replies(monkeypatch):
     """A random model never ends its reply to the question that shows whether it reasons."""
-    monkeypatch.setattr("emdr2_hf.readers.remote.chat._EASY_TOKENS", 4)
+    monkeypatch.setattr("emdr2_hf.readers.remote._EASY_TOKENS", 4)
 
 
 @pytest.fixture(scope="module")

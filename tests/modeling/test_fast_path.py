@@ -4,15 +4,16 @@ import pytest
 import torch
 from torch.nn import functional
 
-from emdr2_hf.modeling.fast import chunks, dropout, t5_kernels
+from emdr2_hf.backbones import running
 from emdr2_hf.processing.tokens import TextEncoder
+from emdr2_hf.readers import engines
 from plain import assert_same_gradients
 from tiny import ASKED, GOLD, PASSAGES
 
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(chunks, "CPU_BUDGET", chunks.Budget(2000, 0.88, 2000))
+    monkeypatch.setattr(running, "CPU_BUDGET", running.Budget(2000, 0.88, 2000))
 
 
 def step(model, answers=GOLD[:3]):
@@ -103,8 +104,8 @@ def test_no_text_is_tokenised_twice(make_model, monkeypatch, template):
 @pytest.mark.parametrize(
     ("kernel", "formula", "second"),
     [
-        (t5_kernels.gated_gelu, lambda a, b: functional.gelu(a, approximate="tanh") * b, (3, 5, 8)),
-        (lambda a, b: t5_kernels.rms_norm(a, b, 1e-6), lambda a, b: functional.rms_norm(a, (8,), b, 1e-6), (8,)),
+        (engines.gated_gelu, lambda a, b: functional.gelu(a, approximate="tanh") * b, (3, 5, 8)),
+        (lambda a, b: engines.rms_norm(a, b, 1e-6), lambda a, b: functional.rms_norm(a, (8,), b, 1e-6), (8,)),
     ],
 )
 def test_kernels_equal_torchs_operators(kernel, formula, second):
@@ -119,7 +120,7 @@ def test_kernels_equal_torchs_operators(kernel, formula, second):
 def test_products_in_parts_equal_whole_ones(rows, length):
     torch.manual_seed(0)
     few, many = (torch.randn(rows, count, 5, requires_grad=True) for count in (3, length))
-    parts = t5_kernels.weighted_sums(t5_kernels.inner_products(few, many).tanh(), many)
+    parts = engines.weighted_sums(engines.inner_products(few, many).tanh(), many)
     whole = (few @ many.mT).tanh() @ many
     found, expected = ([out, *torch.autograd.grad(out.square().sum(), (few, many))] for out in (parts, whole))
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-3)
@@ -133,15 +134,15 @@ def test_attention_with_cheap_dropout_has_the_gradients_of_its_formula():
         torch.manual_seed(1)
         return [out := compute(), *torch.autograd.grad(out.square().sum(), inputs)]
 
-    found = results(lambda: dropout.attention(query, key, value, bias, 0.3))
-    expected = results(lambda: dropout.dropout((query @ key.mT / 2 + bias).softmax(-1), 0.3) @ value)
+    found = results(lambda: running.attention(query, key, value, bias, 0.3))
+    expected = results(lambda: running.dropout((query @ key.mT / 2 + bias).softmax(-1), 0.3) @ value)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
 def test_cheap_dropout_has_the_rate_scale_and_gradient_of_dropout():
     torch.manual_seed(0)
     ones = torch.ones(400_000, requires_grad=True)
-    first, second = dropout.dropout(ones, 0.1), dropout.dropout(ones, 0.1)
+    first, second = running.dropout(ones, 0.1), running.dropout(ones, 0.1)
     assert (first == 0).float().mean() == pytest.approx(0.1, abs=0.002)
     assert ((first == 0) & (second == 0)).float().mean() == pytest.approx(0.01, abs=0.001)
     assert first.max().item() == pytest.approx(1 / 0.9, rel=1e-4)
@@ -152,6 +153,6 @@ def test_attention_with_cheap_dropout_averages_to_torchs():
     torch.manual_seed(0)
     query, key, value = torch.randn(3, 1, 2, 4, 8)
     mask = torch.tensor([True, True, True, False]).expand(4, 4)
-    drawn = dropout.attention(query.expand(20_000, -1, -1, -1), key, value, mask, 0.2)
+    drawn = running.attention(query.expand(20_000, -1, -1, -1), key, value, mask, 0.2)
     expected = functional.scaled_dot_product_attention(query, key, value, mask)
     torch.testing.assert_close(drawn.mean(0, keepdim=True), expected, atol=0.03, rtol=0)

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from emdr2_hf import EndpointReader, InputError, Passage
-from emdr2_hf.processing.batches import Example
+from emdr2_hf.processing.inputs import Example
 from llama_cpp_server import ANSWER, llama_server, write_model
 
 pytestmark = pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama.cpp's llama-server")

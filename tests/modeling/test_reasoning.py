@@ -18,9 +18,9 @@ from emdr2_hf import (
     evaluate_model,
     generate_questions,
 )
-from emdr2_hf._journal import Journal
-from emdr2_hf.processing.batches import Example
-from emdr2_hf.processing.reasoning import without_reasoning
+from emdr2_hf.processing.inputs import Example
+from emdr2_hf.processing.reader_inputs import without_reasoning
+from emdr2_hf.storage.digests import Journal
 from endpoints import Scripted, chat
 from tiny import ASKED, QUESTIONS
 

@@ -9,7 +9,7 @@ import warnings
 import pytest
 
 from emdr2_hf import EndpointReader, InputError, Passage, evaluate_model, generate_questions
-from emdr2_hf.processing.batches import Example
+from emdr2_hf.processing.inputs import Example
 from endpoints import Scripted, chat
 from tiny import ASKED, QUESTIONS
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from emdr2_hf.readers.grounding import source_spans, unsupported_facts, whole_value
+from emdr2_hf.readers.citing import source_spans, unsupported_facts, whole_value
 from emdr2_hf.readers.questions import form_of
 
 

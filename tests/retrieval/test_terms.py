@@ -9,7 +9,7 @@ import torch
 from sentence_transformers import CrossEncoder
 
 from emdr2_hf import EMDR2ForOpenQA, EMDR2Retriever, InputError, metrics, scorers
-from emdr2_hf.retrieval.pools import for_whole_pool
+from emdr2_hf.modeling.batches import Inputs
 from emdr2_hf.serving.pages.library import Library
 from emdr2_hf.serving.pages.site import render
 from plain import assert_same_gradients
@@ -204,7 +204,8 @@ def test_which_passages_of_a_pool_are_judged(make_model, register, holding, judg
 
 def test_a_pools_stand_ins_do_not_train_the_reader():
     values = torch.tensor([[-1.0, -2.0]], requires_grad=True)
-    spread = for_whole_pool(values, torch.tensor([[True, True]]), torch.tensor([[True, True, True, False]]))
+    batch = Inputs({"attention_mask": torch.ones(1, 2, 1)}, {}, {}, pool_mask=torch.tensor([[True, True, True, False]]))
+    spread = batch.for_whole_pool(values)
     assert spread.tolist() == [[-1, -2, -2, 0]]
     assert torch.autograd.grad(spread.sum(), values)[0].tolist() == [[1, 1]]
 

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from browsers import HOSTILE, Browser
-from emdr2_hf.data.feedback.store import FeedbackFile
+from emdr2_hf.data.feedback import FeedbackFile
 from endpoints import Scripted, chat
 from servers import serving
 from tiny import write_files

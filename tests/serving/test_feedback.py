@@ -9,11 +9,9 @@ from contextlib import closing
 import httpx
 
 from emdr2_hf import EMDR2ForOpenQA
-from emdr2_hf.data.feedback.records import Mark
-from emdr2_hf.data.feedback.store import FeedbackFile
+from emdr2_hf.data.feedback import FeedbackFile, Mark
 from emdr2_hf.readers.reviewed import uncovered
-from emdr2_hf.serving.feedback import EACH_A_MINUTE
-from emdr2_hf.serving.rates import Rate
+from emdr2_hf.serving.feedback import EACH_A_MINUTE, Rate
 from processes import COMMAND
 from servers import eventually, review_saying, serving
 from tiny import ASKED

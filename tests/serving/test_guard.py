@@ -5,7 +5,7 @@ import socket
 import httpx
 import pytest
 
-from emdr2_hf.serving.access import Access
+from emdr2_hf.serving.guard import Access
 
 BODY = {"question": "Why?"}
 FOLLOWED_LINK = {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Mode": "navigate", "Sec-Fetch-Dest": "document"}

@@ -9,7 +9,7 @@ import httpx
 from selenium.webdriver import ActionChains, Keys
 
 from browsers import HOSTILE
-from emdr2_hf.data.feedback.records import Mark
+from emdr2_hf.data.feedback import Mark
 from servers import eventually, review_saying, serving
 from tiny import ASKED
 

@@ -12,8 +12,7 @@ import psutil
 from selenium.webdriver import Keys
 
 from emdr2_hf import EMDR2ForOpenQA
-from emdr2_hf.data.feedback.records import Mark, Review
-from emdr2_hf.data.feedback.store import FeedbackFile
+from emdr2_hf.data.feedback import FeedbackFile, Mark, Review
 from servers import eventually, review_saying, serving
 
 

@@ -12,8 +12,7 @@ import httpx
 import pytest
 
 from emdr2_hf import EMDR2ForOpenQA
-from emdr2_hf.serving.answering import Asked, ModelAnswerer
-from emdr2_hf.serving.batching import AT_ONCE, WAITING, Batcher, FieldError, Job
+from emdr2_hf.serving.answering import AT_ONCE, WAITING, Asked, Batcher, FieldError, Job, ModelAnswerer
 from endpoints import Scripted, chat
 from processes import COMMAND
 from servers import eventually, serving

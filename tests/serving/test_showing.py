@@ -7,9 +7,9 @@ from selectolax.lexbor import LexborHTMLParser
 from starlette.testclient import TestClient
 
 from emdr2_hf import Answer
-from emdr2_hf.data.tables import rows_table
+from emdr2_hf.data.tables.arrow import rows_table
 from emdr2_hf.index.corpus import Corpus
-from emdr2_hf.readers.quotes import quote_of
+from emdr2_hf.readers.citing import quote_of
 from emdr2_hf.serving.pages.library import Library, citation
 from emdr2_hf.serving.pages.markup import text_html
 from emdr2_hf.serving.pages.site import new_site, render

@@ -8,9 +8,9 @@ import pytest
 
 from emdr2_hf import EndpointReader, InputError, evaluate_model, generate_questions, load_questions
 from emdr2_hf.index.corpus import Corpus
-from emdr2_hf.modeling.generative.fusion import FusionInDecoder
-from emdr2_hf.synthesis.sampling import spread_sentences
-from emdr2_hf.training.holdout import hold_out
+from emdr2_hf.readers.fusion import FusionInDecoder
+from emdr2_hf.training.drafting import spread_sentences
+from emdr2_hf.training.run import hold_out
 from endpoints import Scripted, chat
 from tiny import ANIMALS, FOODS, write_rows
 
@@ -58,7 +58,7 @@ def test_only_sound_pairs_are_kept_with_their_source_and_the_yield_is_reported(m
 
 
 def test_it_resumes_after_a_failure(make_model, server, monkeypatch, caplog):
-    monkeypatch.setattr("emdr2_hf.synthesis.questions._AT_ONCE", 6)
+    monkeypatch.setattr("emdr2_hf.training.drafting._AT_ONCE", 6)
     model, generator = (
         make_model(passages=ROWS, top_k=24),
         EndpointReader(server.url, "m", max_retries=0, max_requests=1),

@@ -9,11 +9,9 @@ import torch
 
 import tiny
 from emdr2_hf import EMDR2ForOpenQA
-from emdr2_hf.modeling.fast import chunks
-from emdr2_hf.training.forecast import Forecast
-from emdr2_hf.training.guards import CollapseWatch
-from emdr2_hf.training.plan import Plan
-from emdr2_hf.training.tasks.reading import QuestionAnswering
+from emdr2_hf.backbones import running
+from emdr2_hf.training.plan import Forecast, Plan
+from emdr2_hf.training.tasks import CollapseWatch, QuestionAnswering
 from processes import Child
 from runs import at_step, results, weights
 
@@ -26,9 +24,9 @@ def test_the_start_states_steps_refreshes_and_memory(train):
 
 def test_a_run_that_would_not_fit_saves_memory_by_itself_and_learns_the_same(train, tmp_path, monkeypatch):
     train(name="roomy")
-    recomputed, checkpoint = [], chunks.checkpoint
-    monkeypatch.setattr(chunks, "checkpoint", lambda *args, **more: recomputed.append(1) or checkpoint(*args, **more))
-    monkeypatch.setattr("emdr2_hf.training.memory.available_ram", lambda: 1000)
+    recomputed, checkpoint = [], running.checkpoint
+    monkeypatch.setattr(running, "checkpoint", lambda *args, **more: recomputed.append(1) or checkpoint(*args, **more))
+    monkeypatch.setattr("emdr2_hf.training.checks.available_ram", lambda: 1000)
     assert "Add --low-memory" in train("--no-low-memory", name="told").err and not recomputed
     assert "so it uses --low-memory" in train().out and recomputed
     torch.testing.assert_close(weights(tmp_path / "run"), weights(tmp_path / "roomy"))
@@ -37,7 +35,7 @@ def test_a_run_that_would_not_fit_saves_memory_by_itself_and_learns_the_same(tra
 
 def test_the_time_ahead_is_told_once_from_what_has_been_timed(train, monkeypatch):
     clock = itertools.count(step=10)  # so each step, refresh and evaluation takes 10 s
-    monkeypatch.setattr("emdr2_hf.training.forecast.time", SimpleNamespace(monotonic=lambda: next(clock)))
+    monkeypatch.setattr("emdr2_hf.training.plan.time", SimpleNamespace(monotonic=lambda: next(clock)))
     printed = train("--max-steps 7 --refresh-steps 6 --holdout 2 --eval-steps 0").out
     assert printed.count("A step takes") == 1
     assert "A step takes 10.0 s, so the rest of the run should take about 60 s." in printed  # 3 + 2 + 1 of them

@@ -9,7 +9,7 @@ import torch
 from transformers import TrainerCallback
 
 from emdr2_hf import EMDR2ForOpenQA, EMDR2Trainer, EMDR2TrainingArguments, InputError, calibrate
-from emdr2_hf.training.holdout import default_holdout
+from emdr2_hf.training.run import default_holdout
 from runs import assert_fresh_index, logged
 from tiny import ASKED, PASSAGES, QUESTIONS, UNANSWERABLE
 

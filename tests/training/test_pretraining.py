@@ -6,10 +6,9 @@ import torch
 from torch.nn import functional
 
 import tiny
-from emdr2_hf import EMDR2ForOpenQA, EMDR2Retriever, load_passages, span_taggers
-from emdr2_hf.training.arguments import RunArguments
-from emdr2_hf.training.tasks.contrastive import InverseCloze
-from emdr2_hf.training.tasks.masked_spans import choose_spans
+from emdr2_hf import EMDR2ForOpenQA, EMDR2Retriever, EMDR2TrainingArguments, load_passages, span_taggers
+from emdr2_hf.training.pretraining import InverseCloze, choose_spans
+from emdr2_hf.training.run import Run
 from processes import ROOT
 from runs import logged, results
 
@@ -76,7 +75,8 @@ def test_ict_learns_to_find_a_sentences_passage(pretrain, tmp_path):
 
 
 def test_ict_removes_the_sentence_nine_times_in_ten(model):
-    task = InverseCloze(model.retriever, load_passages(DATED), RunArguments(task="ict"), None)
+    run = Run(args=EMDR2TrainingArguments(task="ict"), model=model.retriever, ranks=None, questions={}, unanswerable={})
+    task = InverseCloze(run, load_passages(DATED))
     random = np.random.default_rng(0)
     examples = [task.example(DATED[0], random) for _ in range(1000)]
     assert {question for question, _ in examples} == {"The fox eats 107 worms in the wood.", "It is so."}

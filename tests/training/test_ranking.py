@@ -9,8 +9,8 @@ from sentence_transformers import CrossEncoder
 
 import tiny
 from emdr2_hf import EMDR2ForOpenQA, EMDR2Trainer, EMDR2TrainingArguments, evaluate_model, metrics, scorers
-from emdr2_hf.configuration import keywords as keywords_of
-from emdr2_hf.training.weight_fit import fit
+from emdr2_hf.ranking.terms import passage_keywords
+from emdr2_hf.training.fits import fit
 from runs import assert_fresh_index, logged, results
 from tiny import ASKED, PASSAGES, QUESTIONS
 
@@ -105,7 +105,7 @@ def test_a_fit_before_the_run_is_one_more_step_and_leaves_the_others_as_they_are
 
 def test_a_gain_that_was_only_the_old_indexs_gives_the_starting_model(train, model, files, tmp_path, monkeypatch):
     f1 = iter([0.5, 0.9, 0.1, 0.1, 0.1, 0.2])
-    monkeypatch.setattr("emdr2_hf.training.loop.score", lambda *_: {"f1": next(f1)})
+    monkeypatch.setattr("emdr2_hf.training.loop.scores_by_stage", lambda *_: {"f1": next(f1)})
     flags = f"--eval-questions {files['questions']} --eval-steps 1 --checkpoint-steps 1 --keep-checkpoints 1"
     assert "No step beat step 0" in train(flags).err
     assert results(tmp_path / "run")["scores"]["eval"]["after"] == {"f1": 0.5}
@@ -160,7 +160,7 @@ def test_the_stack_is_rank_fusion_and_then_the_cross_encoder(make_model, backbon
     model = make_model(lexical="bm25", reranker="cross", rerank_top_k=4, span_reader="span")
     retriever, texts = model.retriever, [f"{row['title']}. {row['text']}" for row in PASSAGES]
     keywords, cross, right = (
-        model.index.store.corpus.bm25(keywords_of(retriever.config)),
+        model.index.store.corpus.bm25(passage_keywords(retriever.config)),
         CrossEncoder(backbone("cross")),
         [],
     )

@@ -69,7 +69,7 @@ def test_sharded_search_equals_a_stable_sort():
 import numpy as np, torch
 from accelerate import Accelerator
 from emdr2_hf.training.ranks import Ranks
-from emdr2_hf.training.sharding import ShardedSearch
+from emdr2_hf.training.refresh import ShardedSearch
 ranks, random = Ranks(Accelerator(cpu=True)), np.random.default_rng(0)
 for count, k in ((100, 40), (100, 3), (2, 2)):
     vectors, queries = (random.integers(-1, 2, (n, 4)).astype("float32") for n in (count, 5))  # many ties

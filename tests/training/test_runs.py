@@ -6,11 +6,10 @@ import torch
 from huggingface_hub import ModelCard
 
 import tiny
-from emdr2_hf import EMDR2ForOpenQA
+from emdr2_hf import EMDR2ForOpenQA, EMDR2TrainingArguments
 from emdr2_hf.data.questions import load_questions
-from emdr2_hf.training.arguments import RunArguments
-from emdr2_hf.training.holdout import hold_out
 from emdr2_hf.training.plan import Plan, global_batch
+from emdr2_hf.training.run import Run, hold_out
 from processes import COMMAND, Child
 from runs import assert_fresh_index, assert_same_run, logged, results, weights
 
@@ -81,7 +80,7 @@ def test_refreshes_keep_their_schedule_and_repeat_exactly(train, tmp_path, flags
 
 def test_an_earlier_best_model_is_kept_with_its_own_index(train, files, tmp_path, monkeypatch):
     f1 = iter([0.1, 0.9, 0.2, 0.3])
-    monkeypatch.setattr("emdr2_hf.training.loop.score", lambda *_: {"f1": next(f1)})
+    monkeypatch.setattr("emdr2_hf.training.loop.scores_by_stage", lambda *_: {"f1": next(f1)})
     constant = (
         "--warmup-ratio 1 --max-steps 3 --eval-steps 1 --refresh-steps 1 --checkpoint-steps 1 --keep-checkpoints 1"
     )
@@ -148,8 +147,9 @@ def test_flags_override_a_recipe(train, tmp_path):
     assert max(logged(tmp_path / "run", "train/reader_learning_rate").values()) == 1e-3
 
 
-def test_a_short_run_refreshes_by_default():
-    plan = Plan.make(RunArguments(batch_size=64, epochs=10), 2000, 50_000, 50)
+def test_a_short_run_refreshes_by_default(make_model):
+    args, model = EMDR2TrainingArguments(batch_size=64, epochs=10), make_model(top_k=50)
+    plan = Plan.make(Run(args=args, model=model, ranks=None, questions={}, unanswerable={}, corpus=range(50_000)), 2000)
     assert plan.steps == 320
     assert 2 <= plan.steps // plan.refresh_steps <= 10
 

@@ -56,7 +56,7 @@ def interrupt(_):
 
 def scripted(monkeypatch, *scores):
     scores = iter(scores)
-    monkeypatch.setattr("emdr2_hf.training.loop.score", lambda *_: {"f1": next(scores)})
+    monkeypatch.setattr("emdr2_hf.training.loop.scores_by_stage", lambda *_: {"f1": next(scores)})
 
 
 def test_lists_frames_and_datasets_give_the_commands_weights(train, trainer, tmp_path):

@@ -1,1 +1,1 @@
-"""A model as the retriever of another framework. Each module needs the extra of its name."""
+"""The model inside other libraries: transformers' Auto classes and pipeline, LangChain and LlamaIndex."""

@@ -4,7 +4,7 @@ import asyncio
 from typing import Any
 
 from emdr2_hf.adapters.shared import all_of, metadata_of
-from emdr2_hf.errors import import_extra
+from emdr2_hf.core.errors import import_extra
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
 
 import_extra("langchain_core", "langchain")

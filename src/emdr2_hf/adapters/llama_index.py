@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from emdr2_hf.adapters.shared import all_of, metadata_of
-from emdr2_hf.errors import InputError, import_extra
+from emdr2_hf.core.errors import InputError, import_extra
+from emdr2_hf.core.outputs import Passage
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
-from emdr2_hf.outputs import Passage
 
 import_extra("llama_index.core", "llama-index")
 

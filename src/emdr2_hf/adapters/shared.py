@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from emdr2_hf.core.outputs import Passage
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
-from emdr2_hf.outputs import Passage
-from emdr2_hf.persistence.indexes import require_index
+from emdr2_hf.modeling.parts import require_index
 
 
 def metadata_of(passage: Passage) -> dict[str, Any]:

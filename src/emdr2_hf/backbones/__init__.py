@@ -1,1 +1,1 @@
-"""Starting from other projects' encoders and seq2seq models."""
+"""The stock models inside ours: loading them, adding layers to them, and running them cheaply."""

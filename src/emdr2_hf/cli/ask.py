@@ -6,9 +6,9 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from emdr2_hf.cli.loading import add_model_flags, add_reader_flags, answer_length, load_model, other_reader
-from emdr2_hf.errors import InputError
-from emdr2_hf.outputs import Answer
+from emdr2_hf.cli.flags import add_model_flags, add_reader_flags, answer_length, load_model, other_reader
+from emdr2_hf.core.errors import InputError
+from emdr2_hf.core.outputs import Answer
 from emdr2_hf.readers.wording import answer_text
 
 
@@ -43,7 +43,7 @@ def _asker(flags: argparse.Namespace) -> Callable[[list[str]], None]:
     options: dict[str, Any] = {} if flags.num_beams is None else {"num_beams": flags.num_beams}
     reader = other_reader(flags.reader, flags)
     model = load_model(flags)
-    from emdr2_hf.modeling.other_readers import as_reader
+    from emdr2_hf.modeling.answering import as_reader
 
     if reader is not None:
         options |= {"reader": as_reader(reader, model.reader), "max_answer_length": answer_length(flags)}

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 import emdr2_hf
-from emdr2_hf.cli.loading import (
+from emdr2_hf.cli.flags import (
     add_columns_flag,
     add_model_flags,
     add_reader_flags,
@@ -13,9 +13,9 @@ from emdr2_hf.cli.loading import (
     loading_options,
     other_reader,
 )
-from emdr2_hf.data.columns import column_pairs
-from emdr2_hf.errors import InputError
-from emdr2_hf.settings import MIN_F1
+from emdr2_hf.core.errors import InputError
+from emdr2_hf.core.settings import MIN_F1
+from emdr2_hf.data.tables.cells import column_pairs
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -3,8 +3,8 @@
 import argparse
 
 import emdr2_hf
-from emdr2_hf.presets import DEFAULT_PRESET, PRESETS
-from emdr2_hf.training.recipes import add_run_flags, run_arguments
+from emdr2_hf.cli.flags import add_run_flags, run_arguments
+from emdr2_hf.core.settings import DEFAULT_PRESET, PRESETS
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 import emdr2_hf
-from emdr2_hf.errors import InputError
+from emdr2_hf.core.errors import InputError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 import emdr2_hf
 from emdr2_hf.readers.wording import answer_text
 
-DATA = Path(__file__).parent.parent / "demo"
+DATA = Path(__file__).with_name("demo_data")
 UNANSWERABLE = "How many people live on Lorrick?"
 
 

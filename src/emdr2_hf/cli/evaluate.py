@@ -5,10 +5,10 @@ import json
 from pathlib import Path
 
 import emdr2_hf
-from emdr2_hf.cli.loading import add_columns_flag, add_model_flags, add_reader_flags, loading_options, other_reader
-from emdr2_hf.data.columns import column_pairs
+from emdr2_hf.cli.flags import add_columns_flag, add_model_flags, add_reader_flags, loading_options, other_reader
+from emdr2_hf.core.settings import BASELINES
+from emdr2_hf.data.tables.cells import column_pairs
 from emdr2_hf.metrics.text import RECALL_DEPTHS
-from emdr2_hf.settings import BASELINES
 
 _AS_NAMED = "baselines compare recall_at sweep_k predictions save_predictions save_retrieval device precision"
 

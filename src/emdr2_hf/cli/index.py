@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import emdr2_hf
-from emdr2_hf._files import claimed, current
-from emdr2_hf._options import add_flags, given, model_options
-from emdr2_hf.cli.loading import add_columns_flag, add_device_flags
-from emdr2_hf.data.columns import column_pairs
-from emdr2_hf.errors import InputError, LeftOutWarning
-from emdr2_hf.presets import DEFAULT_PRESET, PRESETS, span_reader_keyword
-from emdr2_hf.settings import SPLITTING, VECTOR_DTYPES
+from emdr2_hf.cli.flags import add_columns_flag, add_device_flags, add_flags, given, model_options
+from emdr2_hf.core.errors import InputError, LeftOutWarning
+from emdr2_hf.core.settings import DEFAULT_PRESET, PRESETS, SPLITTING, VECTOR_DTYPES
+from emdr2_hf.data.tables.cells import column_pairs
+from emdr2_hf.storage.files import claimed
+from emdr2_hf.storage.folders import current
 
 _KIND = ("dtype", "factory", "search_parameters", "backend")
 
@@ -90,9 +89,8 @@ def _require_no_other_model(flags: argparse.Namespace, folder: Path) -> None:
 
 
 def _build(flags: argparse.Namespace, folder: Path, settings: dict[str, Any]) -> list[str]:
-    from emdr2_hf.data.origins import Origin
-    from emdr2_hf.data.passages import read_passages
-    from emdr2_hf.persistence.records import require_room_for_index
+    from emdr2_hf.data.passages import Origin, read_passages
+    from emdr2_hf.modeling.saving import require_room_for_index
 
     origin = Origin.of(flags.passages, column_pairs(flags.passage_columns), flags.exclude or ())
     loaded = read_passages(flags.passages, origin).reported(flags.strict)  # bad input shows before a download
@@ -110,14 +108,12 @@ def _build(flags: argparse.Namespace, folder: Path, settings: dict[str, Any]) ->
 
 
 def _new_model(flags: argparse.Namespace, settings: dict[str, Any]) -> Any:
-    named = _backbones(flags)
-    settings = settings | span_reader_keyword(flags.span_reader)
-    settings |= {"reranker": flags.reranker} if flags.reranker else {}
+    from emdr2_hf.backbones.loading import BACKBONES
+    from emdr2_hf.modeling.open_qa import model_from_flags
+
     if flags.model:
-        return emdr2_hf.EMDR2ForOpenQA.from_pretrained(flags.model, index=False, **settings)
-    if flags.preset or not named:
-        return emdr2_hf.EMDR2ForOpenQA.from_preset(flags.preset or DEFAULT_PRESET, **named, **settings)
-    return emdr2_hf.EMDR2ForOpenQA.from_backbones(**named, **settings)
+        return emdr2_hf.EMDR2ForOpenQA.from_pretrained(flags.model, index=False, reranker=flags.reranker, **settings)
+    return model_from_flags(flags.preset, {part: getattr(flags, part) for part in BACKBONES}, settings)
 
 
 def _backbones(flags: argparse.Namespace) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import argparse
 
 import emdr2_hf
-from emdr2_hf.cli.loading import add_device_flags
+from emdr2_hf.cli.flags import add_device_flags
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

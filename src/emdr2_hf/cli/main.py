@@ -28,7 +28,7 @@ from emdr2_hf.cli import (
     train,
 )
 from emdr2_hf.cli.terminal import reporting
-from emdr2_hf.errors import InputError
+from emdr2_hf.core.errors import InputError
 
 _MODULES = (
     demo,

@@ -3,7 +3,7 @@
 import argparse
 
 import emdr2_hf
-from emdr2_hf.training.recipes import add_run_flags, run_arguments
+from emdr2_hf.cli.flags import add_run_flags, run_arguments
 
 _TASKS = {
     "ict": "Train a retriever to find the passage that a sentence came from.",

@@ -5,8 +5,8 @@ import json
 from pathlib import Path
 
 import emdr2_hf
-from emdr2_hf.cli.loading import add_endpoint_flags, add_model_flags, answer_length, load_model, other_reader
-from emdr2_hf.errors import InputError
+from emdr2_hf.cli.flags import add_endpoint_flags, add_model_flags, answer_length, load_model, other_reader
+from emdr2_hf.core.errors import InputError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +22,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    from emdr2_hf.evaluation.files import require_writable, write_whole
+    from emdr2_hf.evaluation.files import require_writable
+    from emdr2_hf.storage.files import write_whole
 
     if flags.output.exists():
         raise InputError(f"{flags.output} exists. Choose another --output, so that nothing is overwritten.")

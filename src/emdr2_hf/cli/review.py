@@ -3,7 +3,7 @@
 import argparse
 
 import emdr2_hf
-from emdr2_hf.cli.loading import add_model_flags, add_reader_flags, loading_options, other_reader
+from emdr2_hf.cli.flags import add_model_flags, add_reader_flags, loading_options, other_reader
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -1,1 +1,1 @@
-"""Other projects' checkpoints, as models of this package."""
+"""Other projects' checkpoints in, and plain models out."""

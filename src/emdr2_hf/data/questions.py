@@ -2,18 +2,17 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from datasets import Dataset
 
-from emdr2_hf._words import counted
-from emdr2_hf.data.cells import as_text, optional_text, parse_list, required_text
-from emdr2_hf.data.columns import Columns
-from emdr2_hf.data.limits import require_question_length
+from emdr2_hf.core.errors import InputError, warn
+from emdr2_hf.core.words import counted
 from emdr2_hf.data.records import Record, Source, describe, read_records, with_split
-from emdr2_hf.data.tables import build_dataset
-from emdr2_hf.errors import InputError, warn
+from emdr2_hf.data.tables.arrow import build_dataset
+from emdr2_hf.data.tables.cells import Columns, as_text, optional_text, parse_list, required_text
+from emdr2_hf.data.text_files import require_question_length
 
 _USUAL = {
     "question": ("questions", "query", "input", "question_text"),
@@ -191,3 +190,28 @@ def _number(place: str, name: str, value: Any) -> float | None:
     except (TypeError, ValueError, OverflowError):
         pass
     raise InputError(f"{place}: the {name} must be a finite number, not {value!r:.60}.")
+
+
+def load_labelled(source: Source, warn: Callable[[str], None]) -> Dataset:
+    """DPR's training JSON, as a `question` and `passages`: the positive, then the hard negatives."""
+    skipped = 0
+
+    def rows() -> Iterator[dict[str, Any]]:
+        nonlocal skipped
+        for place, record in read_records(source):
+            if "positive_ctxs" not in record:
+                raise InputError(f"{place}: no 'positive_ctxs'. DPR training needs DPR's training JSON.")
+            positives, negatives = (
+                clean_contexts(place, record.get(f"{k}_ctxs")) for k in ("positive", "hard_negative")
+            )
+            skipped += not positives
+            if positives:
+                question = required_text(place, record, "question")
+                require_question_length(f"{place}: the question", question)
+                yield {"question": question, "passages": [positives[0], *negatives]}
+
+    dataset = build_dataset(describe(source), rows())
+    if skipped:
+        share = counted(skipped, "question that has", "questions that have")
+        warn(f"{describe(source)}: skipped {share} no positive passage.")
+    return dataset

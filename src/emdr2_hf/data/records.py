@@ -1,22 +1,343 @@
 """Any source as a stream of records, each with its place for error messages."""
 
+import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import re
+import tempfile
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import IO, Any, TypeAlias
 
+import datasets
 import numpy as np
+import pyarrow as pa
 from datasets import Dataset
+from pyarrow import parquet
 
-from emdr2_hf._files import StrPath
-from emdr2_hf.data import limits
-from emdr2_hf.data.columns import Columns, require_distinct
-from emdr2_hf.data.dataset_sources import is_saved_dataset, open_dataset
-from emdr2_hf.data.documents.readers import Document, readable_suffixes, suffix
-from emdr2_hf.data.files import Rows, file_rows
-from emdr2_hf.data.folders import table_rows
-from emdr2_hf.errors import InputError
-from emdr2_hf.internals import row_order
+from emdr2_hf.core.errors import InputError, readable
+from emdr2_hf.core.internals import row_order
+from emdr2_hf.core.validation import require_known
+from emdr2_hf.data.account import Account, Why, against_any_reading, printable
+from emdr2_hf.data.documents.readers import Document, is_spreadsheet, read_document, readable_suffixes, suffix
+from emdr2_hf.data.feedback import FeedbackFile
+from emdr2_hf.data.tables.cells import Columns, NoHeaderError, TypedFloat, require_distinct
+from emdr2_hf.data.tables.delimited import read_delimited
+from emdr2_hf.data.text_files import (
+    ROW_CHARACTERS,
+    TextFile,
+    blocks,
+    open_bytes,
+    require_row_size,
+    require_unpacked_size,
+    size_of,
+    too_deep,
+)
+from emdr2_hf.storage.files import StrPath
+
+# JSON Lines, JSON lists and SQuAD's layout, read a value at a time.
+
+
+_BLOCK = 2**20
+_VISIBLE = re.compile(r"[^\s\ufeff]")
+_BEGINNING = re.compile(r'\s*(?:\{\s*(?:["\'}]|$)|\[\s*(?:[\[{"\]]|$))')
+_BEGINNING_OF_ROWS = re.compile(r'\s*(?:\[\s*)?\{\s*"|\s*\[\s*"(?:[^"\\]|\\.)*(?:"\s*(?:,\s*"|\]\s*$)|$)')
+
+
+def is_json(file: TextFile, may_be_prose: bool) -> bool:
+    return (_BEGINNING_OF_ROWS if may_be_prose else _BEGINNING).match(file.read(4096)) is not None
+
+
+def read_json_rows(file: TextFile, columns: Columns) -> Iterator[tuple[str, Any]]:
+    with file.open() as opened:
+        stream = _Stream(opened, str(file.path))
+        while character := stream.peek():
+            for place, value in _items(stream) if character == "[" else [stream.value()]:
+                yield from _unwrapped(place, value, columns)
+
+
+def _items(stream: "_Stream") -> Iterator[tuple[str, Any]]:
+    stream.take("[")
+    number = 0
+    while stream.peek() != "]":
+        if number:
+            stream.take(",")
+        place, value = stream.value()
+        number += 1
+        yield f"{place}, item {number}", value
+    stream.take("]")
+
+
+def _unwrapped(place: str, value: Any, columns: Columns) -> Iterator[tuple[str, Any]]:
+    """The rows of `{"data": [...]}`. For SQuAD, these are its paragraphs: `title`, `context` and `qas`."""
+    rows = value.get("data", value.get("Data")) if isinstance(value, dict) else None
+    if not isinstance(rows, list) or columns.has_main(value):
+        yield place, value
+        return
+    for number, row in enumerate(rows, 1):
+        if not isinstance(row, dict) or "paragraphs" not in row:
+            yield f"{place}, item {number}", row
+            continue
+        try:
+            for index, paragraph in enumerate(row["paragraphs"], 1):
+                flat = {"title": row.get("title"), "context": paragraph["context"], "qas": list(paragraph["qas"])}
+                yield f"{place}, article {number}, paragraph {index}", flat
+        except (KeyError, TypeError) as error:
+            raise InputError(f"{place}, article {number}: not in SQuAD's layout ({error!r}).") from None
+
+
+class _Stream:
+    """JSON values from a file, of which only the present block is held."""
+
+    def __init__(self, file: IO[str], name: str) -> None:
+        self._file, self._name = file, name
+        self._text, self._position, self._line = "", 0, 1
+        self._decoder = json.JSONDecoder(parse_float=TypedFloat, object_pairs_hook=self._object)
+
+    @property
+    def _place(self) -> str:
+        return f"{self._name}, line {self._line}"
+
+    def peek(self) -> str:
+        """The next character that is not white space; "" at the end."""
+        while (found := _VISIBLE.search(self._text, self._position)) is None:
+            self._advance(len(self._text))
+            if not self._read_more():
+                return ""
+        self._advance(found.start())
+        return found[0]
+
+    def take(self, character: str) -> None:
+        if self.peek() != character:
+            raise InputError(f"{self._place}: not valid JSON (expected {character!r}, or the list is cut off).")
+        self._position += 1
+
+    def value(self) -> tuple[str, Any]:
+        self.peek()
+        place = self._place
+        while True:
+            try:
+                value, end = self._decoder.raw_decode(self._text, self._position)
+            except json.JSONDecodeError as error:
+                line = self._line + self._text.count("\n", self._position, error.pos)
+                ran_out = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
+                if ran_out and self._read_more():
+                    continue
+                where = f", at line {line}" if line != self._line else ""
+                raise InputError(f"{place}: not valid JSON ({error.msg.removesuffix(' at')}{where}).") from None
+            except RecursionError:
+                raise too_deep(place) from None
+            except InputError:
+                raise
+            except ValueError as error:
+                raise InputError(f"{place}: unusable JSON ({error}).") from None
+            self._advance(end)
+            return place, value
+
+    def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(row := dict(pairs)) < len(pairs):
+            require_distinct(self._place, [name for name, _ in pairs])
+        return row
+
+    def _advance(self, position: int) -> None:
+        self._line += self._text.count("\n", self._position, position)
+        self._position = position
+
+    def _read_more(self) -> bool:
+        held = len(self._text) - self._position
+        require_row_size(self._place, held)
+        more = self._file.read(max(_BLOCK, min(held, ROW_CHARACTERS + 1 - held)))
+        self._text, self._position = self._text[self._position :] + more, 0
+        return bool(more)
+
+
+# Parquet files, Excel workbooks and feedback files.
+
+
+def read_parquet(path: Path, file: IO[bytes], columns: Columns) -> Iterator[tuple[str, Any]]:
+    try:
+        metadata = parquet.read_metadata(file)
+        require_unpacked_size(path, sum(metadata.row_group(n).total_byte_size for n in range(metadata.num_row_groups)))
+        schema, number, size = metadata.schema.to_arrow_schema(), 0, 0
+        require_distinct(str(path), schema.names)
+        # As dictionaries, repeated texts take their full size only a few rows at a time.
+        texts = [field.name for field in schema if field.type in (pa.string(), pa.large_string())]
+        table = parquet.ParquetFile(file, read_dictionary=texts, buffer_size=2**20, pre_buffer=False)
+        for batch in table.iter_batches(1024, use_threads=False):
+            for row in (row for start in range(0, len(batch), 16) for row in batch.slice(start, 16).to_pylist()):
+                number += 1
+                size += size_of(place := f"{path}, row {number}", row)
+                require_unpacked_size(path, size)
+                yield place, row
+    except pa.ArrowException as error:
+        raise InputError(f"{path} is a damaged or cut-off Parquet file: {error}") from None
+
+
+def read_feedback(path: Path, file: IO[bytes], columns: Columns) -> Iterator[tuple[str, Any]]:
+    """The reviewed questions of a feedback file. What only askers have said is never read."""
+    reviews = FeedbackFile(path).reviews()
+    if columns.main != "question":
+        raise InputError(f"{path} is a feedback file, which holds questions and no passages.")
+    if not reviews:
+        raise InputError(f"{path} has no reviewed questions yet. Review some with `emdr2 review`.")
+    return ((f"{path}, review {number}", review.as_question()) for number, review in enumerate(reviews, 1))
+
+
+def read_workbook(path: Path, file: IO[bytes], columns: Columns) -> Iterator[tuple[str, Any]]:
+    from emdr2_hf.data.tables.workbooks import workbook_rows  # openpyxl takes a while to import
+
+    return workbook_rows(path, file, columns)
+
+
+# The rows of one file. A table is judged by its content, and a document by its suffix.
+
+
+Rows = Iterator[tuple[str, Any]]
+_NAMED_FOR_QUESTIONS = re.compile(r"(?i)(?<![a-z])(?<!asked.)(questions|train|dev|test|eval)(?![a-z])")
+_BINARY_READERS = {b"PAR1": read_parquet, b"PK\x03\x04": read_workbook, b"SQLi": read_feedback}
+
+
+def file_rows(path: Path, columns: Columns, reader: str | None = None) -> Rows:
+    """With the name of a `reader` it is one document, unless it is a text or a spreadsheet that holds a table."""
+    if reader is None or suffix(path) == ".txt" or is_spreadsheet(reader):
+        try:
+            with readable(path):
+                yield from _table_rows(path, columns, may_be_prose=suffix(path) == ".txt" and reader is not None)
+            return
+        except NoHeaderError:
+            if reader is None or (is_spreadsheet(reader) and (columns.main_is_named or holds_questions(path))):
+                raise
+    yield str(path), read_document(path, path.name, reader)
+
+
+def holds_questions(path: Path) -> bool:
+    """Whether a spreadsheet is for training or testing, by its name and its header. Others may be lists of FAQs."""
+    if not _NAMED_FOR_QUESTIONS.search(path.name):
+        return False
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return next(file_rows(path, Columns({"question": ("questions", "query")})), None) is not None
+    except InputError:
+        return False
+
+
+def _table_rows(path: Path, columns: Columns, may_be_prose: bool) -> Rows:
+    with open_bytes(path) as file:
+        reader = _BINARY_READERS.get(file.read(4))
+    if reader:
+        with tempfile.TemporaryFile() if hasattr(file, "fileobj") else path.open("rb") as unpacked:
+            if unpacked.writable():
+                unpacked.writelines(blocks(path))
+            yield from reader(path, unpacked, columns)
+    elif is_json(text := TextFile(path), may_be_prose):
+        yield from read_json_rows(text, columns)
+    else:
+        yield from read_delimited(text, columns, may_be_prose)
+
+
+# The files of a folder, at any depth.
+
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx", ".xlsm")
+WHOLE_FOLDER = Path()
+
+
+def files_in(
+    root: Path, against: Callable[[Path], Why | None], account: Account, part: Path = WHOLE_FOLDER
+) -> dict[str, Path]:
+    """By their names, in order. `against` says why to leave an entry out, and `part` is the only one to look in."""
+
+    def walk(name: Path) -> Iterator[tuple[str, Path]]:
+        path = root / name
+        try:
+            with readable(path):
+                if name != WHOLE_FOLDER and (why := against(name)):
+                    account.left_out[name_of(name)] = why
+                elif path.is_file():
+                    yield name_of(name), path
+                elif path.is_dir():
+                    for entry in (name / child for child in sorted(os.listdir(path), key=os.path.normcase)):  # noqa: PTH208
+                        if part == WHOLE_FOLDER or entry.is_relative_to(part) or part.is_relative_to(entry):
+                            yield from walk(entry)
+                else:
+                    raise InputError(f"{path} is a broken link, a pipe or a device.")
+        except InputError as error:
+            account.fail(name_of(name), error)
+
+    return dict(walk(WHOLE_FOLDER))
+
+
+def table_rows(folder: Path, columns: Columns) -> Rows:
+    """The rows of every table in a folder, such as one of questions. Any fault is an error."""
+    account = Account(str(folder))
+    files = files_in(folder, lambda name: against_any_reading(folder / name), account)
+    tables = {name: path for name, path in files.items() if suffix(path) in TABLE_SUFFIXES}
+    account.left_out |= {name: Why.NO_READER for name in files if name not in tables}
+    account.require_all_readable()
+    account.report()
+    for path in tables.values():
+        yield from file_rows(path, columns)
+
+
+def name_of(relative: Path) -> str:
+    """What passages and accounts call an entry of a folder."""
+    return printable(relative.as_posix())
+
+
+# Saved `datasets` folders and data sets on the Hub. After the name may come `:split` or `:config:split`.
+
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.\[\]%+-]+){0,2}|\w[\w-]*(:[\w.\[\]%+-]+){1,2}")
+_FILE_NAME = re.compile(
+    r"(?i)\.([ct]sv|jsonl?|parquet|xls[xm]?|txt|mdx?|rst|html?|pdf|docx|pptx|odt|ipynb|epub|eml|gz|arrow|db)$"
+)
+
+
+def is_saved_dataset(path: Path) -> bool:
+    return (path / "dataset_dict.json").is_file() or all(
+        (path / f"{n}.json").is_file() for n in ("state", "dataset_info")
+    )
+
+
+def is_on_the_hub(source: str) -> bool:
+    """Whether it looks like the name of a data set there, and not like a mistyped path."""
+    name = source.partition(":")[0]
+    return bool(_HUB_NAME.fullmatch(source)) and not (_FILE_NAME.search(name) or Path(name.partition("/")[0]).exists())
+
+
+def open_dataset(source: str) -> datasets.Dataset:
+    """For a source that is no file, and no folder of files."""
+    folder, _, split = (source, "", "") if Path(source).exists() else source.rpartition(":")
+    if folder and is_saved_dataset(Path(folder)):
+        try:
+            return _chosen(source, datasets.load_from_disk(folder), split)
+        except InputError:
+            raise
+        except (OSError, ValueError, KeyError) as error:
+            raise InputError(f"{folder} is a damaged data set: {error}") from None
+    if not is_on_the_hub(source):
+        raise InputError(f"{source}: no such file or folder.")
+    name, *rest = source.split(":")
+    try:
+        loaded = datasets.load_dataset(name, *rest[:-1], split=rest[-1] if rest else None)
+    except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
+        raise InputError(f"{source}: no such file or folder, and it does not load from the Hub: {error}") from None
+    return _chosen(source, loaded, "")
+
+
+def _chosen(source: str, loaded: Any, split: str) -> datasets.Dataset:
+    if not isinstance(loaded, datasets.DatasetDict):
+        if split:
+            raise InputError(f"{source}: this data set has no splits.")
+        return loaded
+    if not split and len(loaded) > 1:
+        raise InputError(f"{source} has the splits {', '.join(loaded)}. Name one, as in {source}:{next(iter(loaded))}.")
+    require_known("split", split := split or next(iter(loaded)), loaded)
+    return loaded[split]
+
+
+# Any source as a stream of records, each with its place for error messages.
+
 
 Source: TypeAlias = StrPath | Dataset | Iterable[Any]
 Record = tuple[str, dict[str, Any]]
@@ -55,9 +376,9 @@ def named_records(rows: Rows, columns: Columns, in_memory: bool = False) -> Iter
             raise InputError(f"{place}: expected named fields or a string, not {row!r:.60}.")
         named = row if isinstance(row, Document) else columns.named(place, row)
         if in_memory:  # pandas and numpy give arrays for lists
-            limits.size_of(place, named)  # which refuses what is nested too deeply to convert
+            size_of(place, named)  # which refuses what is nested too deeply to convert
             named = _without_arrays(named)
-        limits.require_row_size(place, limits.size_of(place, named))
+        require_row_size(place, size_of(place, named))
         yield place, named
 
 

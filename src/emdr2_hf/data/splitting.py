@@ -1,18 +1,146 @@
-"""Cutting documents into passages: at every section, and within one where it is too long. Passages do not overlap."""
+"""Cutting text: into sentences, and documents into passages."""
 
 import bisect
+import math
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from operator import itemgetter
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
+import sentencex
 
-from emdr2_hf.data import extents
+from emdr2_hf.core.errors import InputError
 from emdr2_hf.data.documents.outline import OUTLINE, Link, Section, unpacked
-from emdr2_hf.data.sentences import Span, prose_parts, trimmed
-from emdr2_hf.data.tables import BATCH_ROWS, join_tables, rows_table
-from emdr2_hf.errors import InputError
+from emdr2_hf.data.tables.arrow import BATCH_ROWS, join_tables, rows_table
+
+# Finding sentences, and cutting prose at their ends.
+
+
+Span = tuple[int, int]
+Measure = Callable[[list[Span]], list[float]]  # the share of the room that each span of a text takes
+
+# What stands before an item of a list: a bullet, or a label such as "3.", "b)", "(iv)" or "2.1".
+ITEM_LABEL = r"(?:[-*+]|\(?(?:\d+|[A-Za-z]|[ivx]{2,5}|[IVX]{2,5})[.)]|\d+(?:\.\d+)+\.?)"
+_FOOTNOTES = re.compile(r"(?: \[(?:footnote|endnote|\^\S{1,4}): (?:[^][]|\[[^][]*\])*+\])+")  # as readers write them
+_TARGET = 0.85  # a margin, since parts of equal length do not have equal numbers of tokens
+
+
+def sentence_spans(text: str, language: str = "en") -> list[Span]:
+    unwrapped = re.sub(r"(?<!\n)\n(?!\n)", " ", text)  # one line break does not end a sentence
+    ends = [found["end_index"] for found in sentencex.get_sentence_boundaries(language, unwrapped)]
+    return trimmed(text, [0, *_past_footnotes(text, ends), len(text)])
+
+
+def _past_footnotes(text: str, ends: list[int]) -> list[int]:
+    """A note belongs to the sentence that has its mark."""
+    kept = set(ends)
+    for note in _FOOTNOTES.finditer(text):
+        kept.difference_update(range(note.start(), note.end()))
+        if re.search(r"[.!?\u3002][\"')\u201d]?$", text[max(0, note.start() - 2) : note.start()]):
+            kept.add(note.end())
+        else:
+            kept.difference_update((note.end(), note.end() + 1))
+    return sorted(kept)
+
+
+def prose_parts(text: str, span: Span, share: float, measure: Measure) -> Iterator[tuple[Span, float]]:
+    """Parts of about equal length that fit, with their shares. Cuts fall at sentence ends, at spaces, or anywhere."""
+    piece = text[span[0] : span[1]]
+    if share <= 1 or len(piece) == 1:
+        yield span, share
+        return
+    ((first, last),) = trimmed(piece, [0, len(piece)])
+    places = [start for start, _ in sentence_spans(piece)[1:]]
+    places = places or [match.start() for match in re.finditer(r"(?<=\s)\S", piece) if match.start() > first]
+    count = math.ceil(share / _TARGET)
+    ideal = [first + (last - first) * n // count for n in range(1, count)]
+    chosen = sorted({_nearest(places, place) for place in ideal} if places else set(ideal))
+    spans = [(span[0] + start, span[0] + end) for start, end in trimmed(piece, [0, *chosen, len(piece)])]
+    for part, part_share in zip(spans, measure(spans), strict=True):
+        yield from prose_parts(text, part, part_share, measure)
+
+
+def trimmed(text: str, cuts: list[int]) -> list[Span]:
+    """The spans between cuts, without white space at their ends."""
+    pieces = ((start, text[start:end]) for start, end in pairwise(cuts))
+    return [(start + len(p) - len(p.lstrip()), start + len(p.rstrip())) for start, p in pieces if p.strip()]
+
+
+def _nearest(places: list[int], place: int) -> int:
+    after = bisect.bisect(places, place)
+    return min(places[max(0, after - 1) : after + 1], key=lambda other: abs(other - place))
+
+
+# What a part of a document holds beside its text: its links, and its rows of a sheet.
+
+
+_LINKS = pa.list_(pa.struct({"text": pa.string(), "url": pa.string(), "start": pa.int64(), "end": pa.int64()}))
+_TYPES = {"links": _LINKS, "rows": pa.list_(pa.int64()), "sheet": pa.string()}
+
+
+def links_within(links: list[Link], span: Span, offset: int = 0) -> list[dict[str, Any]]:
+    """With their places in a passage in which this span starts at `offset`. A link that is cut is in both parts."""
+    first = bisect.bisect(links, span[0], key=itemgetter(1))
+    last = bisect.bisect_left(links, span[1], key=itemgetter(0))
+    shift = offset - span[0]
+    return [
+        {"text": text, "url": url, "start": max(start, span[0]) + shift, "end": min(end, span[1]) + shift}
+        for start, end, text, url in links[first:last]
+    ]
+
+
+def heading_links(section: Section) -> list[dict[str, Any]]:
+    """They have no place in the text."""
+    return [{"text": text, "url": url, "start": 0, "end": 0} for _, _, text, url in section.heading_links]
+
+
+def all_links(sections: list[Section]) -> list[dict[str, Any]]:
+    links = []
+    for section in sections:
+        links += heading_links(section) + links_within(section.links, (0, section.end))
+    return links
+
+
+def with_links(passages: pa.Table, links: list[list[dict[str, Any]]]) -> pa.Table:
+    """A passage for which none are given keeps those that it has."""
+    if not any(links):
+        return passages
+    passages = with_room_for(passages, {"links"})
+    if "links" in passages.column_names:
+        links = [new or old for new, old in zip(links, passages["links"].to_pylist(), strict=True)]
+        passages = passages.drop_columns(["links"])
+    return passages.append_column("links", pa.array([own or None for own in links], _LINKS))
+
+
+def stored_links(passages: pa.Table, row: int) -> list[Link]:
+    """Those of a passage that came from an index, which may be split again."""
+    if "links" not in passages.column_names or passages["links"].type != _LINKS:
+        return []
+    links = passages["links"][row].as_py() or []
+    return sorted((link["start"], max(link["end"], 1), link["text"], link["url"]) for link in links)
+
+
+def rows_within(section: Section, span: Span) -> list[int] | None:
+    """The numbers of the first and the last row that the span has some of."""
+    first = max(0, bisect.bisect(section.rows, span[0], key=itemgetter(0)) - 1)
+    last = bisect.bisect_left(section.rows, span[1], key=itemgetter(0))
+    numbers = [number for _, end, number in section.rows[first:last] if end > span[0]]
+    return [min(numbers), max(numbers)] if numbers else None
+
+
+def with_room_for(passages: pa.Table, columns: set[str]) -> pa.Table:
+    """A table's own column of one of these names, if it is of another type, gets the prefix `original_`."""
+    present = columns & {*_TYPES} & {*passages.column_names}
+    taken = [name for name in present if passages[name].type not in (_TYPES[name], pa.null())]
+    return passages.rename_columns({name: f"original_{name}" for name in taken}) if taken else passages
+
+
+# Cutting documents into passages: at every section, and within one where it is too long. Passages do not overlap.
+
 
 # For titles and texts, the share of the available room that each text takes.
 Fullness = Callable[[list[str], list[str]], list[float]]
@@ -48,9 +176,9 @@ def split_documents(passages: pa.Table, fullness: Fullness) -> pa.Table:
             if cutter.section:
                 parts.setdefault(number, []).extend(cutter.parts(share))
             elif share > 1:
-                parts[number] = _with_links(cutter.parts(share), extents.stored_links(passages, number))
+                parts[number] = _with_links(cutter.parts(share), stored_links(passages, number))
     filled = {name for own in parts.values() for part in own for name in part.columns}
-    passages = extents.with_room_for(_drop_outlines(passages), filled)
+    passages = with_room_for(_drop_outlines(passages), filled)
     if not parts:
         return passages
     batches = (_split_batch(passages, start, parts, filled) for start in range(0, len(passages), BATCH_ROWS))
@@ -68,8 +196,8 @@ def without_outlines(passages: pa.Table) -> pa.Table:
     links = []
     for text, outline in zip(passages["text"], passages[OUTLINE], strict=True):
         sections = unpacked(text.as_py(), outline.as_py()) if outline.is_valid else None
-        links.append(extents.all_links(sections or []))
-    return extents.with_links(_drop_outlines(passages), links)
+        links.append(all_links(sections or []))
+    return with_links(_drop_outlines(passages), links)
 
 
 def _drop_outlines(passages: pa.Table) -> pa.Table:
@@ -79,7 +207,7 @@ def _drop_outlines(passages: pa.Table) -> pa.Table:
 def _with_links(parts: list[_Part], links: list[Link]) -> list[_Part]:
     if not links:
         return parts
-    return [replace(part, columns={"links": extents.links_within(links, part.span) or None}) for part in parts]
+    return [replace(part, columns={"links": links_within(links, part.span) or None}) for part in parts]
 
 
 class _Cutter:
@@ -106,12 +234,12 @@ class _Cutter:
         if not self.section:
             return _Part(self.title, span)
         header = self._header(span[0])[0]
-        links = extents.heading_links(self.section) if is_first else []
+        links = heading_links(self.section) if is_first else []
         if header:
             start = self._table_at(span[0])[0]
-            links += extents.links_within(self.section.links, (start, start + len(header)))
-        links += extents.links_within(self.section.links, span, len(header))
-        held = {"links": links, "rows": extents.rows_within(self.section, span)}
+            links += links_within(self.section.links, (start, start + len(header)))
+        links += links_within(self.section.links, span, len(header))
+        held = {"links": links, "rows": rows_within(self.section, span)}
         columns = {"headings": self.section.headings or None, **self.section.place}
         return _Part(self.title, span, header, columns | {name: value for name, value in held.items() if value})
 

@@ -1,4 +1,4 @@
-"""A file's bytes and text, whatever its compression, encoding and line ends."""
+"""A file's bytes and text, within limits on its size."""
 
 import gzip
 import io
@@ -12,9 +12,54 @@ import chardet
 import webencodings
 from bs4.dammit import EncodingDetector
 
-from emdr2_hf._words import counted
-from emdr2_hf.data import limits
-from emdr2_hf.errors import InputError, warn
+from emdr2_hf.core.errors import InputError, warn
+from emdr2_hf.core.words import counted
+
+# How large input may be. Real data stays far below these limits; past them, refusing is quicker than trying.
+
+
+QUESTION_CHARACTERS = 10_000
+ROW_CHARACTERS = 100_000_000  # a SQuAD file counts as one row
+NESTING = 32
+_EXPANSION, _ALWAYS_UNPACKED = 100, 256_000_000
+
+
+def require_question_length(place: str, question: str) -> None:
+    if len(question) > QUESTION_CHARACTERS:
+        raise InputError(f"{place} has {len(question):,} characters, above the limit of {QUESTION_CHARACTERS:,}.")
+
+
+def require_row_size(place: str, characters: int) -> None:
+    if characters > ROW_CHARACTERS:
+        raise InputError(f"{place}: the row is longer than the limit of {ROW_CHARACTERS:,} characters.")
+
+
+def require_unpacked_size(path: Path, size: int, packed: int | None = None) -> None:
+    """`packed` is how many of the file's bytes gave that size, if not all."""
+    if size > _ALWAYS_UNPACKED and size > _EXPANSION * (packed or path.stat().st_size):
+        raise InputError(
+            f"{path} unpacks to over {_ALWAYS_UNPACKED // 10**6} MB and over {_EXPANSION} times its size, "
+            "which is the limit. If it is sound, save it uncompressed."
+        )
+
+
+def too_deep(place: str) -> InputError:
+    return InputError(f"{place}: values are nested deeper than the limit of {NESTING} levels.")
+
+
+def size_of(place: str, value: Any, depth: int = 0) -> int:
+    """About how many characters a row holds. Refuses one that is nested too deeply."""
+    if isinstance(value, str | bytes):
+        return len(value)
+    if not isinstance(value, dict | list | tuple):
+        return 1
+    if depth >= NESTING:
+        raise too_deep(place)
+    return sum(size_of(place, item, depth + 1) for item in (value.values() if isinstance(value, dict) else value))
+
+
+# A file's bytes and text, whatever its compression, encoding and line ends.
+
 
 _BLOCK, _JUDGED_BY = 2**20, 2**23  # bytes
 _UNICODE = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
@@ -33,7 +78,7 @@ def open_bytes(path: Path) -> IO[bytes]:
 def blocks(path: Path) -> Iterator[bytes]:
     with open_bytes(path) as file:
         while block := file.read(_BLOCK):
-            limits.require_unpacked_size(path, file.tell(), getattr(file, "fileobj", file).tell())
+            require_unpacked_size(path, file.tell(), getattr(file, "fileobj", file).tell())
             yield block
 
 
@@ -46,7 +91,7 @@ def open_zip(path: Path, file: IO[bytes]) -> zipfile.ZipFile:
     if not zipfile.is_zipfile(file):
         raise InputError(f"{path} is damaged, has a password, or is not in the format that its name says.")
     package = zipfile.ZipFile(file)
-    limits.require_unpacked_size(path, sum(entry.file_size for entry in package.infolist()))
+    require_unpacked_size(path, sum(entry.file_size for entry in package.infolist()))
     return package
 
 
@@ -60,7 +105,7 @@ def declared_encoding(markup: bytes) -> str | None:
 def decoded(data: bytes, encoding: str, place: str) -> str:
     """By a declared encoding, as a browser reads it."""
     text = str(webencodings.decode(data, encoding)[0])
-    limits.require_row_size(place, len(text))
+    require_row_size(place, len(text))
     if invalid := text.count("\ufffd"):
         warn(f"{place}: {counted(invalid, 'character')} cannot be read as {encoding}.")
     return text
@@ -88,13 +133,13 @@ class TextFile:
 
     def lines(self) -> Iterator[str]:
         with self.open() as file:
-            for number, line in enumerate(iter(lambda: file.readline(limits.ROW_CHARACTERS + 1), ""), 1):
-                if len(line) > limits.ROW_CHARACTERS:
-                    limits.require_row_size(f"{self.path}, line {number}", len(line))
+            for number, line in enumerate(iter(lambda: file.readline(ROW_CHARACTERS + 1), ""), 1):
+                if len(line) > ROW_CHARACTERS:
+                    require_row_size(f"{self.path}, line {number}", len(line))
                 yield line
 
     def read(self, characters: int | None = None) -> str:
         with self.open() as file:
-            text = file.read(characters or limits.ROW_CHARACTERS + 1)
-        limits.require_row_size(str(self.path), len(text))
+            text = file.read(characters or ROW_CHARACTERS + 1)
+        require_row_size(str(self.path), len(text))
         return without_terminal_codes(text)

@@ -7,17 +7,18 @@ from typing import Any
 import numpy as np
 from datasets import Dataset
 
-from emdr2_hf.configuration import analysis_of, keywords, neighbor_rule, settings_of
-from emdr2_hf.errors import InputError
-from emdr2_hf.evaluation.scoring import Prediction, in_parts
+from emdr2_hf.core.errors import InputError
+from emdr2_hf.core.outputs import NO_PASSAGE, Answer, Passage
+from emdr2_hf.evaluation.predictions import Evaluator, Prediction
 from emdr2_hf.index.build import build_index
-from emdr2_hf.index.passage_index import PassageIndex
+from emdr2_hf.index.store import PassageIndex
+from emdr2_hf.modeling.configuration import settings_of
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
-from emdr2_hf.outputs import NO_PASSAGE, Answer, Passage
-from emdr2_hf.persistence.fingerprint import Fingerprint, passage_encoder
-from emdr2_hf.persistence.indexes import require_index
-from emdr2_hf.processing.batches import Example
-from emdr2_hf.readers.choosing import choose
+from emdr2_hf.modeling.parts import Fingerprint, passage_encoder, require_index, retrieval_of
+from emdr2_hf.processing.inputs import Example
+from emdr2_hf.ranking.terms import analysis_of, passage_keywords
+from emdr2_hf.readers.base import Reader
+from emdr2_hf.readers.choosing import choose, cite
 from emdr2_hf.readers.teams import OneReader
 
 _FUSED, _RANK_OFFSET, _RERANKED = 100, 60, 20  # as is usual for reciprocal rank fusion
@@ -26,7 +27,7 @@ _FUSED, _RANK_OFFSET, _RERANKED = 100, 60, 20  # as is usual for reciprocal rank
 def bm25_predictions(model: EMDR2ForOpenQA, questions: Dataset, depth: int) -> list[Prediction]:
     """Keyword search alone over the model's passages, with no reader."""
     corpus, predictions = require_index(model).corpus, []
-    search = corpus.bm25(keywords(model.config.retriever))
+    search = corpus.bm25(passage_keywords(model.config.retriever))
     for scores in map(search.scores, questions["question"]):
         rows = _best_matches(scores, depth)
         predictions.append(Prediction(None, corpus.fetch(rows.tolist(), scores[rows].tolist())))
@@ -68,11 +69,12 @@ def index_alike(model: EMDR2ForOpenQA, other: EMDR2ForOpenQA) -> None:
     model.index = PassageIndex(index)
 
 
-def stack_predictions(model: EMDR2ForOpenQA, questions: Dataset, depth: int) -> list[Prediction]:
+def stack_predictions(model: EMDR2ForOpenQA, reader: Reader | None, questions: Dataset, depth: int) -> list[Prediction]:
     """The stack's ranking, and the span reader's best span in any of the first passages, or a given reader's answer."""
     model.config.rerank_top_k = model.config.rerank_top_k or _RERANKED
     model.config.search_file_names = model.config.uniform_questions = False
-    texts, reader = list(questions["question"]), model.stand_in or model.span_reader
+    texts = list(questions["question"])
+    reader = reader or model.span_reader
     assert reader is not None
     found = stack_ranking(model, texts, depth)
 
@@ -81,9 +83,9 @@ def stack_predictions(model: EMDR2ForOpenQA, questions: Dataset, depth: int) -> 
         groups = [[replace(p, score=None) for p in (one.ranked or [])[: model.config.top_k]] for one in found[part]]
         examples = [Example(text, group or [NO_PASSAGE]) for text, group in zip(texts[part], groups, strict=True)]
         team = OneReader(reader, analysis_of(model.config.retriever), lambda cut: None)
-        return [choose(own, {}) for own in team.propose(examples)]
+        return [cite(choose(candidates, {})) for candidates in team.propose(examples)]
 
-    answers = in_parts(read, len(texts), "Evaluating", progress=True)
+    answers = Evaluator(model, None).in_parts(read, len(texts), "Evaluating")
     return [replace(prediction, answer=answer) for prediction, answer in zip(found, answers, strict=True)]
 
 
@@ -92,7 +94,7 @@ def stack_ranking(model: EMDR2ForOpenQA, texts: list[str], depth: int) -> list[P
     index, count = require_index(model), model.config.rerank_top_k
     deep = max(depth, model.config.top_k, count)
     dense = index.search_rows(model.retriever.embed_questions(texts), max(deep, _FUSED))
-    search = index.corpus.bm25(keywords(model.config.retriever))
+    search = index.corpus.bm25(passage_keywords(model.config.retriever))
 
     def rank(part: slice) -> list[Prediction]:
         groups = []
@@ -102,11 +104,11 @@ def stack_ranking(model: EMDR2ForOpenQA, texts: list[str], depth: int) -> list[P
                 for place, row in enumerate(ranking, 1):
                     fused[row] += 1 / (_RANK_OFFSET + place)
             best = sorted(fused, key=lambda row: -fused[row])[:deep]
-            groups.append(index.corpus.fetch(best, [None] * len(best), neighbor_rule(model.config)))
+            groups.append(index.corpus.fetch(best, [None] * len(best), retrieval_of(model).neighbors))
         logits = model.retriever.rerank(texts[part], [group[:count] for group in groups]).tolist()
         return [Prediction(None, _by_logit(group, own)) for group, own in zip(groups, logits, strict=True)]
 
-    return in_parts(rank, len(texts), "Re-ranking", progress=True)
+    return Evaluator(model, None).in_parts(rank, len(texts), "Re-ranking")
 
 
 def _best_matches(scores: np.ndarray, depth: int) -> np.ndarray:

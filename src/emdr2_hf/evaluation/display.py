@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from emdr2_hf._words import counted, inert
+from emdr2_hf.core.words import counted, inert
 
 Cells = list[list[str]]
 _TITLES = {"exact_match": "EM", "f1": "F1"}

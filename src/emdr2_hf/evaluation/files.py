@@ -2,7 +2,6 @@
 
 import json
 import os
-import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
@@ -10,19 +9,18 @@ from typing import Any
 
 from datasets import Dataset
 
-from emdr2_hf._files import make_folder
-from emdr2_hf._words import counted
-from emdr2_hf.data.cells import as_text, required_text
+from emdr2_hf.core.errors import InputError, warn
+from emdr2_hf.core.outputs import Answer, Passage
+from emdr2_hf.core.words import counted
 from emdr2_hf.data.questions import question_columns
 from emdr2_hf.data.records import read_records
-from emdr2_hf.errors import InputError, warn
-from emdr2_hf.evaluation.contexts import as_context
+from emdr2_hf.data.tables.cells import as_text, required_text
 from emdr2_hf.evaluation.display import is_figure
-from emdr2_hf.evaluation.relevance import JUDGED_BY, Row
-from emdr2_hf.evaluation.scoring import Prediction
-from emdr2_hf.hub.layout import CARD_FILE, CONFIG_FILE, GENERATION_FILE
-from emdr2_hf.outputs import Answer, Passage
+from emdr2_hf.evaluation.grading import JUDGED_BY, Row
+from emdr2_hf.evaluation.predictions import Prediction, as_context
 from emdr2_hf.readers.choosing import short_answer
+from emdr2_hf.storage.files import make_folder, write_whole
+from emdr2_hf.storage.folders import CARD_FILE, CONFIG_FILE, GENERATION_FILE
 
 _RECORDS = (CONFIG_FILE, GENERATION_FILE, CARD_FILE, "results.json", "run.json", "log.jsonl")
 
@@ -76,7 +74,8 @@ def read_predictions(path: str, questions: Iterable[Row], columns: Mapping[str, 
         if not found.get(question):
             raise InputError(f"{path} has no prediction for {question!r:.100}.")
         predictions.append(Prediction(found[question].pop(0), None))
-    if spare := sum(map(len, found.values())):
+    spare = sum(map(len, found.values()))
+    if spare:
         warn(f"{path}: left out {counted(spare, 'prediction')} for other questions.")
     return predictions
 
@@ -98,13 +97,3 @@ def _rows(questions: Dataset) -> Iterator[dict[str, Any]]:
         {name: value for name, value in row.items() if name not in ("ctxs", "place", JUDGED_BY) and value is not None}
         for row in questions
     )
-
-
-def write_whole(path: Path, parts: Iterable[str]) -> None:
-    unfinished = path.with_name(f".{uuid.uuid4().hex}")
-    try:
-        with unfinished.open("w", encoding="utf-8") as file:
-            file.writelines(parts)
-        unfinished.replace(path)
-    finally:
-        unfinished.unlink(missing_ok=True)

@@ -1,5 +1,6 @@
 """Building an index: embedding the passages a block at a time, and training an approximate index on request."""
 
+import logging
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -8,21 +9,59 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import torch
 
-from emdr2_hf._files import locked, make_folder
-from emdr2_hf._progress import progress_bar
-from emdr2_hf.errors import InputError, require_known, warn
-from emdr2_hf.hub.layout import MANIFEST_FILE, PASSAGES_FILE, VECTORS_FILE
+from emdr2_hf.core.errors import InputError, progress_bar, warn
+from emdr2_hf.core.settings import VECTOR_DTYPES
+from emdr2_hf.core.validation import require_known
 from emdr2_hf.index import faiss_search
 from emdr2_hf.index.corpus import Corpus
-from emdr2_hf.index.manifest import Manifest
-from emdr2_hf.index.resources import check_resources
 from emdr2_hf.index.search import ExactSearch, FaissSearch, search_backends
-from emdr2_hf.index.store import IndexStore, require_index_folder
+from emdr2_hf.index.store import IndexStore, Manifest, require_index_folder
 from emdr2_hf.index.vectors import Vectors, append_vectors, rows_written
-from emdr2_hf.settings import VECTOR_DTYPES
+from emdr2_hf.storage.files import locked, make_folder
+from emdr2_hf.storage.folders import MANIFEST_FILE, PASSAGES_FILE, VECTORS_FILE
+
+# What a build will need, said before it starts.
+
+
+_LONG_BUILD = 20_000  # passages
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def check_resources(count: int, ram: int, disk: int, folder: Path | None) -> None:
+    """Log the needs of a long build, and refuse one that cannot fit."""
+    needs = f"Indexing {count:,} passages needs about {size_text(ram)} of RAM"
+    needs += f" and {size_text(disk)} of disk." if folder else "."
+    if ram > (free_ram := available_ram()):
+        raise InputError(
+            f"{needs} Only {size_text(free_ram)} of RAM is available. Store the vectors as float16 (dtype), "
+            'or build a compressed index (factory "ivfpq") into a folder.'
+        )
+    if folder and disk > (free_disk := shutil.disk_usage(folder).free):
+        raise InputError(
+            f"{needs} Only {size_text(free_disk)} is free in {folder}. Store the vectors as float16 (dtype), "
+            "or choose another folder."
+        )
+    if count >= _LONG_BUILD:
+        logging.getLogger(__name__).warning(needs)
+
+
+def available_ram() -> int:
+    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
+    available = int(psutil.virtual_memory().available)
+    return min(available, int(limit)) if limit.isdigit() else available
+
+
+def size_text(size: float) -> str:
+    unit, name = (1e9, "GB") if size >= 1e9 else (1e6, "MB") if size >= 1e6 else (1e3, "kB")
+    return f"{size / unit:,.1f} {name}"
+
+
+# Building an index: embedding the passages a block at a time, and training an approximate index on request.
+
 
 BLOCK_ROWS = 512
 _MINIMUM_RECALL = 0.9
@@ -107,8 +146,10 @@ def build_index(
         check_resources(0 if blocks_from else manifest.count, 0 if blocks_from else ram, disk - written, path)
         append_vectors(file, manifest.shape, dtype, blocks, BLOCK_ROWS)
         files = {VECTORS_FILE: file} | ({PASSAGES_FILE: passages_file} if passages_file else {})
-        finish(Vectors.open(file, manifest.shape, dtype)).save(path, files)
-        return IndexStore.open(path, corpus if passages_file else None)
+        version = finish(Vectors.open(file, manifest.shape, dtype)).save(path, files)
+        built = IndexStore.open(path, corpus if passages_file else None)
+        built.saved_alone[path.resolve()] = version
+        return built
 
 
 def embed_rows(

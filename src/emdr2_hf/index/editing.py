@@ -10,20 +10,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from emdr2_hf.data.folders import WHOLE_FOLDER
-from emdr2_hf.data.ignoring import Rules
-from emdr2_hf.data.origins import Origin
-from emdr2_hf.data.passages import Loaded, read_passages
-from emdr2_hf.data.records import Source
-from emdr2_hf.data.tables import concatenated
-from emdr2_hf.errors import InputError, warn
+from emdr2_hf.core.errors import InputError, warn
+from emdr2_hf.data.account import Rules
+from emdr2_hf.data.passages import Loaded, Origin, read_passages
+from emdr2_hf.data.records import WHOLE_FOLDER, Source
+from emdr2_hf.data.tables.arrow import concatenated
 from emdr2_hf.index import faiss_search
+from emdr2_hf.index.bm25 import Keywords
 from emdr2_hf.index.build import PassageEncoder, embed_rows
-from emdr2_hf.index.corpus import Corpus
-from emdr2_hf.index.lexical import Keywords
-from emdr2_hf.index.sources import Sources
+from emdr2_hf.index.corpus import Corpus, Sources
+from emdr2_hf.index.matching import files_held
 from emdr2_hf.index.store import SCANNED_AT_ONCE, IndexStore
-from emdr2_hf.index.sync.owners import files_held
 from emdr2_hf.index.vectors import Vectors
 
 Edit = tuple[Corpus, np.ndarray]  # the new passages, and for each its row in the old index, or -1

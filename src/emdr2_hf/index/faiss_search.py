@@ -13,11 +13,57 @@ from typing import Any
 
 import numpy as np
 
-from emdr2_hf._files import reading
-from emdr2_hf._words import counted
-from emdr2_hf.errors import InputError
-from emdr2_hf.index import faiss_kinds
+from emdr2_hf.core.errors import InputError
+from emdr2_hf.core.words import counted
 from emdr2_hf.index.vectors import HEADROOM, Vectors
+from emdr2_hf.storage.files import reading
+
+# What is particular to some parts of a faiss index: what they cannot do, and what they need set.
+#
+# faiss cannot be asked. It raises only once an index is full, and for some kinds it crashes or returns wrong values.
+
+
+_DECODED_BLOCK = 32  # faiss decodes fast-scan codes as if every block had this size
+
+
+def _is_a(part: Any, name: str) -> bool:
+    """`isinstance` by a class's name, since not every release of faiss has every class."""
+    return any(kind.__name__ == name for kind in type(part).__mro__)
+
+
+def can_refine(part: Any) -> bool:
+    """Whether it scores single rows, as the index in `Refine(...)` must."""
+    return any(_is_a(part, name) for name in ("IndexFlatCodes", "IndexHNSW", "IndexPreTransform", "VectorTransform"))
+
+
+def loses_vectors(part: Any) -> bool:
+    """Whether the vectors that faiss decodes through this part, if any, are not those that its search scores."""
+    if _is_a(part, "PCAMatrix"):
+        return bool(part.eigen_power)  # it whitens
+    if _is_a(part, "ITQTransform") or _is_a(part, "IndexIVFFlatDedup") or _is_a(part, "IndexIVFSpectralHash"):
+        return True
+    if hasattr(part, "rabitq"):  # of its codes, faiss decodes the first bit alone, and only without lists
+        return _is_a(part, "IndexIVF") or getattr(part.rabitq, "nb_bits", 1) > 1
+    return getattr(part, "bbs", _DECODED_BLOCK) != _DECODED_BLOCK
+
+
+def link_decoder(part: Any) -> None:
+    """Fast-scan lists are read from a file, or copied, without the pointer to their decoder. Decoding then crashes."""
+    if not _is_a(part, "IndexIVFFastScan"):
+        return
+    for name in ("pq", "aq", "sq", "rabitq"):
+        if hasattr(part, name):
+            part.fine_quantizer = getattr(part, name)
+
+
+def quieten_training(part: Any) -> None:
+    """A small corpus gets a line on stderr for each of hundreds of codebooks. The measured recall says more."""
+    if _is_a(part, "Index") and hasattr(part, "pq"):
+        part.pq.cp.min_points_per_centroid = 1
+
+
+# Everything that touches faiss, which is imported on first use.
+
 
 _MAX_TRAINING_ROWS = 65_536
 _ROWS_PER_LIST = 40
@@ -108,7 +154,7 @@ def new_index(factory: str, width: int, search_parameters: str | None) -> Any:
     if problem := next(_search_problems(index), None):
         raise InputError(f"A {factory!r} index cannot be used: {problem}. Choose hnsw, ivfpq or another factory.")
     for part in _parts(index):
-        faiss_kinds.quieten_training(part)
+        quieten_training(part)
     # faiss's own defaults, one list or 16 candidates, lose most of the neighbours.
     if (inverted := faiss.try_extract_index_ivf(index)) is not None:
         inverted.nprobe = min(inverted.nlist, max(16, inverted.nlist // 8))
@@ -143,7 +189,7 @@ def _search_problems(index: Any) -> Iterator[str]:
     for part in _parts(index):
         if isinstance(part, faiss.IndexIDMap | faiss.IndexRowwiseMinMaxBase):
             yield "it takes no vectors by row"
-        if isinstance(part, faiss.IndexRefine) and not all(map(faiss_kinds.can_refine, _parts(part.refine_index))):
+        if isinstance(part, faiss.IndexRefine) and not all(map(can_refine, _parts(part.refine_index))):
             yield "faiss cannot refine with lists or with fast-scan codes"
         if isinstance(part, faiss.IndexIVF) and part.by_residual and faiss.try_extract_index_ivf(part.quantizer):
             yield "faiss cannot encode residuals against centroids that are themselves in lists"
@@ -151,7 +197,7 @@ def _search_problems(index: Any) -> Iterator[str]:
 
 def require_vectors(index: Any) -> None:
     """Refuse an index, empty or full, that cannot give its vectors back."""
-    if any(map(faiss_kinds.loses_vectors, _parts(index, only_stored=True))):
+    if any(map(loses_vectors, _parts(index, only_stored=True))):
         raise InputError(_NO_VECTORS)
 
 
@@ -213,7 +259,7 @@ def _prepare_decoding(index: Any) -> None:
     """This is done at each use, since pickle and `copy.deepcopy` make indexes too."""
     with _LOCK:
         for part in _parts(index, only_stored=True):
-            faiss_kinds.link_decoder(part)
+            link_decoder(part)
             if isinstance(part, _faiss().IndexIVF) and part.direct_map.no():
                 part.make_direct_map()
 

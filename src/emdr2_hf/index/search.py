@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from emdr2_hf.devices import card_properties, free_card_memory, has_own_memory
-from emdr2_hf.errors import warn
+from emdr2_hf.core.devices import card_properties, free_card_memory, has_own_memory
+from emdr2_hf.core.errors import warn
+from emdr2_hf.core.registry import Registry
 from emdr2_hf.index import faiss_search
-from emdr2_hf.registry import Registry
 
 Search = Callable[[Tensor, int], tuple[Tensor, Tensor]]
 # A plug-in takes the read-only vectors [passages, width], and returns a search for (queries, k).

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from emdr2_hf._files import reading
+from emdr2_hf.storage.files import reading
 
 # The size of a .npy header. The same room precedes vectors in memory: faiss maps vectors only behind its own header.
 HEADROOM = 128

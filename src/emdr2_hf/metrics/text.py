@@ -8,8 +8,9 @@ from collections.abc import Sequence
 
 import regex
 
-from emdr2_hf._words import UNSPACED
-from emdr2_hf.errors import InputError, require_count
+from emdr2_hf.core.errors import InputError
+from emdr2_hf.core.validation import require_count
+from emdr2_hf.core.words import UNSPACED
 
 RECALL_DEPTHS = (1, 5, 20)
 METRICS = ("exact_match", "f1", *(f"recall@{k}" for k in RECALL_DEPTHS))

@@ -8,7 +8,7 @@ from typing import Any
 import evaluate
 from datasets import Features, List, Value
 
-from emdr2_hf.errors import InputError
+from emdr2_hf.core.errors import InputError
 from emdr2_hf.metrics import text
 
 _Gold = Sequence[Sequence[str]]

@@ -1,1 +1,1 @@
-"""The retriever, the reader and the model that joins them."""
+"""The models, their configs and the objectives."""

@@ -1,4 +1,4 @@
-"""What the models share: where they compute, and the calls that hand them to `persistence`."""
+"""What the models share: where they compute, and the calls that save and load them."""
 
 from pathlib import Path
 from typing import Any, Self
@@ -6,20 +6,17 @@ from typing import Any, Self
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from emdr2_hf._files import StrPath
-from emdr2_hf.backbones.kernels import refuse_kernel_choices, refuse_kernels
-from emdr2_hf.configuration import settings_of
-from emdr2_hf.devices import pick_device, warn_of_fp16
-from emdr2_hf.errors import require_known
-from emdr2_hf.interfaces import History
-from emdr2_hf.persistence.calibrations import state_of
-from emdr2_hf.persistence.fingerprint import weights_digest
-from emdr2_hf.persistence.loading import load_model
-from emdr2_hf.persistence.saving import push_model, save_model
+from emdr2_hf.backbones.loading import refuse_kernel_choices, refuse_kernels
+from emdr2_hf.core.devices import pick_device, warn_of_fp16
+from emdr2_hf.core.settings import PRECISIONS, WITHOUT_EFFECT
+from emdr2_hf.core.validation import require_known
+from emdr2_hf.modeling.configuration import settings_of
+from emdr2_hf.modeling.loading import load_model
+from emdr2_hf.modeling.parts import History, state_of
+from emdr2_hf.modeling.saving import push_model, save_model
 from emdr2_hf.readers.base import Reader
-from emdr2_hf.settings import PRECISIONS
-
-_NO_EFFECT = ("low_memory", "fast_path", "precision", "reader_by_name", "gradient_mass")
+from emdr2_hf.storage.digests import weights_digest
+from emdr2_hf.storage.files import StrPath
 
 
 class EMDR2PreTrainedModel(PreTrainedModel):
@@ -99,7 +96,8 @@ class EMDR2PreTrainedModel(PreTrainedModel):
         Example:
             >>> model = model.run_on("auto")
         """
-        require_known("precision", precision := precision or self.config.precision or "auto", PRECISIONS)
+        precision = precision or self.config.precision or "auto"
+        require_known("precision", precision, PRECISIONS)
         self.to(pick_device(str(device)))
         for part in self.modules():
             if isinstance(part, EMDR2PreTrainedModel):
@@ -138,7 +136,7 @@ class EMDR2PreTrainedModel(PreTrainedModel):
     is_activation_checkpointing = is_gradient_checkpointing
 
 
-class LocalReader(EMDR2PreTrainedModel, Reader):
+class PreTrainedReader(EMDR2PreTrainedModel, Reader):
     """A reader whose weights are on this machine."""
 
     @property
@@ -151,7 +149,7 @@ class LocalReader(EMDR2PreTrainedModel, Reader):
         if brief:
             known = state_of(self)
         else:
-            known = {name: value for name, value in settings_of(self.config).items() if name not in _NO_EFFECT}
+            known = {name: value for name, value in settings_of(self.config).items() if name not in WITHOUT_EFFECT}
             known |= {"weights": weights_digest(self), "chat": self.tokenizer.chat_template}
         # Saved calibrations and runs hold digests of this from before the setting existed.
         return {name: value for name, value in known.items() if name != "uniform_questions" or value}

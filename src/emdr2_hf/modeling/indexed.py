@@ -8,30 +8,26 @@ import numpy as np
 import pyarrow as pa
 from datasets import Dataset
 
-from emdr2_hf._files import StrPath
-from emdr2_hf.configuration import keywords_in_use, vector_width
-from emdr2_hf.data.origins import Origin
-from emdr2_hf.data.passages import Loaded, load_passages, read_passages
+from emdr2_hf.core.errors import IndexMismatchError, InputError, warn
+from emdr2_hf.data.passages import Loaded, Origin, load_passages, read_passages
 from emdr2_hf.data.records import Source
-from emdr2_hf.errors import IndexMismatchError, InputError, warn
-from emdr2_hf.hub.folders import hub_options
 from emdr2_hf.index import editing
 from emdr2_hf.index.build import PassageEncoder, build_index
-from emdr2_hf.index.corpus import Corpus
-from emdr2_hf.index.manifest import corpus_digest
-from emdr2_hf.index.passage_index import PassageIndex
-from emdr2_hf.index.store import IndexStore
-from emdr2_hf.index.sync.changes import Changes, differences, same_passages, touched_documents
-from emdr2_hf.index.sync.draft import Draft, Request
-from emdr2_hf.interfaces import length_limits
+from emdr2_hf.index.corpus import Corpus, corpus_digest
+from emdr2_hf.index.matching import Changes, differences, same_passages, touched_documents
+from emdr2_hf.index.store import IndexStore, PassageIndex
+from emdr2_hf.index.sync import Draft, Request
 from emdr2_hf.modeling.base import EMDR2PreTrainedModel
+from emdr2_hf.modeling.configuration import vector_width
+from emdr2_hf.modeling.loading import load_model
+from emdr2_hf.modeling.parts import Fingerprint, length_limits, passage_encoder, require_index
 from emdr2_hf.modeling.retriever import EMDR2Retriever
-from emdr2_hf.persistence.fingerprint import Fingerprint, passage_encoder
-from emdr2_hf.persistence.indexes import before_building_in, require_index
-from emdr2_hf.persistence.loading import load_model
-from emdr2_hf.persistence.saving import push_model, save_model
+from emdr2_hf.modeling.saving import before_building_in, push_model, save_model
 from emdr2_hf.processing.lengths import Splitter, split_to_fit, way_of_splitting
-from emdr2_hf.readers.languages import language_advice
+from emdr2_hf.ranking.terms import keywords_in_use
+from emdr2_hf.readers.questions import language_advice
+from emdr2_hf.storage.files import StrPath
+from emdr2_hf.storage.hub import hub_options
 
 _SHARE_OF_A_NEW_LANGUAGE = 0.1  # of the passages; a smaller update is not looked at for one
 
@@ -216,7 +212,8 @@ class IndexedModel(EMDR2PreTrainedModel):
                 f"The index has vectors of width {built.width}, and this retriever {width}. {rebuild}."
             )
         if not accept_mismatch:
-            if changed := Fingerprint(self.retriever).differences(built.encoder):
+            changed = Fingerprint(self.retriever).differences(built.encoder)
+            if changed:
                 raise IndexMismatchError(
                     f"The index was made by another passage encoder (it differs in {', '.join(changed)}). "
                     f"{rebuild}, {accept}"
@@ -318,12 +315,14 @@ class IndexedModel(EMDR2PreTrainedModel):
         return corpus
 
     def _advise_on_language(self, corpus: Corpus) -> None:
-        if advice := language_advice(corpus, self.config.reader_language):
+        advice = language_advice(corpus, self.config.reader_language)
+        if advice:
             warn(advice)
 
     def _holds(self, corpus: Corpus, passages: Dataset) -> bool:
         """Whether it is made of these passages, split or not."""
-        if corpus_digest(table := passages.data.table) == corpus.digest or corpus.was_read_otherwise(table):
+        table = passages.data.table
+        if corpus_digest(table) == corpus.digest or corpus.was_read_otherwise(table):
             return True
         return self._corpus(table, "auto").digest == corpus.digest
 
@@ -331,16 +330,16 @@ class IndexedModel(EMDR2PreTrainedModel):
         self._succeed(editing.edited(require_index(self), edit, keywords_in_use(self.retriever.config), encoder))
 
     def _build(self, corpus: Corpus, path: StrPath | None, kind: dict[str, Any]) -> PassageIndex:
-        if folder := None if path is None else Path(path).resolve():
+        folder = None if path is None else Path(path).resolve()
+        if folder:
             before_building_in(self, folder)
         corpus.with_keywords(keywords_in_use(self.retriever.config))
-        index = self._succeed(build_index(corpus, passage_encoder(self.retriever), path=folder, **kind))
-        index.store.written |= {folder: index.store.manifest} if folder else {}
-        return index
+        return self._succeed(build_index(corpus, passage_encoder(self.retriever), path=folder, **kind))
 
     def _succeed(self, store: IndexStore) -> PassageIndex:
         """Attach an index that takes the present one's place."""
-        store.written = dict(self._index.store.written if self._index else {})
+        if self._index:
+            store.saved_alone = self._index.store.saved_alone | store.saved_alone
         self._index = PassageIndex(store)
         return self._index
 

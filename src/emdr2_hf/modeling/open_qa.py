@@ -1,47 +1,63 @@
 """The retriever and the reader as one model."""
 
-import copy
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import zip_longest
+from dataclasses import dataclass, replace
 from typing import Any, Self, overload
 
 import torch
 from torch import Tensor
-from transformers import AutoModel, GenerationConfig
+from transformers import GenerationConfig
+from transformers.utils import ModelOutput
 
-from emdr2_hf._files import StrPath
-from emdr2_hf.backbones.loading import is_extractive
-from emdr2_hf.backbones.options import BACKBONES, part_options, sort_keywords
-from emdr2_hf.components.objectives import ObjectiveInput, objectives
-from emdr2_hf.configuration import EMDR2Config, neighbor_rule
+from emdr2_hf.backbones.loading import BACKBONES, is_extractive, part_options, sort_keywords
+from emdr2_hf.core.devices import inference, on_device, stop_gradient
+from emdr2_hf.core.errors import InputError
+from emdr2_hf.core.internals import build_part, scope_fp32_modules
+from emdr2_hf.core.outputs import NO_PASSAGE, Answer, Passage
+from emdr2_hf.core.settings import DEFAULT_PRESET, fitted_choice, preset_keywords, require_setting
 from emdr2_hf.data.questions import load_questions
-from emdr2_hf.devices import inference, on_device
-from emdr2_hf.errors import InputError, require_count
-from emdr2_hf.internals import build_part, scope_fp32_modules
-from emdr2_hf.modeling.answering import read_in_batches, team_of
-from emdr2_hf.modeling.confidence import Thresholds, scores_for
-from emdr2_hf.modeling.generative.method import likelihoods
+from emdr2_hf.modeling.answering import AnyReader, Readers, most_probable
+from emdr2_hf.modeling.base import EMDR2PreTrainedModel
+from emdr2_hf.modeling.batches import (
+    SPAN_PREFIX,
+    Inputs,
+    Opinions,
+    given_examples,
+    open_qa_batch,
+    retrieved_examples,
+)
+from emdr2_hf.modeling.configuration import EMDR2Config
 from emdr2_hf.modeling.indexed import IndexedModel
-from emdr2_hf.modeling.other_readers import AnyReader, as_reader, with_answer_length
-from emdr2_hf.modeling.outputs import OpenQAOutput
-from emdr2_hf.modeling.reader import EMDR2FiDReader
+from emdr2_hf.modeling.objectives import objectives
+from emdr2_hf.modeling.parts import retrieval_of
+from emdr2_hf.modeling.reader import EMDR2FiDReader, answer_loss
 from emdr2_hf.modeling.retriever import EMDR2Retriever
-from emdr2_hf.modeling.span_reader import INPUT_PREFIX, EMDR2SpanReader
-from emdr2_hf.outputs import NO_PASSAGE, Answer, Passage
-from emdr2_hf.persistence.indexes import require_index
-from emdr2_hf.presets import DEFAULT_PRESET, fitted_choice, preset_keywords
-from emdr2_hf.processing.batches import Example, open_qa_batch
-from emdr2_hf.processing.inputs import answer_list, depth_list, passage_groups, text_list
+from emdr2_hf.modeling.span_reader import EMDR2SpanReader
+from emdr2_hf.processing.inputs import Batch, Example, answer_list, depth_list, text_list
 from emdr2_hf.processing.lengths import report_full_passages, report_long_answers
-from emdr2_hf.processing.tokens import IGNORED_LABEL
-from emdr2_hf.readers.base import Reader
-from emdr2_hf.readers.choosing import choose
-from emdr2_hf.retrieval.pools import for_whole_pool, most_probable, pooled_example, trained_on
-from emdr2_hf.retrieval.search import Retrieval
-from emdr2_hf.retrieval.weights import temperature
-from emdr2_hf.settings import require_mass
+from emdr2_hf.ranking.terms import temperature
+from emdr2_hf.readers.choosing import Thresholds, choose, cite
+from emdr2_hf.storage.files import StrPath
+
+# What the models' `forward` returns.
+
+
+@dataclass
+class OpenQAOutput(ModelOutput):
+    """`loss` is the sum of the other losses. `retrieval_log_probs` is log p(passage | question), [questions, K]."""
+
+    loss: Tensor | None = None
+    reader_loss: Tensor | None = None
+    retriever_loss: Tensor | None = None
+    logits: Tensor | None = None
+    retrieval_log_probs: Tensor | None = None
+    span_reader_loss: Tensor | None = None
+
+
+# The retriever and the reader as one model.
+
 
 TopK = int | Sequence[int] | None
 Where = Mapping[str, Any] | None
@@ -53,7 +69,6 @@ class EMDR2ForOpenQA(IndexedModel):
     config_class = EMDR2Config
     reader: EMDR2FiDReader
     span_reader: EMDR2SpanReader | None
-    stand_in: Reader | None = None  # internal: it answers for a copy that `answering_with` has made
 
     def __init__(self, config: EMDR2Config, *, _parts: Sequence[Any] = ()) -> None:
         super().__init__(config)
@@ -95,20 +110,26 @@ class EMDR2ForOpenQA(IndexedModel):
         """
         settings, options = sort_keywords(keywords, EMDR2Config.settings)
         objectives.get(settings.get("objective", "emdr2"))
-        ranking, reading, extracting = (
-            {key: value for key, value in settings.items() if key in part.config_class.settings}
-            for part in (EMDR2Retriever, EMDR2FiDReader, EMDR2SpanReader)
+
+        def settings_for(part: type[EMDR2PreTrainedModel]) -> dict[str, Any]:
+            return {key: value for key, value in settings.items() if key in part.config_class.settings}
+
+        ranking = EMDR2Retriever.from_backbones(retriever, reranker=reranker, **options, **settings_for(EMDR2Retriever))
+        writing = EMDR2FiDReader.from_backbones(
+            reader, **part_options(options, "reader"), **settings_for(EMDR2FiDReader)
         )
-        parts = (
-            EMDR2Retriever.from_backbones(retriever, reranker=reranker, **options, **ranking),
-            EMDR2FiDReader.from_backbones(reader, **part_options(options, "reader"), **reading),
-            EMDR2SpanReader.from_backbones(span_reader, **part_options(options, "span_reader"), **extracting)
-            if span_reader
-            else None,
+        extracting = None
+        if span_reader:
+            own = part_options(options, "span_reader") | settings_for(EMDR2SpanReader)
+            extracting = EMDR2SpanReader.from_backbones(span_reader, **own)
+        config = EMDR2Config(
+            retriever=ranking.config,
+            reader=writing.config,
+            span_reader=extracting.config if extracting else None,
+            choice=fitted_choice() if extracting else None,
+            **settings,
         )
-        configs = {name: part and part.config for name, part in zip(EMDR2Config.sub_configs, parts, strict=True)}
-        choice = fitted_choice() if span_reader else None
-        return cls(EMDR2Config(**configs, choice=choice, **settings), _parts=parts).eval()
+        return cls(config, _parts=(ranking, writing, extracting)).eval()
 
     @classmethod
     def from_preset(cls, name: str = DEFAULT_PRESET, **overrides: Any) -> Self:
@@ -134,41 +155,15 @@ class EMDR2ForOpenQA(IndexedModel):
         return model
 
     def forward(
-        self,
-        input_ids: Tensor,
-        attention_mask: Tensor,
-        labels: Tensor | None = None,
-        passage_scores: Tensor | None = None,
-        single_input_ids: Tensor | None = None,
-        single_attention_mask: Tensor | None = None,
-        num_questions: int | None = None,
-        num_answer_tokens: int | None = None,
-        *,
-        pool_mask: Tensor | None = None,
-        fused_mask: Tensor | None = None,
-        prompt_input_ids: Tensor | None = None,
-        prompt_attention_mask: Tensor | None = None,
-        teacher_log_probs: Tensor | None = None,
-        **inputs: Tensor,
+        self, input_ids: Tensor, attention_mask: Tensor, labels: Tensor | None = None, **inputs: Any
     ) -> OpenQAOutput:
-        """Compute the losses for a batch from `prepare`.
+        """Compute the paper's loss for a batch from `prepare`.
 
         Args:
             input_ids: the reader's, [questions, K, length].
             attention_mask: the reader's. A passage whose mask is all zero is absent.
             labels: the answers, [questions, tokens], with -100 past their ends.
-            passage_scores: [questions, K], in place of the retriever's inputs. It does not run then, and its loss is 0.
-            single_input_ids: what each passage is judged by alone, if that is not `input_ids`.
-            single_attention_mask: their mask.
-            num_questions: of the larger batch that this one is a part of, so that the parts' losses add up to its loss.
-            num_answer_tokens: of that batch too.
-            pool_mask: with `pool_size`, the passages that the retriever scores. The reader's are the first of them.
-            fused_mask: with `pool_size`, those of the reader's passages that it reads together.
-            prompt_input_ids: for a decoder-only reader, those passages in one prompt.
-            prompt_attention_mask: its mask.
-            teacher_log_probs: log p(answer | question, passage), [questions, K], in place of the reader's own.
-            **inputs: those of `EMDR2Retriever.forward`, which scores the passages again, with gradients; and the span
-                reader's, whose names begin with "span_".
+            **inputs: the rest of the batch, which `modeling.batches.Inputs` describes.
 
         Returns:
             The `loss`, which is the sum of `reader_loss`, `retriever_loss` and any `span_reader_loss`; the `logits`;
@@ -177,53 +172,33 @@ class EMDR2ForOpenQA(IndexedModel):
         Example:
             >>> model(**model.prepare("Who approves refunds?", "the duty manager")).loss.backward()
         """
-        if labels is None:
-            raise InputError("forward needs labels: give prepare() the answers. To answer, call generate or answer.")
+        batch = Inputs.of(input_ids, attention_mask, labels, inputs)
         objective = objectives.get(self.config.objective)
-        span_inputs = {name: tensor for name, tensor in inputs.items() if name.startswith(INPUT_PREFIX)}
-        retriever_inputs = {name: tensor for name, tensor in inputs.items() if name not in span_inputs}
-        questions = len(labels) if num_questions is None else num_questions
-        judges = bool(retriever_inputs) or "passage_likelihoods_with_grad" in objective.needs
-        read_mask, answer_mask = attention_mask.bool().any(-1), labels != IGNORED_LABEL
-        passage_mask = read_mask if pool_mask is None else pool_mask
-        tokens = answer_mask.sum() if num_answer_tokens is None else num_answer_tokens
-        batch = {"input_ids": input_ids, "attention_mask": attention_mask, "labels": labels, "fused": fused_mask}
-        batch |= {"single_input_ids": single_input_ids, "single_attention_mask": single_attention_mask}
-        batch |= {"prompt_input_ids": prompt_input_ids, "prompt_attention_mask": prompt_attention_mask}
 
-        # p(z | q), from the retriever. With a re-ranker, the first stage's own follows it.
-        log_priors = self._retrieval_log_probs(passage_mask, passage_scores, retriever_inputs)
-        # A span reader learns from the spans that spell the answer. Its p(a | q, z) teaches, with the gradient stopped.
-        span_reader_loss = None
-        if self.span_reader is not None and span_inputs:
-            spans = self.span_reader.likelihoods(span_inputs)
-            span_reader_loss = spans.losses.sum() / questions
-            if teacher_log_probs is None and "passage_likelihoods" in objective.needs:
-                teacher_log_probs = spans.alone.detach()
-                log_priors = [log_prior.where(spans.found[:, None], log_prior.detach()) for log_prior in log_priors]
-        # p(a | q, all the z) and p(a | q, z) for each, from the reader.
-        needs = [need for need in objective.needs if judges or need == "fused_loss"]
-        given = {name: tensor for name, tensor in batch.items() if tensor is not None}
-        read_prior = log_priors[0][:, : read_mask.shape[1]]
-        read = likelihoods(self.reader.method, self.reader.parameters(), given, read_prior, needs, teacher_log_probs)
-        # Equation 6: the reader learns from the first, and the retriever from the second.
-        reader_loss = retriever_loss = log_priors[0].new_zeros(())
-        if read.together is not None:
-            reader_loss = -read.together.sum() / tokens
-        for log_prior in log_priors if judges else ():
-            retriever_loss = retriever_loss + objective.function(
-                ObjectiveInput(
-                    retrieval_log_probs=log_prior,
-                    passage_mask=passage_mask,
-                    answer_mask=answer_mask,
-                    _token_log_probs=for_whole_pool(read.alone, read_mask, pool_mask),
-                    _attention_logits=for_whole_pool(read.attention, read_mask, pool_mask),
-                    _num_questions=questions,
-                    _num_answer_tokens=tokens,
-                )
-            )
-        loss = reader_loss + retriever_loss + (0.0 if span_reader_loss is None else span_reader_loss)
-        return OpenQAOutput(loss, reader_loss, retriever_loss, read.logits, log_priors[0], span_reader_loss)
+        # p(z_k | q): the softmax of the retriever's scores. With a re-ranker, the first stage's own follows it.
+        log_priors = self._log_priors(batch.passage_mask, batch.passage_scores, batch.retriever)
+        spans = self.span_reader.likelihoods(batch.span_reader) if self.span_reader and batch.span_reader else None
+        reading = self.reader.method.likelihoods(batch.reader, log_priors[0][:, : input_ids.shape[1]])
+
+        # SG[p(a | q, z_k)]: how well each passage alone lets a reader give the answer.
+        with stop_gradient(unless=objective.trains_by_reading_alone):
+            opinions = Opinions.of(batch, objective, reading, spans)
+
+        # Equation 6, first term: the reader learns -log p(a | q, z_1 .. z_K), from all the passages together.
+        zero = log_priors[0].new_zeros(())
+        logits, reader_loss = None, zero
+        if objective.trains_by_reading_together and (self._reader_learns or not opinions.are_a_teachers):
+            logits = reading.together()
+            reader_loss = answer_loss(logits, batch.reader["labels"], batch.answer_tokens)
+
+        # Equation 6, second term: the retriever learns -log sum_k SG[p(a | q, z_k)] p(z_k | q).
+        retriever_loss = sum((opinions.loss(objective, log_prior) for log_prior in log_priors), start=zero)
+
+        # A span reader learns as the reader does, from the spans that spell the answer.
+        span_reader_loss = spans.losses.sum() / batch.questions if spans else None
+
+        loss = reader_loss + retriever_loss + (zero if span_reader_loss is None else span_reader_loss)
+        return OpenQAOutput(loss, reader_loss, retriever_loss, logits, log_priors[0], span_reader_loss)
 
     @overload
     def retrieve(self, questions: str, top_k: TopK = None, *, where: Where = None) -> list[Passage]: ...  # type: ignore[overload-overlap]
@@ -244,8 +219,10 @@ class EMDR2ForOpenQA(IndexedModel):
         Example:
             >>> best = model.retrieve("Who approves refunds?", top_k=3)[0]
         """
-        texts, retrieval = text_list("question", questions), self._retrieval()
-        groups = [retrieval.passages(hits) for hits in retrieval.find(texts, self._depths(top_k, texts), where)]
+        texts = text_list("question", questions)
+        retrieval = retrieval_of(self)
+        found = retrieval.find(texts, self._depths(top_k, texts), where)
+        groups = [retrieval.passages(hits) for hits in found]
         return groups[0] if isinstance(questions, str) else groups
 
     @overload
@@ -293,28 +270,27 @@ class EMDR2ForOpenQA(IndexedModel):
             >>> print(model.answer("Who approves refunds?").text)
         """
         texts = text_list("question", questions)
-        require_mass(mass := self.config.passage_mass if passage_mass is None else passage_mass)
-        floors = Thresholds.of(self.config, min_score, min_confidence, min_relevance)
+        thresholds = Thresholds.of(
+            self.config, min_score=min_score, min_confidence=min_confidence, min_relevance=min_relevance
+        )
+        mass = self.config.passage_mass if passage_mass is None else passage_mass
+        require_setting("passage_mass", mass)
         if not texts:
             return []
-        other = self.stand_in if reader is None else as_reader(reader, self.reader)
-        if other is not None and not isinstance(other, EMDR2SpanReader):
-            other = with_answer_length(other, max_answer_length)
-        elif max_answer_length is not None and (other is None or self.span_reader):  # the model's own reader writes
-            require_count("max_answer_length", max_answer_length)
-            options = {"max_new_tokens": max_answer_length} | options
-        changed = [*options, *["passage_mass"] * (mass != self.config.passage_mass)]
-        changed += ["top_k"] * any(depth != self.config.top_k for depth in self._depths(top_k, texts))
-        scores = scores_for(self, other, changed, floors, quiet=min_confidence == 0)
-        cut: list[Passage] = []
+        readers = Readers(self, reader, max_answer_length, options)
+        readers.find_scores(self._changed_settings(texts, top_k, mass), thresholds, quiet=min_confidence == 0)
 
-        examples = [self._to_read(example, mass) for example in self._examples(texts, top_k, passages, where)]
-        candidates = read_in_batches(team_of(self, other, scores, cut.extend), examples, batch_size, **options)
-        report_full_passages(self.reader.processor, [] if passages is None or reader is not None else cut)
-        # A calibration of one reader knows nothing of more passages than it was fitted with.
-        most = math.inf if self.span_reader else self.config.top_k
-        chosen = [choose(own, scores if len(own[0].answer.passages) <= most else {}) for own in candidates]
-        answers = list(map(floors.applied, chosen))
+        # Retrieve each question's passages, unless they are given.
+        examples = [most_probable(example, mass) for example in self._examples(texts, top_k, passages, where)]
+        # Read them: the readers propose candidates.
+        proposed = readers.read(examples, batch_size)
+        # Choose the one that is likeliest to be right.
+        choices = [choose(candidates, readers.scores_for(candidates)) for candidates in proposed]
+        # Cite its sources, or decline if it is not likely enough.
+        answers = [thresholds.applied(cite(choice)) for choice in choices]
+
+        if passages is not None:
+            report_full_passages(self.reader.processor, readers.cut)
         return answers[0] if isinstance(questions, str) else answers
 
     def prepare(
@@ -342,23 +318,17 @@ class EMDR2ForOpenQA(IndexedModel):
         Example:
             >>> batch = model.prepare(["Who approves refunds?"], ["the duty manager"], top_k=4)
         """
-        device, others = self.device, []
         if answers is None and isinstance(questions, list) and questions and isinstance(questions[0], Mapping):
-            rows, device = load_questions(questions).to_list(), torch.device("cpu")
-            questions, answers = [r["question"] for r in rows], [r.get("target") or r["answers"][0] for r in rows]
-            others = [row["answers"] for row in rows]
-        if not (texts := text_list("question", questions)):
+            rows = load_questions(questions).to_list()
+            texts = text_list("question", [row["question"] for row in rows])
+            targets = answer_list([row.get("target") or row["answers"][0] for row in rows], len(rows))
+            gold = [[target, *row["answers"]] for target, row in zip(targets, rows, strict=True)]
+            return self._batch(texts, gold, top_k, passages, where)
+        texts = text_list("question", questions)
+        if not texts:
             raise InputError("prepare() needs at least one question.")
-        gold, reader = answer_list(answers, len(texts)), self.reader.processor
-        accepted = [[answer, *more] for answer, more in zip_longest(gold, others, fillvalue=())]
-        examples = self._examples(texts, top_k, passages, where, accepted)
-        report_long_answers(reader, gold)
-        scored = bool(gold) and any(example.passages[0] is not NO_PASSAGE for example in examples)
-        batch, cut = open_qa_batch(self.retriever.processor, reader, self.config, examples, scored)
-        if scored and self.span_reader is not None:
-            batch |= self.span_reader.training_batch(examples)
-        report_full_passages(reader, [] if passages is None else cut)
-        return on_device(batch, device)
+        gold = [[answer] for answer in answer_list(answers, len(texts))]
+        return on_device(self._batch(texts, gold, top_k, passages, where), self.device)
 
     def generate(
         self, input_ids: Tensor, attention_mask: Tensor, passage_scores: Tensor | None = None, **options: Any
@@ -368,7 +338,7 @@ class EMDR2ForOpenQA(IndexedModel):
         Args:
             input_ids: as in `forward`.
             attention_mask: as in `forward`.
-            passage_scores: as in `forward`.
+            passage_scores: [questions, K], in place of the retriever's inputs.
             **options: the rest of the batch, `decoding`, and the options of transformers' `generate`.
 
         Returns:
@@ -377,13 +347,13 @@ class EMDR2ForOpenQA(IndexedModel):
         Example:
             >>> ids = model.generate(**model.prepare("Who approves refunds?"), num_beams=2)
         """
-        retriever_inputs = {k: options.pop(k) for k in list(options) if k.startswith(("question_", "passage_"))}
-        options = {key: value for key, value in options.items() if not key.startswith(("single_", INPUT_PREFIX))}
+        retriever_inputs = {key: options.pop(key) for key in list(options) if key.startswith(("question_", "passage_"))}
+        options = {key: value for key, value in options.items() if not key.startswith(("single_", SPAN_PREFIX))}
         mask = options.pop("pool_mask", attention_mask.bool().any(-1))
         if "fused_mask" in options:  # the others were chosen by the answer
             attention_mask = attention_mask * options.pop("fused_mask")[..., None]
         with inference(self):
-            log_prior = self._retrieval_log_probs(mask, passage_scores, retriever_inputs)[0]
+            log_prior = self._log_priors(mask, passage_scores, retriever_inputs)[0]
         return self.reader.generate(input_ids, attention_mask, log_prior[:, : input_ids.shape[1]], **options)
 
     @property
@@ -395,63 +365,63 @@ class EMDR2ForOpenQA(IndexedModel):
     def generation_config(self, value: GenerationConfig) -> None:
         self.reader.generation_config = value
 
-    def _retrieval(self) -> Retrieval:
-        return Retrieval(self.retriever, require_index(self), neighbor_rule(self.config))
+    @property
+    def _reader_learns(self) -> bool:
+        return any(weight.requires_grad for weight in self.reader.parameters())
+
+    def _log_priors(self, mask: Tensor, given_scores: Tensor | None, inputs: Batch) -> list[Tensor]:
+        """Log p(z | q) over the passages that each question has. Without `inputs`, the retriever does not run."""
+        if inputs:
+            output = self.retriever(**inputs)
+            stages = [scores for scores in (output.scores, output.first_stage_scores) if scores is not None]
+        else:
+            stages = [torch.zeros_like(mask) if given_scores is None else given_scores]
+        logits = [scores.to(mask.device).float() / temperature(self.retriever.config) for scores in stages]
+        return [own.masked_fill(~mask, -math.inf).log_softmax(-1) for own in logits]
 
     def _depths(self, top_k: TopK, questions: list[str]) -> list[int]:
         return depth_list(self.config.top_k if top_k is None else top_k, len(questions))
 
+    def _changed_settings(self, questions: list[str], top_k: TopK, mass: float) -> list[str]:
+        differs = {
+            "passage_mass": mass != self.config.passage_mass,
+            "top_k": any(depth != self.config.top_k for depth in self._depths(top_k, questions)),
+        }
+        return [name for name in differs if differs[name]]
+
     def _examples(
         self, questions: list[str], top_k: TopK, given: Sequence[Any] | None, where: Where, gold: Sequence[Any] = ()
     ) -> list[Example]:
-        """Each question with what it reads: the given passages, or else its hits, which with answers are a pool."""
-        depths = self._depths(top_k, questions)
-        asked: list[Any] = list(zip_longest(questions, gold, depths, fillvalue=()))
+        """Each question with what it reads: the given passages, or else its hits. `gold` has its answers, if any."""
         if given is not None and where is not None:
             raise InputError("where filters the index, so it cannot be combined with passages.")
-        if given is not None or not any(depths):
-            groups = [[]] * len(asked) if given is None else passage_groups(given, len(asked))
-            groups = [group if top_k is None else group[:k] for group, k in zip(groups, depths, strict=True)]
-            groups = [trained_on(group, self.config) if gold else group for group in groups]
-            return [
-                Example(text, group or [NO_PASSAGE], answers[0] if answers else None, accepted=answers[1:])
-                for (text, answers, _), group in zip(asked, groups, strict=True)
-            ]
-        retrieval, pool = self._retrieval(), self.config.pool_size if gold else 0
-        hits = retrieval.find(questions, [depth and max(depth, pool) for depth in depths], where)
-        if any(depth and not found.rows for depth, found in zip(depths, hits, strict=True)):
-            raise InputError(f"No passage matches {where}." if where else "The index found nothing. Raise its nprobe.")
-        return [
-            pooled_example(retrieval, found, text, answers, k, self.config)
-            for found, (text, answers, k) in zip(hits, asked, strict=True)
-        ]
+        depths = self._depths(top_k, questions)
+        answers = gold or [()] * len(questions)
+        if given is None and any(depths):
+            examples = retrieved_examples(retrieval_of(self), questions, answers, depths, where, self.config)
+        else:
+            examples = given_examples(questions, answers, given, None if top_k is None else depths)
+        return [replace(example, temperature=temperature(self.retriever.config)) for example in examples]
 
-    def _to_read(self, example: Example, mass: float) -> Example:
-        passages = most_probable(example.passages, self.config, mass)
-        return Example(example.question, passages, temperature=temperature(self.retriever.config))
-
-    def _retrieval_log_probs(self, mask: Tensor, scores: Tensor | None, inputs: dict[str, Tensor]) -> list[Tensor]:
-        if not inputs:
-            return [self._log_prior(torch.zeros_like(mask) if scores is None else scores, mask)]
-        output = self.retriever(**inputs)
-        return [self._log_prior(s, mask) for s in (output.scores, output.first_stage_scores) if s is not None]
-
-    def _log_prior(self, scores: Tensor, mask: Tensor) -> Tensor:
-        """The softmax of the scores, over the passages that each question has."""
-        logits = scores.to(mask.device).float() / temperature(self.retriever.config)
-        return logits.masked_fill(~mask, -math.inf).log_softmax(-1)
+    def _batch(
+        self, questions: list[str], gold: list[list[str]], top_k: TopK, given: Sequence[Any] | None, where: Where
+    ) -> Batch:
+        examples = self._examples(questions, top_k, given, where, gold)
+        report_long_answers(self.reader.processor, [answers[0] for answers in gold])
+        scored = bool(gold) and any(example.passages[0] is not NO_PASSAGE for example in examples)
+        batch, cut = open_qa_batch(self, examples, scored)
+        if scored and self.span_reader is not None:
+            batch |= self.span_reader.training_batch(examples)
+        if given is not None:
+            report_full_passages(self.reader.processor, cut)
+        return batch
 
 
-def answering_with(
-    model: EMDR2ForOpenQA, reader: AnyReader | None, max_answer_length: int | None = None
-) -> EMDR2ForOpenQA:
-    """The model, or a view of it that answers with another reader, at that length if one is given."""
-    if reader is None:
-        return model
-    view = copy.copy(model)
-    # Set as usual, a torch module would join the modules that the view shares with the model.
-    object.__setattr__(view, "stand_in", with_answer_length(as_reader(reader, model.reader), max_answer_length))
-    return view
-
-
-AutoModel.register(EMDR2Config, EMDR2ForOpenQA, exist_ok=True)
+def model_from_flags(preset: str | None, backbones: dict[str, Any], settings: dict[str, Any]) -> EMDR2ForOpenQA:
+    """The one that a command's flags name. A span reader named "none" leaves out a preset's."""
+    named = {part: name for part, name in backbones.items() if name}
+    if named.get("span_reader") == "none":
+        named["span_reader"] = None
+    if preset or "retriever" not in named:
+        return EMDR2ForOpenQA.from_preset(preset or DEFAULT_PRESET, **named, **settings)
+    return EMDR2ForOpenQA.from_backbones(**named, **settings)

@@ -1,52 +1,64 @@
 """The reader: Fusion-in-Decoder around a seq2seq model, or a decoder-only model with a prompt."""
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from itertools import starmap, zip_longest
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import (
-    AutoModel,
     AutoModelForCausalLM,
     AutoModelForSeq2SeqLM,
     GenerationConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
+from transformers.utils import ModelOutput
 
-from emdr2_hf._files import StrPath
-from emdr2_hf.backbones.assembly import assemble_reader
+from emdr2_hf.backbones.layers import add_lora
 from emdr2_hf.backbones.loading import untie_head
-from emdr2_hf.backbones.lora import add_lora
-from emdr2_hf.configuration import EMDR2FiDReaderConfig, require_consistent
-from emdr2_hf.devices import inference, on_device
-from emdr2_hf.errors import InputError
-from emdr2_hf.modeling.base import LocalReader
-from emdr2_hf.modeling.generative.causal import DecoderOnly
-from emdr2_hf.modeling.generative.evidence import token_log_probs
-from emdr2_hf.modeling.generative.fusion import FusionInDecoder
-from emdr2_hf.modeling.generative.method import Method
-from emdr2_hf.modeling.outputs import ReaderOutput
-from emdr2_hf.persistence.references import Absent
-from emdr2_hf.processing.batches import Example, reader_batch
-from emdr2_hf.processing.chat_inputs import ChatProcessor
-from emdr2_hf.processing.inputs import answer_list, passage_groups, text_list
-from emdr2_hf.processing.reader_inputs import ReaderProcessor
+from emdr2_hf.core.devices import inference, on_device
+from emdr2_hf.core.errors import InputError
+from emdr2_hf.modeling.base import PreTrainedReader
+from emdr2_hf.modeling.configuration import EMDR2FiDReaderConfig
+from emdr2_hf.modeling.loading import Absent, assemble_reader
+from emdr2_hf.modeling.parts import require_consistent
+from emdr2_hf.processing.inputs import Example, answer_list, passage_groups, text_list
+from emdr2_hf.processing.reader_inputs import ChatProcessor, ReaderProcessor, reader_batch
 from emdr2_hf.processing.tokens import IGNORED_LABEL
 from emdr2_hf.readers.base import Reading, by_example, one_passage_each
+from emdr2_hf.readers.causal import DecoderOnly
+from emdr2_hf.readers.fusion import FusionInDecoder, Method
+from emdr2_hf.readers.generation import token_log_probs
+from emdr2_hf.storage.files import StrPath
 
-# By whether the backbone is decoder-only.
-_KINDS: dict[bool, tuple[Any, Any, Callable[[Any], Method]]] = {
-    False: (AutoModelForSeq2SeqLM, ReaderProcessor, FusionInDecoder),
-    True: (AutoModelForCausalLM, ChatProcessor, DecoderOnly),
-}
+
+@dataclass
+class ReaderOutput(ModelOutput):
+    """The mean loss per answer token, and logits [questions, answer tokens, vocabulary]."""
+
+    loss: Tensor | None = None
+    logits: Tensor | None = None
+
+
+class _Kind(NamedTuple):
+    """What a kind of backbone is built by, tokenises with, and reads by."""
+
+    auto_class: Any
+    processor: Any
+    method: Callable[[Any], Method]
+
+
+_SEQ2SEQ = _Kind(AutoModelForSeq2SeqLM, ReaderProcessor, FusionInDecoder)
+_DECODER_ONLY = _Kind(AutoModelForCausalLM, ChatProcessor, DecoderOnly)
 _PROMPT = ("prompt_input_ids", "prompt_attention_mask")
 
 
-class EMDR2FiDReader(LocalReader):
+class EMDR2FiDReader(PreTrainedReader):
     """Writes an answer from several passages. `seq2seq` is a plain model of transformers, of either kind."""
 
     config_class = EMDR2FiDReaderConfig
@@ -56,12 +68,14 @@ class EMDR2FiDReader(LocalReader):
     def __init__(self, config: EMDR2FiDReaderConfig, *, _seq2seq: PreTrainedModel | None = None) -> None:
         require_consistent(config)
         super().__init__(config)
-        auto, processor, _ = _KINDS[config.decoder_only]
-        self.processor = processor(self.config)
-        named = Absent() if config.reader_by_name else None  # loading fetches it
-        self.seq2seq = _seq2seq or named or auto.from_config(config.seq2seq, trust_remote_code=False)
-        if config.untied_head and self.seq2seq is not named:
-            untie_head(self.seq2seq)
+        self._kind = _DECODER_ONLY if config.decoder_only else _SEQ2SEQ
+        self.processor = self._kind.processor(self.config)
+        if _seq2seq is None and config.reader_by_name:
+            self.seq2seq = Absent()  # loading fetches it
+        else:
+            self.seq2seq = _seq2seq or self._kind.auto_class.from_config(config.seq2seq, trust_remote_code=False)
+            if config.untied_head:
+                untie_head(self.seq2seq)
         self.post_init()
         add_lora(self.seq2seq, config.reader_lora_rank)
 
@@ -114,8 +128,9 @@ class EMDR2FiDReader(LocalReader):
             raise InputError("forward needs labels: give prepare() the answers. To answer, call generate.")
         batch = {"input_ids": input_ids, "attention_mask": attention_mask, "labels": labels}
         batch |= {"prompt_input_ids": prompt_input_ids, "prompt_attention_mask": prompt_attention_mask}
-        logits = self.method.logits(_given(batch | {"decoder_input_ids": decoder_input_ids}), passage_log_probs)
-        loss = None if labels is None else -token_log_probs(logits, labels).sum() / (labels != IGNORED_LABEL).sum()
+        batch |= {"decoder_input_ids": decoder_input_ids}
+        logits = self.method.likelihoods(_given(batch), passage_log_probs).together()
+        loss = None if labels is None else answer_loss(logits, labels, (labels != IGNORED_LABEL).sum())
         return ReaderOutput(loss=loss, logits=logits)
 
     def generate(
@@ -176,10 +191,18 @@ class EMDR2FiDReader(LocalReader):
         pairs = one_passage_each(examples)
         batch = on_device(reader_batch(self.processor, pairs)[0], self.device)
         with inference(self):
-            log_prior = torch.zeros(len(pairs), 1, device=self.device)
-            alone = self.method.likelihoods(batch, log_prior, ["passage_likelihoods"]).alone
-        assert alone is not None
+            alone = self.method.likelihoods(batch, None).alone()
         return by_example(alone.sum((1, 2)).tolist(), examples)
+
+    def with_answer_length(self, tokens: int) -> Self:
+        """A view of this reader, with the same weights and that `max_answer_length`."""
+        view = copy.copy(self)
+        view.config = copy.copy(self.config)
+        view.config.max_answer_length = tokens
+        require_consistent(view.config)
+        view.processor = copy.copy(self.processor)
+        view.processor.config = view.config
+        return view
 
     def write(self, instructions: list[str], room: int) -> list[Reading]:
         """Follow each instruction. This is internal."""
@@ -193,7 +216,7 @@ class EMDR2FiDReader(LocalReader):
     @property
     def method(self) -> Method:
         """How the backbone reads. This is internal."""
-        return _KINDS[self.config.decoder_only][2](self)
+        return self._kind.method(self)
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -210,8 +233,10 @@ class EMDR2FiDReader(LocalReader):
         self.seq2seq.generation_config = value
 
 
+def answer_loss(logits: Tensor, labels: Tensor, tokens: int | Tensor) -> Tensor:
+    """-log p(answer | question, passages), as a mean over so many answer tokens."""
+    return -token_log_probs(logits, labels).sum() / tokens
+
+
 def _given(batch: dict[str, Tensor | None] | dict[str, Any]) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in batch.items() if tensor is not None}
-
-
-AutoModel.register(EMDR2FiDReaderConfig, EMDR2FiDReader, exist_ok=True)

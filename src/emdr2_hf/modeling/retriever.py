@@ -4,40 +4,58 @@ import copy
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 from transformers import (
-    AutoModel,
     AutoModelForSequenceClassification,
     PreTrainedModel,
     PreTrainedTokenizerBase,
     initialization,
 )
+from transformers.utils import ModelOutput
 
-from emdr2_hf._files import StrPath
-from emdr2_hf._words import counted
-from emdr2_hf.backbones.assembly import assemble_retriever, attach_reranker, new_tower
-from emdr2_hf.backbones.lora import add_lora
-from emdr2_hf.backbones.options import part_options, sort_keywords
-from emdr2_hf.backbones.projection import projection
-from emdr2_hf.components.poolers import poolers
-from emdr2_hf.configuration import EMDR2RetrieverConfig, require_consistent, vector_width
-from emdr2_hf.devices import encoding, inference, on_device, without_gradients
-from emdr2_hf.errors import InputError, require_known, warn
+from emdr2_hf.backbones.layers import add_lora, poolers, projection
+from emdr2_hf.backbones.loading import part_options, sort_keywords
+from emdr2_hf.backbones.running import Texts, cheap_dropout, unpacked
+from emdr2_hf.core.devices import encoding, inference, on_device
+from emdr2_hf.core.errors import InputError, warn
+from emdr2_hf.core.validation import require_known
+from emdr2_hf.core.words import counted
 from emdr2_hf.modeling.base import EMDR2PreTrainedModel
-from emdr2_hf.modeling.fast.dropout import cheap_dropout
-from emdr2_hf.modeling.fast.encoding import encode
-from emdr2_hf.modeling.fast.texts import Texts, unpacked
-from emdr2_hf.modeling.outputs import RetrieverOutput
-from emdr2_hf.persistence.fingerprint import noting_a_cast
-from emdr2_hf.processing.batches import Batch, Example, pair_batch, retriever_batch, term_input
-from emdr2_hf.processing.inputs import PassageLike, as_passages, passage_groups, text_list
-from emdr2_hf.processing.retriever_inputs import RetrieverProcessor
-from emdr2_hf.processing.tokens import TextEncoder, Tokens
-from emdr2_hf.retrieval.weights import add_factors, first_stage, scorer_weights, total_score
+from emdr2_hf.modeling.configuration import EMDR2RetrieverConfig, vector_width
+from emdr2_hf.modeling.loading import assemble_retriever, attach_reranker, new_tower
+from emdr2_hf.modeling.parts import noting_a_cast, require_consistent
+from emdr2_hf.processing.inputs import Batch, Example, PassageLike, as_passages, passage_groups, text_list
+from emdr2_hf.processing.tokens import RetrieverProcessor, TextEncoder, Tokens, pair_batch, retriever_batch, term_input
+from emdr2_hf.ranking.terms import (
+    Dense,
+    Lexical,
+    Reranker,
+    add_weight_parameters,
+    plain_weights,
+    terms_of,
+    total_score,
+    weights_of,
+)
+from emdr2_hf.storage.files import StrPath
+
+
+@dataclass
+class RetrieverOutput(ModelOutput):
+    """Scores [questions, K], question vectors [questions, width] and passage vectors [questions, K, width].
+
+    `first_stage_scores` leave out the re-ranker's term, if there is one, and give the weights no gradient.
+    """
+
+    scores: Tensor | None = None
+    question_embeddings: Tensor | None = None
+    passage_embeddings: Tensor | None = None
+    first_stage_scores: Tensor | None = None
+
 
 _TEXTS_AT_ONCE = 512
 _PAIR_INPUTS = [f"passage_pair_{name}" for name in ("input_ids", "attention_mask", "token_type_ids")]
@@ -65,7 +83,7 @@ class EMDR2Retriever(EMDR2PreTrainedModel):
             config.cross_encoder, trust_remote_code=False
         )
         self.term_factors = torch.nn.ParameterDict()
-        add_factors(self, towers[0].device)
+        add_weight_parameters(self, towers[0].device)
         self.post_init()
         for tower in towers:
             add_lora(tower, config.retriever_lora_rank)
@@ -103,7 +121,6 @@ class EMDR2Retriever(EMDR2PreTrainedModel):
         passage_attention_mask: Tensor | None = None,
         passage_token_type_ids: Tensor | None = None,
         passage_embeddings: Tensor | None = None,
-        passage_lexical_scores: Tensor | None = None,
         **further: Tensor,
     ) -> RetrieverOutput:
         """Score each question's K passages, with gradients.
@@ -115,9 +132,8 @@ class EMDR2Retriever(EMDR2PreTrainedModel):
             passage_attention_mask: [questions, K, length]. A passage whose mask is all zero is absent, and scores -inf.
             passage_token_type_ids: [questions, K, length], if the tokenizer gives them.
             passage_embeddings: [questions, K, width], in place of the passages' tokens.
-            passage_lexical_scores: BM25's, [questions, K]. They count with `lexical`, and are 0 if not given.
-            **further: what `prepare` adds: each other term as the search found it, named `passage_term_` and its
-                scorer, and the re-ranker's tokens, whose names begin with `passage_pair_`.
+            **further: what `prepare` adds: each other term as the search found it, such as `passage_term_bm25`,
+                and the re-ranker's tokens, whose names begin with `passage_pair_`. A missing term counts as 0.
 
         Returns:
             The `scores`, `question_embeddings` and `passage_embeddings`.
@@ -133,18 +149,17 @@ class EMDR2Retriever(EMDR2PreTrainedModel):
             passage_embeddings = self._embed(
                 self.passage_tower, passage_input_ids, passage_attention_mask, passage_token_type_ids
             )
-        dense = (passage_embeddings.float() * questions[:, None]).sum(-1)  # autocast would lower a matrix product
-        weights = scorer_weights(self)
-        terms = {name: further.pop(term_input(name), None) for name in weights}
-        terms |= {"dense": dense, "bm25": passage_lexical_scores}
+        weights = weights_of(self)
+        values = {name: further.pop(term_input(name)) for name in weights if term_input(name) in further}
+        # The inner product, written so that autocast does not lower its precision.
+        values[Dense.name] = (passage_embeddings.float() * questions[:, None]).sum(-1)
         if further:
-            terms["reranker"] = self._pair_scores(further, terms.get("reranker"))
-        scores, first = total_score(terms, weights), None
-        if terms.get("reranker") is not None:
-            first = total_score(terms, {name: weight.detach() for name, weight in first_stage(weights).items()})
+            values[Reranker.name] = self._pair_scores(further, values.get(Reranker.name))
+        scores = total_score(values, weights)
+        first_stage = self._first_stage_scores(values, weights) if Reranker.name in values else None
         if passage_attention_mask is not None:
             scores = scores.masked_fill(~passage_attention_mask.bool().any(-1), -math.inf)
-        return RetrieverOutput(scores, questions, passage_embeddings, first)
+        return RetrieverOutput(scores, questions, passage_embeddings, first_stage)
 
     def prepare(self, questions: str | Iterable[str], passages: Sequence[Any]) -> dict[str, Tensor]:
         """Tokenise questions and their passages.
@@ -175,8 +190,10 @@ class EMDR2Retriever(EMDR2PreTrainedModel):
         Example:
             >>> vectors = model.retriever.embed_questions(["Who approves refunds?"])
         """
-        tokens, limit = self.processor.question_tokens(text_list("question", questions)), self.processor.passage_limit
-        if cut := sum(len(row["input_ids"]) >= limit for row in tokens):
+        tokens = self.processor.question_tokens(text_list("question", questions))
+        limit = self.processor.passage_limit
+        cut = sum(len(row["input_ids"]) >= limit for row in tokens)
+        if cut:
             share = counted(cut, "question fills", "questions fill")
             warn(f"{share} the retriever's {limit} tokens, and any more are cut off.")
         return self._embed_tokens(self.question_tower, self.processor.questions, tokens)
@@ -250,13 +267,18 @@ class EMDR2Retriever(EMDR2PreTrainedModel):
         """With `lexical`, the weights of the inner product and of BM25 in a passage's score."""
         if not self.config.lexical:
             raise InputError('This retriever has no BM25. Give lexical="bm25" to from_backbones or from_pretrained.')
-        return torch.stack([scorer_weights(self)[name] for name in ("dense", "bm25")])
+        weights = weights_of(self)
+        return torch.stack([weights[Dense.name], weights[Lexical.name]])
 
     @property
     def term_weights(self) -> dict[str, float]:
         """The weight of each term in a passage's score, as it is now. The names are those of `Passage.scores`."""
-        with without_gradients():
-            return {name: float(weight) for name, weight in scorer_weights(self).items()}
+        return plain_weights(self)
+
+    def _first_stage_scores(self, values: dict[str, Tensor], weights: dict[str, Tensor]) -> Tensor:
+        """So that the towers learn to rank by themselves. The weights are learned for the whole sum alone."""
+        fixed = {term.name: weights[term.name].detach() for term in terms_of(self.config) if not term.reranks}
+        return total_score(values, fixed)
 
     def _pair_scores(self, pairs: dict[str, Tensor], absent: Tensor | float | None) -> Tensor:
         """The re-ranker's logits for token tensors [questions, K, length], and `absent` where there is no pair."""
@@ -276,9 +298,9 @@ class EMDR2Retriever(EMDR2PreTrainedModel):
     def _encode(self, module: PreTrainedModel, run: Callable[..., Tensor], inputs: Batch, width: int) -> Tensor:
         """Vectors [..., width] for token tensors [..., length]; zeros for absent texts."""
         encoder = functools.partial(run, module)
-        texts = Texts(module, lambda: encoder, inputs, module.config.hidden_size, low_memory=self.config.low_memory)
+        texts = Texts(lambda: encoder, inputs, module.config.hidden_size, low_memory=self.config.low_memory)
         with encoding(self.device, self.run_precision or self.config.precision):
-            vectors = encode(texts, self.config.gradient_mass) if texts.lengths.any() else torch.zeros(0, width)
+            vectors = texts.encode() if texts.lengths.any() else torch.zeros(0, width)
         return unpacked(vectors.to(texts.device), texts.lengths.reshape(inputs["input_ids"].shape[:-1]) > 0)
 
     def _score_chunk(self, reranker: PreTrainedModel, inputs: dict[str, Tensor]) -> Tensor:
@@ -291,7 +313,8 @@ class EMDR2Retriever(EMDR2PreTrainedModel):
             states = tower(**inputs).last_hidden_state
         # A copy, since a view of the first token would keep every token's state alive.
         vectors = poolers.get(self.config.pooling)(states.float(), inputs["attention_mask"]).clone()
-        if layers := projection(tower):
+        layers = projection(tower)
+        if layers:
             vectors = layers(vectors.to(tower.dtype)).float()
         return functional.normalize(vectors, dim=-1) if self.config.normalize else vectors
 
@@ -309,8 +332,6 @@ class EMDR2Retriever(EMDR2PreTrainedModel):
         return self
 
     def _init_weights(self, module: torch.nn.Module) -> None:
-        for factor in module.parameters(recurse=False) if module in (self, self.term_factors) else ():
-            initialization.zeros_(factor)
-
-
-AutoModel.register(EMDR2RetrieverConfig, EMDR2Retriever, exist_ok=True)
+        if module in (self, self.term_factors):
+            for factor in module.parameters(recurse=False):
+                initialization.zeros_(factor)

@@ -9,37 +9,39 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoModel, AutoModelForQuestionAnswering, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoModelForQuestionAnswering, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.modeling_outputs import QuestionAnsweringModelOutput
 
-from emdr2_hf._files import StrPath
-from emdr2_hf._words import uniform_question, with_file_name
-from emdr2_hf.backbones.assembly import assemble_span_reader
-from emdr2_hf.backbones.lora import add_lora
-from emdr2_hf.configuration import EMDR2SpanReaderConfig
-from emdr2_hf.devices import encoding, inference, on_device
-from emdr2_hf.errors import InputError
-from emdr2_hf.modeling.base import LocalReader
-from emdr2_hf.modeling.fast.dropout import cheap_dropout
-from emdr2_hf.modeling.fast.encoding import encode
-from emdr2_hf.modeling.fast.texts import Texts, unpacked
-from emdr2_hf.modeling.span_losses import SpanLikelihoods, span_likelihoods
-from emdr2_hf.processing.batches import Batch, Example
-from emdr2_hf.processing.span_inputs import SpanProcessor
-from emdr2_hf.processing.tokens import Tokens
+from emdr2_hf.backbones.layers import add_lora
+from emdr2_hf.backbones.running import Texts, cheap_dropout, unpacked
+from emdr2_hf.core.devices import encoding, inference, on_device
+from emdr2_hf.core.errors import InputError
+from emdr2_hf.core.words import uniform_question, with_file_name
+from emdr2_hf.modeling.base import PreTrainedReader
+from emdr2_hf.modeling.batches import SPAN_PREFIX
+from emdr2_hf.modeling.configuration import EMDR2SpanReaderConfig
+from emdr2_hf.modeling.loading import assemble_span_reader
+from emdr2_hf.processing.inputs import Batch, Example
+from emdr2_hf.processing.tokens import ABSENT_TEXT, SpanProcessor, Tokens
 from emdr2_hf.readers.base import Reading
-from emdr2_hf.readers.grounding import find_offsets
+from emdr2_hf.readers.citing import find_offsets
 from emdr2_hf.readers.questions import cased_as_in
-from emdr2_hf.readers.span_targets import ViewedPassage, taught_windows
-from emdr2_hf.readers.spans import SpanScores, Window
-from emdr2_hf.readers.views import View, view_of
+from emdr2_hf.readers.spans import (
+    SpanLikelihoods,
+    SpanScores,
+    View,
+    ViewedPassage,
+    Window,
+    span_likelihoods,
+    taught_windows,
+    view_of,
+)
+from emdr2_hf.storage.files import StrPath
 
-INPUT_PREFIX = "span_"  # of its inputs, among those of the whole model
 _WINDOWS_AT_ONCE = 256
-_ABSENT = {"input_ids": np.zeros(0, np.int32)}
 
 
-class EMDR2SpanReader(LocalReader):
+class EMDR2SpanReader(PreTrainedReader):
     """Finds an answer's words in a passage. `extractor` is a plain `AutoModelForQuestionAnswering`."""
 
     config_class = EMDR2SpanReaderConfig
@@ -119,13 +121,13 @@ class EMDR2SpanReader(LocalReader):
         judged = [replace(example, passages=example.passages[: example.judged]) for example in examples]
         taught = [taught_windows(example, self._viewed(example, range(len(example.passages)))) for example in judged]
         depth = max(map(len, taught))
-        slots = [windows or [_ABSENT] for own in taught for windows in own + [[]] * (depth - len(own))]
-        padded = self.processor.text.pad(slots, INPUT_PREFIX)
+        slots = [windows or [ABSENT_TEXT] for own in taught for windows in own + [[]] * (depth - len(own))]
+        padded = self.processor.text.pad(slots, SPAN_PREFIX)
         return {name: tensor.unflatten(0, (len(examples), depth)) for name, tensor in padded.items()}
 
     def likelihoods(self, batch: Batch) -> SpanLikelihoods:
         """Of the answers in a `training_batch`, with gradients. This is internal."""
-        inputs = {name.removeprefix(INPUT_PREFIX): tensor for name, tensor in batch.items()}
+        inputs = {name.removeprefix(SPAN_PREFIX): tensor for name, tensor in batch.items()}
         ids = inputs["input_ids"]
         if not ids.numel():  # no passage holds any of the answers
             alone = torch.zeros(ids.shape[:2], device=ids.device)
@@ -134,7 +136,7 @@ class EMDR2SpanReader(LocalReader):
         in_text, firsts, lasts = (inputs.pop(name) for name in ("in_text", "firsts", "lasts"))
         texts = self._texts(inputs)
         is_token = np.arange(ids.shape[-1]) < texts.lengths.reshape(*ids.shape[:-1], 1)
-        logits = unpacked(encode(texts), is_token)
+        logits = unpacked(texts.encode(), is_token)
         no_answer = (ids == self.tokenizer.cls_token_id).int().argmax(-1)
         relative = logits - logits.take_along_dim(no_answer[..., None, None], -2)
         return span_likelihoods(relative, in_text.bool(), firsts, lasts)
@@ -162,7 +164,7 @@ class EMDR2SpanReader(LocalReader):
             return torch.stack([output.start_logits, output.end_logits], -1).float()
 
         width = self.extractor.config.hidden_size
-        return Texts(self.extractor, lambda: run, inputs, width, per_token=True, low_memory=self.config.low_memory)
+        return Texts(lambda: run, inputs, width, per_token=True, low_memory=self.config.low_memory)
 
     def _logits(self, windows: Sequence[Tokens]) -> list[np.ndarray]:
         """[tokens, 2] for each window."""
@@ -171,7 +173,7 @@ class EMDR2SpanReader(LocalReader):
             rows = [{k: v for k, v in w.items() if k != "offsets"} for w in windows[start : start + _WINDOWS_AT_ONCE]]
             texts = self._texts(on_device(self.processor.text.pad([rows]), self.device))
             with inference(self):
-                packed = encode(texts).cpu().numpy()
+                packed = texts.encode().cpu().numpy()
             found += np.split(packed, texts.sizes.cumsum()[:-1])
         return found
 
@@ -192,6 +194,3 @@ def _best_span(example: Example, passages: list[SpanScores]) -> Reading:
                 score = log_prior + scores.log_probability(((start, end),))
                 best = Reading(scores.text[start:end], score, reliance=reliance)
     return best
-
-
-AutoModel.register(EMDR2SpanReaderConfig, EMDR2SpanReader, exist_ok=True)

@@ -1,19 +1,29 @@
 """A caller's questions, answers and passages, checked and in one form."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from emdr2_hf._words import counted
-from emdr2_hf.data.cells import as_text
-from emdr2_hf.data.limits import require_question_length
-from emdr2_hf.data.passage_rows import clean_passage
-from emdr2_hf.errors import InputError
-from emdr2_hf.outputs import Passage
-from emdr2_hf.processing.tokens import WithSpecialTokens
-from emdr2_hf.settings import require_top_k
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from emdr2_hf.core.errors import InputError
+from emdr2_hf.core.outputs import Passage
+from emdr2_hf.core.settings import require_top_k
+from emdr2_hf.core.words import counted
+from emdr2_hf.data.folders import clean_passage
+from emdr2_hf.data.tables.cells import as_text
+from emdr2_hf.data.text_files import require_question_length
 
 PassageLike = str | Mapping[str, Any] | Passage
 _ONE_PASSAGE = (str, Mapping, Passage)
+
+
+class WithSpecialTokens(str):
+    """Text of our own making, whose special tokens are meant as such."""
 
 
 def text_list(name: str, texts: Any) -> list[str]:
@@ -40,7 +50,7 @@ def depth_list(top_k: Any, questions: int) -> list[int]:
     if len(depths) != questions:
         raise InputError(f"Got {counted(questions, 'question')} but {counted(len(depths), 'value')} of top_k.")
     for depth in depths:
-        require_top_k(depth)
+        require_top_k("top_k", depth)
     return [int(depth) for depth in depths]
 
 
@@ -84,3 +94,46 @@ def _as_passage(number: int, passage: PassageLike) -> Passage:
     nested = set(row) <= results and isinstance(row.get("metadata"), dict)
     terms = row["scores"] if nested and isinstance(row.get("scores"), dict) else {}
     return Passage(**core, score=score, scores=terms, metadata=row["metadata"] if nested else row)
+
+
+Batch = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Example:
+    """A question with its passages, as a `Reader` gets it.
+
+    Attributes:
+        passages: the best first. A closed-book question has one, whose text is empty.
+        answer: in training, the right one.
+        accepted: any others that count as right.
+        log_priors: log p(passage | question) of each passage, by the retriever.
+    """
+
+    question: str
+    passages: list[Passage]
+    answer: str | None = None
+    query: str | None = None  # the question as the retriever gets it, if that differs
+    terms: Mapping[str, list[float]] = field(default_factory=dict)  # the passages' scores by each scorer
+    vectors: np.ndarray | None = None  # the passages' own, where their tower is frozen
+    fused: int | None = None  # of a pool, how many of the first the reader fuses
+    judged: int | None = None  # and how many it judges
+    temperature: float = 1.0  # what the passages' scores are divided by
+    accepted: Sequence[str] = ()
+
+    @property
+    def log_priors(self) -> list[float]:
+        return (given_scores([self.passages])[0].float() / self.temperature).log_softmax(0).tolist()
+
+
+def given_scores(groups: Sequence[list[Passage]]) -> Tensor:
+    """The passages' own scores, [questions, K]. Passages without scores get equal ones, hence a uniform prior."""
+    for group in groups:
+        scores = [passage.score for passage in group if passage.score is not None]
+        if len(scores) not in (0, len(group)) or not all(map(math.isfinite, scores)):
+            raise InputError("Give a finite score for all of a question's passages, or for none.")
+    return padded_rows([[passage.score or 0.0 for passage in group] for group in groups])
+
+
+def padded_rows(rows: list[list[float]]) -> Tensor:
+    return pad_sequence(list(map(torch.tensor, rows)), batch_first=True)

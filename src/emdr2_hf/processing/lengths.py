@@ -7,20 +7,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset
 
-from emdr2_hf._journal import digest
-from emdr2_hf._words import counted
-from emdr2_hf.configuration import reranks
-from emdr2_hf.data.limits import QUESTION_CHARACTERS
-from emdr2_hf.data.origins import Origin
+from emdr2_hf.core.errors import InputError, warn
+from emdr2_hf.core.outputs import Passage
+from emdr2_hf.core.settings import SPLITTING
+from emdr2_hf.core.validation import require_known
+from emdr2_hf.core.words import counted
+from emdr2_hf.data.passages import Origin
 from emdr2_hf.data.splitting import VERSION, split_documents, without_outlines
-from emdr2_hf.errors import InputError, require_known, warn
-from emdr2_hf.index.corpus import Corpus
-from emdr2_hf.index.sources import Sources
-from emdr2_hf.outputs import Passage
+from emdr2_hf.data.text_files import QUESTION_CHARACTERS
+from emdr2_hf.index.corpus import Corpus, Sources
 from emdr2_hf.processing.reader_inputs import ReaderProcessor
-from emdr2_hf.processing.retriever_inputs import RetrieverProcessor
-from emdr2_hf.processing.tokens import Processor
-from emdr2_hf.settings import SPLITTING
+from emdr2_hf.processing.tokens import Processor, RetrieverProcessor
+from emdr2_hf.ranking.terms import reranks
+from emdr2_hf.storage.digests import value_digest
 
 _SAMPLE = 50_000
 _FAULTS_SHOWN = 20
@@ -72,7 +71,7 @@ def cutting_digest(parts: Sequence[Processor]) -> str:
     """It changes with the way of reading documents, and with the parts' limits, templates and tokenizers."""
     lengths = [part.passage_lengths(["", _PROBE], [_PROBE, ""]) for part in parts]
     vocabularies = [[len(encoder.tokenizer) for encoder in part.encoders.values()][:1] for part in parts]
-    return digest([VERSION, [part.passage_limit for part in parts], lengths, vocabularies])
+    return value_digest([VERSION, [part.passage_limit for part in parts], lengths, vocabularies])
 
 
 def _fullness(part: Processor, titles: list[str], texts: list[str]) -> list[float]:

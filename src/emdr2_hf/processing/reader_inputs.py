@@ -1,15 +1,23 @@
-"""The reader's token ids: its template filled in, neighbours added, and answers as labels."""
+"""Questions, passages and answers as the token ids of a reader that writes."""
 
 import bisect
 import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 from torch import Tensor
+from transformers import PreTrainedConfig
 
-from emdr2_hf.errors import InputError
-from emdr2_hf.outputs import NO_PASSAGE, Passage, neighbors
-from emdr2_hf.processing.tokens import IGNORED_LABEL, Processor, TextEncoder, Tokens
-from emdr2_hf.settings import ReaderSettings
+from emdr2_hf.backbones.loading import position_limit
+from emdr2_hf.core.errors import InputError
+from emdr2_hf.core.outputs import NO_PASSAGE, Passage, neighbors
+from emdr2_hf.core.settings import ReaderSettings
+from emdr2_hf.processing.inputs import Batch, Example
+from emdr2_hf.processing.tokens import IGNORED_LABEL, Processor, TextEncoder, Tokens, as_asked
+
+# The reader's token ids: its template filled in, neighbours added, and answers as labels.
+
 
 Ids = np.ndarray
 _QUESTION_TOKENS = 32  # left free in the reader's input when documents are split
@@ -174,3 +182,199 @@ class ReaderProcessor(Processor):
 
     def _bare(self, texts: list[str]) -> list[Ids]:
         return [row["input_ids"] for row in self.text(texts, add_special_tokens=False)]
+
+
+# A question and its passages as a prompt, for readers that take them all in one text.
+
+
+ANSWER_CUE = "\nAnswer:"  # for a model without a chat template
+
+
+def prompt_text(template: str, question: str, passages: Sequence[Passage], literal: Callable[[str], str] = str) -> str:
+    """The passages are numbered from 1. Without any, it is the question alone. `literal` guards the user's texts."""
+    numbered = [
+        f"[{number}] " + "\n".join(filter(None, [literal(passage.title), literal(passage.text)]))
+        for number, passage in enumerate(passages, 1)
+        if passage is not NO_PASSAGE
+    ]
+    return (
+        template.format(question=literal(question), passages="\n\n".join(numbered)) if numbered else literal(question)
+    )
+
+
+# Telling a thinking model's reasoning from its answer.
+
+
+# What opens and what closes the reasoning: in Qwen and DeepSeek, Magistral, Seed, Kimi, Gemma and gpt-oss.
+_TAGS = {
+    "<think>": "</think>",
+    "[THINK]": "[/THINK]",
+    "<seed:think>": "</seed:think>",
+    "◁think▷": "◁/think▷",
+    "<|channel>thought": "<channel|>",
+    "<|channel|>analysis<|message|>": "<|channel|>final<|message|>",
+}
+
+
+def without_reasoning(reply: str, unfinished: bool = False) -> str:
+    """The end of a reply that follows its reasoning. It is empty if the reasoning never ends.
+
+    A chat template may open the reasoning in the prompt, so a closing tag alone counts too. `unfinished` says that
+    the reply began in this way and was cut off: without a closing tag, all of it is then reasoning.
+    """
+    for opening, closing in _TAGS.items():
+        tagged = _without_mentions(reply, opening, closing)
+        if closing in tagged:
+            return without_reasoning(reply[tagged.rindex(closing) + len(closing) :])
+        if any(line.lstrip().startswith(opening) for line in tagged.splitlines()):
+            return ""
+    return "" if unfinished else reply
+
+
+def closes_only(reply: str) -> bool:
+    """Whether a reply ends a reasoning that its prompt has opened."""
+    return any(closing in reply and opening not in reply for opening, closing in _TAGS.items())
+
+
+def closing_for(prompt: str) -> str:
+    """What would end the reasoning that a prompt opens at its end. It is empty if the prompt opens none."""
+    for opening, closing in _TAGS.items():
+        if prompt.rstrip().endswith(opening):
+            return f"\n{closing}\n\n"
+    return ""
+
+
+def _without_mentions(reply: str, opening: str, closing: str) -> str:
+    """With blanks where a sentence only speaks of the tags, as in "It goes between <think> and </think>"."""
+    mention = rf"(?<=\S) *{re.escape(opening)}.{{0,20}}?{re.escape(closing)}"
+    return re.sub(mention, lambda found: " " * len(found[0]), reply)
+
+
+# A decoder-only reader's token ids: prompts in its chat template, and answers that end its turn.
+
+
+_LONGEST_PASSAGE = 480  # tokens, when documents are split, so that a prompt holds several
+_REPLY = "Zq7"
+
+
+class ChatProcessor(ReaderProcessor):
+    config: PreTrainedConfig
+
+    @property
+    def max_length(self) -> int:
+        """The prompt's, which leaves the answer its room in the model's context."""
+        return min(self.config.reader_max_length, position_limit(self.config.seq2seq) - self.config.max_answer_length)
+
+    @property
+    def passage_limit(self) -> int:
+        return min(super().passage_limit, _LONGEST_PASSAGE)
+
+    @property
+    def end_token(self) -> int:
+        """What the chat template puts after a reply. A model without one ends its answer with the line."""
+        tokenizer = self.text.tokenizer
+
+        def find(_: object) -> list[int | None]:
+            if not tokenizer.chat_template:
+                line = self._bare(["a\n"])[0][-1]
+                return [int(line) if tokenizer.decode([line]) == "\n" else tokenizer.eos_token_id]
+            turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _REPLY}]
+            (after,) = self._bare([tokenizer.apply_chat_template(turns, tokenize=False).rpartition(_REPLY)[2]])
+            return [next((int(n) for n in after if n in tokenizer.added_tokens_decoder), tokenizer.eos_token_id)]
+
+        (end,) = self.text.cache.get([("end",)], find)
+        if end is None:
+            raise InputError("The reader's tokenizer has no token that could end an answer. Give it an eos_token.")
+        return int(end)
+
+    @property
+    def reasoning_end(self) -> Ids:
+        """What closes the reasoning that the chat template opens in every prompt. It is empty if that opens none."""
+
+        def find(_: object) -> list[Ids]:
+            return [self.closing_of(self.instructions(["?"])[0].tolist())]
+
+        ids: Ids = self.text.cache.get([("reasoning", str(self.text.tokenizer.chat_template))], find)[0]
+        return ids
+
+    @property
+    def has_reasoning_token(self) -> bool:
+        return any(closing_for(str(token)) for token in self.text.tokenizer.added_tokens_decoder.values())
+
+    def closing_of(self, ids: list[int]) -> Ids:
+        """What closes the reasoning that the last of these tokens open, if they do."""
+        return self._bare([closing_for(self.text.tokenizer.decode(ids))])[0]
+
+    def answer_in(self, reply: list[int], truncated: bool) -> tuple[str | None, int]:
+        """The answer in a reply, or None if there is only reasoning; and how many tokens come before it."""
+        decode = self.text.tokenizer.decode
+        whole = decode(reply)  # the tags may be special tokens
+        answer = without_reasoning(whole, unfinished=truncated and len(self.reasoning_end) > 0)
+        if answer == whole:
+            return decode(reply, skip_special_tokens=True).strip(), 0
+        start = bisect.bisect_left(range(len(reply)), len(whole) - len(answer), key=lambda n: len(decode(reply[:n])))
+        for token in self.text.special:
+            answer = answer.replace(token, "")
+        return (answer.strip(), start) if answer.strip() else (None, 0)
+
+    def answer_ids(self, answers: list[str], limit: int | None = None) -> list[Ids]:
+        lead = "" if self.text.tokenizer.chat_template else " "
+        rows = self._bare([lead + self.text.literal(answer) for answer in answers]) if answers else []
+        return [np.append(ids[: limit and limit - 1], np.int32(self.end_token)) for ids in rows]
+
+    def instructions(self, texts: list[str]) -> list[Ids]:
+        return [ids[-self.max_length :] for ids in self._turns(list(map(self.text.literal, texts)))]
+
+    def with_neighbors(self, question: str, passage: Passage, ids: Ids) -> Ids:
+        return ids  # only the prompt of all the passages has them
+
+    def together(self, question: str, passages: list[Passage]) -> tuple[Ids, int]:
+        """To fit, the neighbours go first, then the last passages, and then the end of the only one."""
+
+        def padded(passage: Passage) -> Passage:
+            before, after = neighbors(passage)
+            return replace(passage, text=f"{before} {passage.text} {after}".strip()) if before or after else passage
+
+        def ids(shown: list[Passage]) -> Ids:
+            return self._turns([prompt_text(self.config.reader_prompt, question, shown, self.text.literal)])[0]
+
+        if len(whole := ids(list(map(padded, passages)))) <= self.max_length:
+            return whole, len(passages)
+        count = bisect.bisect_right(range(1, len(passages) + 1), self.max_length, key=lambda n: len(ids(passages[:n])))
+        return (ids(passages[:count]), count) if count else (self.read(question, passages[:1])[0][0], 1)
+
+    def _filled(self, question: str, passages: list[Passage]) -> list[Ids]:
+        return self._whole([(question, passage.title, passage.text) for passage in passages])
+
+    def _whole(self, rows: list[tuple[str, str, str]], template: str | None = None) -> list[Ids]:
+        """The base class names a `template` for a question without a passage."""
+        shown = [(q, NO_PASSAGE if template else Passage(id="", title=title, text=text)) for q, title, text in rows]
+        return self._turns([prompt_text(self.config.reader_prompt, q, [p], self.text.literal) for q, p in shown])
+
+    def _turns(self, prompts: list[str]) -> list[Ids]:
+        tokenizer = self.text.tokenizer
+        if not tokenizer.chat_template:
+            return [row["input_ids"] for row in self.text([p.removesuffix(ANSWER_CUE) + ANSWER_CUE for p in prompts])]
+        turns = [[{"role": "user", "content": prompt}] for prompt in prompts]
+        return self._bare(
+            tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True, enable_thinking=False)
+        )
+
+
+def reader_batch(
+    reader: ReaderProcessor, examples: list[Example], also_alone: bool = False
+) -> tuple[Batch, list[Passage]]:
+    """The reader's inputs, and the passages that fill them. `also_alone` adds the same without any neighbours."""
+    examples = [replace(e, question=as_asked(e.question, reader.config.uniform_questions)) for e in examples]
+    alone, full = zip(*(reader.read(example.question, example.passages) for example in examples), strict=True)
+    rows = zip(examples, alone, strict=True)
+    batch = reader.pad(
+        [[reader.with_neighbors(e.question, *pair) for pair in zip(e.passages, row, strict=True)] for e, row in rows]
+    )
+    if prompts := [prompt for e in examples if (prompt := reader.together(e.question, e.passages[: e.fused]))]:
+        batch |= reader.pad([[ids] for ids, _ in prompts], "prompt_")
+    if answers := [example.answer for example in examples if example.answer is not None]:
+        batch["labels"] = reader.labels(answers)
+    if also_alone and any(any(neighbors(passage)) for example in examples for passage in example.passages):
+        batch |= reader.pad(list(alone), "single_")
+    return batch, [passage for passages in full for passage in passages]

@@ -1,1 +1,1 @@
-"""From passages to an answer: the `Reader` interface, and choosing, grounding and citing what readers propose."""
+"""p(answer | question, passages): the readers, and choosing and citing an answer."""

@@ -4,13 +4,13 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, Self, runtime_checkable
 
-from emdr2_hf._words import counted
-from emdr2_hf.errors import InputError, warn
+from emdr2_hf.core.errors import InputError, warn
+from emdr2_hf.core.outputs import Passage
+from emdr2_hf.core.words import counted
 from emdr2_hf.metrics.text import f1
-from emdr2_hf.outputs import Passage
-from emdr2_hf.processing.batches import Example
+from emdr2_hf.processing.inputs import Example
 
 _LOWEST_F1 = 0.01  # so that a wrong answer has a finite logarithm
 MORE_TOKENS = (
@@ -78,6 +78,10 @@ class Reader(ABC):
             for pair, reading in zip(pairs, readings, strict=True)
         ]
         return by_example([math.log(max(overlap, _LOWEST_F1)) for overlap in overlaps], examples)
+
+    def with_answer_length(self, tokens: int) -> Self:
+        """A view of this reader that writes at most so many tokens. One that has no such limit gives itself."""
+        return self
 
     @property
     def name(self) -> str:

@@ -1,31 +1,121 @@
-"""Choosing one of a question's candidates, and noticing where another source says otherwise."""
+"""Choosing an answer among the candidates that readers propose, or declining to."""
 
+import math
 import re
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self
 
-from emdr2_hf.outputs import Answer, Passage
-from emdr2_hf.outputs import candidates as candidates_of
-from emdr2_hf.readers.scores import PHRASE, SENTENCE, VERDICT, WRITTEN, Candidate, Scores
+from emdr2_hf.core.errors import InputError
+from emdr2_hf.core.outputs import Answer, Passage, candidates_of, declined, document_of
+from emdr2_hf.core.settings import OpenQASettings, require_setting
+
+# Answers that readers propose, and the learned scores that say how likely each is to be right.
+
+
+# The roles of candidates. Saved models name these and the signals, so a name never changes its meaning.
+PHRASE = "phrase"
+SENTENCE = "sentence"  # the one around a phrase
+DECIDING_SENTENCE = "deciding_sentence"  # for a yes/no question
+KEYWORD_SENTENCE = "keyword_sentence"  # in a language that the readers do not know
+SECTION = "section"
+VERDICT = "verdict"  # a bare yes or no, which has a score only once a calibration has shown its worth
+WRITTEN = "written"
+
+UNSUPPORTED = "unsupported"  # the signal of facts that no passage holds
+Signals = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """The score of its `role` rates its `signals`. The last two are the question's keywords that its source has."""
+
+    role: str
+    answer: Answer
+    signals: Signals
+    in_text: frozenset[int] = frozenset()
+    in_file_name: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class Score:
+    """A logistic regression. A signal that an answer lacks counts with its `typical` value."""
+
+    weights: dict[str, float]
+    bias: float
+    typical: dict[str, float] = field(default_factory=dict)
+
+    def applies_to(self, signals: Signals) -> bool:
+        return all(name in signals or name in self.typical for name in self.weights)
+
+    def logit(self, signals: Signals) -> float:
+        values = self.typical | signals
+        return self.bias + math.fsum(weight * values[name] for name, weight in self.weights.items())
+
+    def probability(self, signals: Signals) -> float:
+        return 0.5 + 0.5 * math.tanh(self.logit(signals) / 2)
+
+
+Scores = dict[str, Score]  # by role
+
+# A rule and no fit, since language models differ too much: free text is as likely to be right as the model's own
+# answer, less so if the two differ, and hardly at all with a number, a name or an address that no passage holds.
+FREE_TEXT = Score({"support": 1.0, "agreement": 1.5, UNSUPPORTED: -6.0}, 0.0)
+
+
+def read_scores(saved: Mapping[str, Any], owner: str) -> Scores:
+    """From the plain values that a config holds."""
+    try:
+        scores = {role: Score(**values) for role, values in saved["scores"].items()}
+        for score in scores.values():
+            score.probability(dict.fromkeys(score.weights, 0.0))
+    except (TypeError, AttributeError, KeyError) as error:
+        raise InputError(f"The {owner} in this model's config is damaged: {error}") from None
+    return scores
+
+
+# Choosing one of a question's candidates, and noticing where another source says otherwise.
+
 
 _SENTENCE_LEAD = 0.05  # by how much its sentence must be the likelier to be right, to be given in place of a phrase
 _SURE_PHRASE = 0.75  # the confidence from which a phrase, a yes or a no needs no sentence
 SAME_STANDING = {"relevance": 3.0, "margin": 5.0}  # how far a rival's signals may be below the leader's
 
 
-def choose(candidates: Sequence[Candidate], scores: Scores) -> Answer:
-    """The best answer, with its confidence where a score applies. The first candidate is the one to fall back on."""
+@dataclass(frozen=True)
+class Choice:
+    """The best of a question's `candidates`, the best short one, and other documents' that say otherwise."""
+
+    leader: Candidate
+    phrase: Candidate
+    rivals: list[Candidate]
+    candidates: Sequence[Candidate]
+
+
+def choose(candidates: Sequence[Candidate], scores: Scores) -> Choice:
+    """Each gets a confidence where a score applies to it. The first candidate is the one to fall back on."""
     rated = [_with_confidence(candidate, scores) for candidate in candidates]
-    known = [candidate for candidate in rated if candidate.answer.confidence is not None] or rated[:1]
-    if any(candidate.role == PHRASE and (candidate.answer.confidence or 0) >= _SURE_PHRASE for candidate in known):
-        known = [candidate for candidate in known if candidate.role != SENTENCE]
-    ranked = sorted(known, key=_standing, reverse=True)
+    eligible = [candidate for candidate in rated if candidate.answer.confidence is not None] or rated[:1]
+    if any(map(_is_sure_phrase, eligible)):
+        eligible = [candidate for candidate in eligible if candidate.role != SENTENCE]
+    ranked = sorted(eligible, key=_standing, reverse=True)
     leader, *rivals = _with_rivals(ranked)
-    phrase = next(
-        (candidate for candidate in [leader, *ranked] if candidate.role in (PHRASE, VERDICT, WRITTEN)), leader
+    short = [candidate for candidate in [leader, *ranked] if candidate.role in (PHRASE, VERDICT, WRITTEN)]
+    return Choice(leader, short[0] if short else leader, rivals, candidates)
+
+
+def cite(choice: Choice) -> Answer:
+    """The leader's answer with the sentences that support it, and each rival's with its own."""
+    return replace(
+        choice.leader.answer,
+        phrase=choice.phrase.answer.text,
+        alternatives=[replace(rival.answer, phrase=None) for rival in choice.rivals],
+        _candidates=tuple(choice.candidates),
     )
-    alternatives = [replace(rival.answer, phrase=None) for rival in rivals]
-    return replace(leader.answer, phrase=phrase.answer.text, alternatives=alternatives, _candidates=tuple(candidates))
+
+
+def _is_sure_phrase(candidate: Candidate) -> bool:
+    return candidate.role == PHRASE and (candidate.answer.confidence or 0) >= _SURE_PHRASE
 
 
 def short_answer(answer: Answer) -> str | None:
@@ -100,5 +190,48 @@ def _document(candidate: Candidate) -> object:
     return source and document_of(source)
 
 
-def document_of(passage: Passage) -> object:
-    return passage.metadata.get("doc_id") or passage.metadata.get("file") or passage.id
+UNCHECKED: dict[str, Any] = {"min_confidence": 0, "min_relevance": -math.inf}  # keywords of `answer`
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    """One that cannot be applied is an error, so that no answer passes unchecked."""
+
+    min_score: float | None = None
+    min_confidence: float | None = None
+    min_relevance: float | None = None
+
+    @classmethod
+    def of(cls, config: OpenQASettings, **given: float | None) -> Self:
+        """The model's own, but for those that are given."""
+        values = {}
+        for threshold in fields(cls):
+            name = threshold.name
+            values[name] = getattr(config, name) if given.get(name) is None else given[name]
+            require_setting(name, values[name])
+        return cls(**values)
+
+    def require_confidence(self, cause: str) -> None:
+        if self.min_confidence:
+            raise InputError(f"min_confidence needs a confidence, but {cause}. To do without, give min_confidence=0.")
+
+    def declines(self, answer: Answer) -> bool:
+        return (
+            _is_below(answer.score, self.min_score)
+            or _is_below(answer.confidence, self.min_confidence)
+            or _is_below(answer.relevance, self.min_relevance)
+        )
+
+    def applied(self, answer: Answer) -> Answer:
+        """The answer, or else its passages without it."""
+        if answer.confidence is None:
+            self.require_confidence("the model has not retrieved these passages itself")
+        if self.min_score not in (None, -math.inf) and math.isnan(answer.score):
+            raise InputError("min_score needs the answer's log-probability, which this reader does not give.")
+        if self.min_relevance not in (None, -math.inf) and answer.relevance is None:
+            raise InputError("min_relevance needs retrieved passages. To do without, give min_relevance=-math.inf.")
+        return declined(answer) if self.declines(answer) else answer
+
+
+def _is_below(value: float | None, threshold: float | None) -> bool:
+    return value is not None and threshold is not None and value < threshold

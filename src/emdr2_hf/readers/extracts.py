@@ -5,28 +5,107 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 
 import numpy as np
 
-from emdr2_hf._words import with_file_name
-from emdr2_hf.data.sentences import Span
+from emdr2_hf.core.outputs import Answer, Kind, Passage
+from emdr2_hf.core.words import with_file_name
+from emdr2_hf.data.splitting import ITEM_LABEL, Span
+from emdr2_hf.index.bm25 import Analysis
 from emdr2_hf.index.corpus import Corpus
-from emdr2_hf.index.keywords import Analysis
 from emdr2_hf.metrics.text import f1
-from emdr2_hf.outputs import Answer, Kind, Passage
-from emdr2_hf.processing.batches import Example
-from emdr2_hf.readers import scores
+from emdr2_hf.processing.inputs import Example
 from emdr2_hf.readers.base import Reading
-from emdr2_hf.readers.grounding import codes_in, source_spans
+from emdr2_hf.readers.choosing import DECIDING_SENTENCE, KEYWORD_SENTENCE, PHRASE, SECTION, SENTENCE, Candidate, Signals
+from emdr2_hf.readers.citing import codes_in, quote_of, sentences_of, source_spans
 from emdr2_hf.readers.questions import asks_for_a_number, has_a_number, letters_shared, without_question_words
-from emdr2_hf.readers.quotes import quote_of, sentences_of
-from emdr2_hf.readers.scores import Candidate, Signals
-from emdr2_hf.readers.sections import has_steps, joined_text, sections_around
 from emdr2_hf.readers.spans import SpanScores
 
+# The whole list or section around a passage, which splitting may have cut into several.
+
+
+_USUAL_WORDS = 250  # up to so many, a list gets the rest of its section around it
+_LONGEST_LIST = 8  # passages
+_ITEM = re.compile(rf"(?m)^ *{ITEM_LABEL} ")
+_IN_A_LIST = re.compile(rf"{ITEM_LABEL} |  ")
+Section = tuple[list[Passage], bool]  # its parts in order, and whether a list goes on beyond them
+
+
+def sections_around(passage: Passage, corpus: Corpus | None) -> list[Section]:
+    """What could answer "how do I": the text around the passage and, if it has no steps, the section's next ones."""
+    runs = _whole_lists(corpus.section_of(passage) if corpus else [passage])
+    own = next(number for number, run in enumerate(runs) if passage in run)
+    found = [_grown(runs, own, passage)]
+    later = [number for number in range(own + 1, len(runs)) if has_steps(joined_text(runs[number]))]
+    if later and not has_steps(joined_text(found[0][0])):
+        found.append(_grown(runs, later[0], runs[later[0]][0]))
+    return found
+
+
+def has_steps(text: str) -> bool:
+    return len(_ITEM.findall(text)) > 1
+
+
+def _whole_lists(parts: list[Passage]) -> list[list[Passage]]:
+    """The parts in runs, between which no list is cut."""
+    runs = [[parts[0]]]
+    for before, after in pairwise(parts):
+        if _is_one_list(before, after):
+            runs[-1].append(after)
+        else:
+            runs.append([after])
+    return runs
+
+
+def _grown(runs: list[list[Passage]], place: int, needed: Passage) -> Section:
+    """One run, with as many of those after it and then before it as fit."""
+    chosen = runs[place]
+    if len(chosen) > _LONGEST_LIST:
+        first = max(0, chosen.index(needed) - _LONGEST_LIST + 1)
+        return chosen[first : first + _LONGEST_LIST], True
+    for run in runs[place + 1 :]:
+        if _words(chosen + run) > _USUAL_WORDS:
+            break
+        chosen = chosen + run
+    for run in reversed(runs[:place]):
+        if _words(run + chosen) > _USUAL_WORDS:
+            break
+        chosen = run + chosen
+    return chosen, False
+
+
+def joined_text(parts: list[Passage]) -> str:
+    """A part that opens a subsection follows its heading."""
+    text = parts[0].text
+    for before, after in pairwise(parts):
+        heading = f"{after.title.rpartition(' > ')[2]}\n\n" if after.title != before.title else ""
+        text += "\n" if _is_one_list(before, after) and not before.text.endswith(":") else "\n\n"
+        text += heading + after.text
+    return text
+
+
+def _words(parts: list[Passage]) -> int:
+    return len(joined_text(parts).split())
+
+
+def _is_one_list(before: Passage, after: Passage) -> bool:
+    """Whether the cut between them falls inside a list, or after the words that lead into one."""
+    if before.title != after.title:
+        return False
+    if before.text.endswith(":"):
+        return True
+    if _IN_A_LIST.match(after.text):
+        return bool(_IN_A_LIST.match(before.text.rpartition("\n")[2]))
+    # A part begins without its indent, so only the gap in the document shows that an item goes on.
+    return after.metadata["doc_start"] - before.metadata["doc_end"] > len("\n\n")
+
+
+# Candidates that are the source's own words: phrases, sentences and sections.
+
+
 _SPANS_OF_A_PASSAGE, _PHRASES, _SENTENCES, _SECTIONS = 3, 4, 5, 3
-_LONGEST = {scores.SENTENCE: 40, scores.DECIDING_SENTENCE: 60}  # words
+_LONGEST = {SENTENCE: 40, DECIDING_SENTENCE: 60}  # words
 _KEYWORDS_WORTH = 15.0  # in a margin's units, of a sentence's having all the question's keywords
 _FEWEST_WORDS = 3  # a sentence of fewer, such as "No.", is given with the next
 _LOWEST_LOG_PRIOR = -8.0
@@ -89,7 +168,7 @@ class Extracts:
             return self._margin_in(place) + self.log_priors[place.passage] + _KEYWORDS_WORTH * shared
 
         brief = [place for place in self._sentences() if len(self._text(place).split()) <= _LONGEST[role]]
-        needs_one = role == scores.DECIDING_SENTENCE and not brief
+        needs_one = role == DECIDING_SENTENCE and not brief
         found = []
         for place in sorted(self._sentences() if needs_one else brief, key=promise, reverse=True)[:_SENTENCES]:
             signals = self._span_signals(self._margin_in(place), self._text(place))
@@ -108,7 +187,7 @@ class Extracts:
             passage, text = self.example.passages[place.passage], self._text(place)
             signals = {"letters": shared(text), "letters_with_title": shared(f"{passage.title} {text}")}
             signals["log_prior"] = self.log_priors[place.passage]
-            found.append(replace(self._candidate(scores.KEYWORD_SENTENCE, "sentence", place, {}), signals=signals))
+            found.append(replace(self._candidate(KEYWORD_SENTENCE, "sentence", place, {}), signals=signals))
         return sorted(found, key=lambda candidate: -candidate.signals["letters_with_title"])[:_SENTENCES]
 
     def sections(self) -> list[Candidate]:
@@ -118,7 +197,7 @@ class Extracts:
             passage = self.example.passages[number]
             place = Place(number, (0, len(passage.text)))
             signals = {"margin": self._margin_in(place), "in_title": self._share(self._keywords(passage.title))}
-            candidate = self._candidate(scores.SECTION, "section", place, signals)
+            candidate = self._candidate(SECTION, "section", place, signals)
             for parts, is_cut in sections_around(passage, self.corpus):
                 answer = _with_parts(candidate.answer, parts, is_cut)
                 shape = {"has_steps": float(has_steps(answer.text or "")), "retrieved": float(passage in parts)}
@@ -159,7 +238,7 @@ class Extracts:
         if written is not None:
             agreement = f1(text, written.text) if written.text else 0.0
             signals |= {"agreement": agreement, "sure_agreement": agreement**2 * written.sureness}
-        return self._candidate(scores.PHRASE, "phrase", place, signals)
+        return self._candidate(PHRASE, "phrase", place, signals)
 
     def _candidate(self, role: str, kind: Kind, place: Place, own: Signals) -> Candidate:
         """Its signals are its `own` and those of its source."""

@@ -6,14 +6,14 @@ from typing import Any, cast
 
 import numpy as np
 import pyarrow.compute as pc
-import xxhash
 
-from emdr2_hf.data.feedback.records import Excerpt, Review
-from emdr2_hf.data.sentences import Span, trimmed
-from emdr2_hf.errors import InputError
+from emdr2_hf.core.errors import InputError
+from emdr2_hf.core.outputs import Answer, Kind, Passage, Quote, declined
+from emdr2_hf.data.feedback import Excerpt, Review
+from emdr2_hf.data.splitting import Span, trimmed
 from emdr2_hf.index.corpus import Corpus
-from emdr2_hf.outputs import Answer, Kind, Passage, Quote, declined
-from emdr2_hf.readers.quotes import quote_of, sentences_of
+from emdr2_hf.readers.citing import quote_of, sentences_of
+from emdr2_hf.storage.digests import text_digest
 
 
 def selected(question: str, passage: Passage, start: int, end: int) -> Review:
@@ -115,4 +115,4 @@ def _find(excerpt: Excerpt, corpus: Corpus, allowed: np.ndarray) -> tuple[Passag
 
 
 def digest_of(passage: Passage) -> str:
-    return xxhash.xxh3_64_hexdigest(passage.text.encode())
+    return text_digest(passage.text)

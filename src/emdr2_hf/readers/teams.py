@@ -1,25 +1,88 @@
-"""Who reads: one reader alone, or a span reader with a second reader beside it. A team proposes candidates."""
+"""Who reads, and how much: one reader alone, or a span reader with a second reader beside it."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
+from emdr2_hf.core.outputs import NO_PASSAGE, RERANKER_TERM, Answer, Passage, document_of, is_reranked
+from emdr2_hf.index.bm25 import Analysis
 from emdr2_hf.index.corpus import Corpus
-from emdr2_hf.index.keywords import Analysis
 from emdr2_hf.metrics.text import is_yes_or_no
-from emdr2_hf.outputs import NO_PASSAGE, Answer, Passage
-from emdr2_hf.processing.batches import Example
-from emdr2_hf.readers import scores
+from emdr2_hf.processing.inputs import Example
 from emdr2_hf.readers.base import Reader, Reading, readings_of
-from emdr2_hf.readers.choosing import choose
+from emdr2_hf.readers.choosing import (
+    DECIDING_SENTENCE,
+    PHRASE,
+    SAME_STANDING,
+    SENTENCE,
+    UNSUPPORTED,
+    VERDICT,
+    WRITTEN,
+    Candidate,
+    Scores,
+    choose,
+    cite,
+)
 from emdr2_hf.readers.citing import cited, written_signals
 from emdr2_hf.readers.extracts import Extracts
-from emdr2_hf.readers.languages import is_foreign
-from emdr2_hf.readers.questions import form_of
-from emdr2_hf.readers.scores import Candidate, Scores
+from emdr2_hf.readers.questions import form_of, is_foreign
 from emdr2_hf.readers.spans import SpanScores
-from emdr2_hf.readers.stopping import is_in_doubt, is_off_topic, passages_needed
+
+# How much of a question's passages needs reading, for a model that stops early.
+#
+# docs/performance.md has what these rules save and cost.
+
+
+_OFF_TOPIC_RELEVANCE = -8.0  # the re-ranker's logit
+_OFF_TOPIC_KEYWORDS = 0.5  # a share of the question's, since another re-ranker may have another scale
+# A passage is read unless its log p(passage | question) is too far behind the first one's.
+_FURTHEST_BEHIND = 5.0
+_UNBEATABLE_MARGIN = 12.0  # a span with this margin needs no rival
+_MARGIN_FOR_EACH_STEP_BEHIND = 3.0
+_DOUBTFUL_CONFIDENCE = (0.25, 0.55)
+
+
+def is_off_topic(unread: Extracts) -> bool:
+    """Whether the re-ranker and the keywords agree that no passage is about the question."""
+    if not unread.relevance or max(unread.relevance) >= _OFF_TOPIC_RELEVANCE:
+        return False
+    most_shared = max(map(unread.share_in_passage, range(len(unread.relevance))))
+    return most_shared < _OFF_TOPIC_KEYWORDS
+
+
+def passages_needed(first: Extracts) -> int:
+    """How many of the passages to read in all, now that the first has been read."""
+    others = range(1, len(first.example.passages))
+    needed = [number for number in others if _could_win(first, number) or _could_contradict(first, number)]
+    return max(needed, default=0) + 1
+
+
+def is_in_doubt(extracts: Extracts, scores: Scores) -> bool:
+    """Whether the best phrase is so near the line that a second reader's opinion could move it across."""
+    lowest, highest = _DOUBTFUL_CONFIDENCE
+    phrases = extracts.phrases(None)
+    return bool(phrases) and lowest < (choose(phrases, scores).leader.answer.confidence or 0.0) < highest
+
+
+def _could_win(first: Extracts, number: int) -> bool:
+    behind = first.log_priors[0] - first.log_priors[number]
+    doubt = (_UNBEATABLE_MARGIN - first.best_margin) / _MARGIN_FOR_EACH_STEP_BEHIND
+    return behind <= min(max(doubt, 0.0), _FURTHEST_BEHIND)
+
+
+def _could_contradict(first: Extracts, number: int) -> bool:
+    """Whether it is another document that would be as good a source, so that its answer must be shown too."""
+    passages = first.example.passages
+    if document_of(passages[number]) == document_of(passages[0]):
+        return False
+    if first.relevance and first.relevance[number] < first.relevance[0] - SAME_STANDING["relevance"]:
+        return False
+    return first.keywords_beside_best_span() <= first.keywords_in_passage(number)
+
+
+# Who reads: one reader alone, or a span reader with a second reader beside it. A team proposes candidates.
+
 
 Relevance = Callable[[str, list[Passage]], list[float]]  # a re-ranker's logits for a question's passages
 
@@ -41,7 +104,7 @@ class OneReader:
         found = []
         for example, reading in zip(examples, readings_of(self.reader, examples, **options), strict=True):
             answer = cited(reading, example, self.analysis)
-            found.append([Candidate(scores.WRITTEN, answer, written_signals(example.question, answer, self.analysis))])
+            found.append([Candidate(WRITTEN, answer, written_signals(example.question, answer, self.analysis))])
             self.on_cut(reading.cut)
         return found
 
@@ -60,10 +123,9 @@ class Extractor:
     def read(self, examples: list[Example]) -> list[Extracts]:
         """Closed-book questions, and those in a language that it does not know, get no span scores."""
         found = [Extracts(example, [], self._relevance(example), self.analysis, self.corpus) for example in examples]
-        readable = [self._can_read(extracts) for extracts in found]
         if not self.stops_early:
-            return self._read_on(found, [len(e.passages) * can for e, can in zip(examples, readable, strict=True)])
-        found = self._read_on(found, list(map(int, readable)))
+            return self._read_on(found, [len(own.example.passages) if self._can_read(own) else 0 for own in found])
+        found = self._read_on(found, [1 if self._can_read(extracts) else 0 for extracts in found])
         return self._read_on(found, [passages_needed(extracts) if extracts.spans else 0 for extracts in found])
 
     def candidates(self, extracts: Extracts, written: Reading | None = None) -> list[Candidate]:
@@ -77,7 +139,7 @@ class Extractor:
         phrases, form = extracts.phrases(written), form_of(example.question)
         if form == "steps":
             return phrases + extracts.sections()
-        role = scores.DECIDING_SENTENCE if form == "yes_no" else scores.SENTENCE
+        role = DECIDING_SENTENCE if form == "yes_no" else SENTENCE
         return self._with_own_relevance(example, phrases + extracts.sentences(role, phrases)) or [_nothing(example)]
 
     def _can_read(self, extracts: Extracts) -> bool:
@@ -100,11 +162,11 @@ class Extractor:
 
     def _relevance(self, example: Example) -> list[float]:
         """Passages that were not re-ranked, such as those that the caller has given, are now."""
-        lacking = [passage for passage in example.passages if "reranker" not in passage.scores]
+        lacking = [passage for passage in example.passages if not is_reranked(passage)]
         if lacking and (self.relevance is None or example.passages[0] is NO_PASSAGE):
             return []
         new = iter(self.relevance(example.question, lacking) if lacking and self.relevance else ())
-        return [p.scores["reranker"] if "reranker" in p.scores else next(new) for p in example.passages]
+        return [passage.scores[RERANKER_TERM] if is_reranked(passage) else next(new) for passage in example.passages]
 
     def _with_own_relevance(self, example: Example, candidates: list[Candidate]) -> list[Candidate]:
         """With the re-ranker's opinion of each one's sentence alone."""
@@ -115,11 +177,12 @@ class Extractor:
         sentences = [replace(passages[quote.passage_id], text=quote.text) for quote in quotes]
         logits = dict(zip(quotes, self.relevance(example.question, sentences), strict=True))
         best = max(logits.values())
-        return [
-            replace(c, signals=c.signals | {"sentence_relevance": logit, "sentence_lead": -math.log1p(best - logit)})
-            for c in candidates
-            for logit in [logits[c.answer.evidence[0]]]
-        ]
+        rated = []
+        for candidate in candidates:
+            logit = logits[candidate.answer.evidence[0]]
+            signals = {"sentence_relevance": logit, "sentence_lead": -math.log1p(best - logit)}
+            rated.append(replace(candidate, signals=candidate.signals | signals))
+        return rated
 
 
 @dataclass(frozen=True)
@@ -157,7 +220,7 @@ class TwoReaders:
             return [_nothing(example, cited(written, example, analysis))]
         if is_yes_or_no(written.text):
             signals = {"sureness": written.sureness, "relevance": max(extracts.relevance, default=0.0)}
-            verdict = Candidate(scores.VERDICT, cited(written, example, analysis), signals)
+            verdict = Candidate(VERDICT, cited(written, example, analysis), signals)
             return self.first.candidates(extracts) + ([verdict] if form_of(example.question) == "yes_no" else [])
         found = self.first.candidates(extracts, written)
         if self.paraphrases and extracts.spans and extracts.place_of(written.text) is None:
@@ -180,7 +243,7 @@ class Witnessed:
     def _candidates(self, extracts: Extracts, reading: Reading) -> list[Candidate]:
         example, analysis = extracts.example, self.witness.analysis
         own = self.witness.candidates(extracts)
-        checked = choose(own, self.scores)
+        checked = cite(choose(own, self.scores))
         answer = cited(reading, example, analysis, in_sources_words=True)
         said, expected = map(set, analysis.terms([answer.text or "", checked.phrase or ""]))
         overlap = len(said & expected) / max(1, min(len(said), len(expected)))
@@ -189,11 +252,11 @@ class Witnessed:
         signals = {
             "support": math.log(confidence / (1 - confidence)),
             "agreement": overlap - 1 if is_fact else 0.0,
-            scores.UNSUPPORTED: math.log2(1 + len(answer.unsupported)),
+            UNSUPPORTED: math.log2(1 + len(answer.unsupported)),
         }
         if answer.text and is_yes_or_no(answer.text):
-            return [*own, Candidate(scores.VERDICT, answer, signals)]
-        return [Candidate(scores.WRITTEN, answer, signals)]
+            return [*own, Candidate(VERDICT, answer, signals)]
+        return [Candidate(WRITTEN, answer, signals)]
 
 
 def _as_far_as_read(extracts: Extracts) -> Example:
@@ -214,7 +277,7 @@ def _paraphrase(answer: Answer, sureness: float, others: list[Candidate]) -> lis
     if answer.unsupported or not answer.evidence:
         return []
     shared = {name: others[0].signals[name] for name in ("relevance", "in_passage") if name in others[0].signals}
-    return [Candidate(scores.PHRASE, answer, shared | {"agreement": 1.0, "sure_agreement": sureness, "marked": 0.0})]
+    return [Candidate(PHRASE, answer, shared | {"agreement": 1.0, "sure_agreement": sureness, "marked": 0.0})]
 
 
 def _nothing(example: Example, answer: Answer | None = None) -> Candidate:

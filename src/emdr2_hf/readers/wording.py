@@ -3,8 +3,8 @@
 import math
 import textwrap
 
-from emdr2_hf._words import inert
-from emdr2_hf.outputs import Answer, Passage, Quote
+from emdr2_hf.core.outputs import Answer, Passage, Quote
+from emdr2_hf.core.words import inert
 
 NOT_FOUND = "Not found in the documents."
 _SURENESS = ((0.85, "Very likely right"), (0.6, "Likely right"), (0.0, "Uncertain, so check the source"))

@@ -2,23 +2,52 @@
 
 import asyncio
 import logging
+import math
+import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from fastapi import APIRouter, HTTPException, Request
 
-from emdr2_hf.data.feedback.records import Mark, Review
-from emdr2_hf.data.feedback.store import FeedbackFile, FullError
-from emdr2_hf.errors import InputError
+from emdr2_hf.core.errors import InputError
+from emdr2_hf.core.outputs import Answer, Passage
+from emdr2_hf.data.feedback import FeedbackFile, FullError, Mark, Review
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
-from emdr2_hf.outputs import Answer, Passage
-from emdr2_hf.persistence.indexes import require_index
+from emdr2_hf.modeling.parts import require_index
 from emdr2_hf.readers.reviewed import in_the_light_of, reviewed_answer
-from emdr2_hf.serving import schemas
 from emdr2_hf.serving.answering import Answerer, Asked
-from emdr2_hf.serving.rates import Rate
-from emdr2_hf.serving.routes import client_of
+from emdr2_hf.serving.routes import Feedback, Status, client_of
+
+# A limit on how often something may happen.
+
+
+_WINDOW_SECONDS = 60
+
+
+class Rate:
+    """So many turns in any minute, for `each` client and `overall`. It is for one thread."""
+
+    def __init__(self, each: int, overall: int, clock: Callable[[], float] = time.monotonic) -> None:
+        self._each, self._overall, self._clock = each, overall, clock
+        self._turns: deque[tuple[float, str]] = deque()
+
+    def take_turn(self, client: str) -> int:
+        """Returns 0 if the client may go ahead, and otherwise the seconds until it may."""
+        now = self._clock()
+        while self._turns and self._turns[0][0] <= now - _WINDOW_SECONDS:
+            self._turns.popleft()
+        own = [moment for moment, other in self._turns if other == client]
+        if len(own) < self._each and len(self._turns) < self._overall:
+            self._turns.append((now, client))
+            return 0
+        oldest = own[0] if len(own) >= self._each else self._turns[0][0]
+        return max(1, math.ceil(oldest + _WINDOW_SECONDS - now))
+
+
+# A server's use of its feedback file: taking marks, noting declines, and giving reviewed answers.
+
 
 EACH_A_MINUTE, ALL_A_MINUTE = 60, 600  # marks, and as many declines
 _NOTING_SECONDS = 2  # the longest that a decline waits for its note
@@ -94,7 +123,7 @@ def feedback_routes(writer: MarkWriter) -> APIRouter:
     routes, rate = APIRouter(), Rate(EACH_A_MINUTE, ALL_A_MINUTE)
 
     @routes.post("/feedback", responses=_FAILURES)
-    async def feedback(body: schemas.Feedback, request: Request) -> schemas.Status:
+    async def feedback(body: Feedback, request: Request) -> Status:
         """Say whether an answer was right. The reply comes once that is on disk."""
         seconds = rate.take_turn(client_of(request))
         if seconds:
@@ -106,6 +135,6 @@ def feedback_routes(writer: MarkWriter) -> APIRouter:
         except (InputError, OSError) as error:
             _warn("A mark was not stored: %s", error)  # which names a path, and so is not for the asker
             raise HTTPException(503, "The server cannot write to its feedback file.") from None
-        return schemas.Status(status="stored")
+        return Status(status="stored")
 
     return routes

@@ -1,76 +1,159 @@
-"""A served model that takes up each new save of its folder."""
+"""Keeping a served model up to date with its folder and its documents."""
 
 import logging
 import os
 import threading
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from emdr2_hf._files import PENDING, StrPath, stamp
-from emdr2_hf.errors import InputError
-from emdr2_hf.hub.layout import CONFIG_FILE, INDEX_FILES, INDEX_FOLDER, MODEL_INDEX_FILES, weight_files
-from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA, answering_with
-from emdr2_hf.modeling.other_readers import AnyReader
+from emdr2_hf.core.errors import InputError
+from emdr2_hf.data.account import Account, Rules
+from emdr2_hf.data.passages import Origin
+from emdr2_hf.data.records import files_in
+from emdr2_hf.modeling.answering import AnyReader, as_reader, require_no_loading_options
+from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
+from emdr2_hf.modeling.parts import require_index
+from emdr2_hf.storage.files import BusyFolderError, StrPath, claimed
+from emdr2_hf.storage.folders import (
+    SavedFolder,
+    Version,
+)
+
+# A served model that takes up each new save of its folder.
+
 
 _SECONDS, _RETRY_SECONDS = 1, 30
-_COMMITTED = (PENDING, f"{INDEX_FOLDER}/{PENDING}")  # where a save stays if it is killed before its files are in place
-_WATCHED = (CONFIG_FILE, *weight_files(), *MODEL_INDEX_FILES, *INDEX_FILES, *_COMMITTED)
 
 
 class Followed:
-    """`load` gives a model that has been seen to work. The old one answers until the new one has."""
+    """A served model that takes up each new save of its folder. The old one answers until the new one has.
 
-    def __init__(self, load: Callable[[], EMDR2ForOpenQA], folders: list[Path]) -> None:
-        self._load, self._folders = load, folders
-        self._seen = self._stamps()
-        self.model = load()
+    The arguments are those of `serve_model`.
+    """
+
+    def __init__(
+        self,
+        model: EMDR2ForOpenQA | StrPath,
+        reader: AnyReader | None,
+        device: str | None,
+        precision: str | None,
+        loading: dict[str, Any],
+    ) -> None:
+        if isinstance(model, EMDR2ForOpenQA):
+            require_no_loading_options(loading, reader)
+        self._source, self._loading = model, loading
+        self._device, self._precision = device, precision
+        places = [Path(place) for place in (model, loading.get("index")) if isinstance(place, str | os.PathLike)]
+        self._folders = [SavedFolder(place) for place in places if place.is_dir()]
+        self._versions = self._present_versions()
+        first = self._load()
+        self.reader = None if reader is None else as_reader(reader, first.reader, loading.get("max_answer_length"))
+        self.model = self._tried(first)
 
     def watch(self, stopped: threading.Event) -> None:
-        logger = logging.getLogger(__name__)
         while self._folders and not stopped.wait(_SECONDS):
             try:
-                if (now := self._stamps()) != self._seen:
-                    self._seen = now
-                    self.model = self._load()
-                    logger.info("The folder has changed. Now serving %s.", self.model.index)
+                present = self._present_versions()
+                if present != self._versions:
+                    self._versions = present
+                    self.model = self._tried(self._load())
+                    _logger.info("The folder has changed. Now serving %s.", self.model.index)
             except Exception as error:
-                logger.warning("The folder does not load, so the old model stays: %s", error)
+                _logger.warning("The folder does not load, so the old model stays: %s", error)
                 if isinstance(error, ConnectionError | PermissionError):  # which may pass by itself
-                    self._seen = {}
+                    self._versions = []
                     stopped.wait(_RETRY_SECONDS)
 
-    def _stamps(self) -> dict[Path, tuple[int, int] | None]:
-        return {path: stamp(path) for folder in self._folders for pattern in _WATCHED for path in folder.glob(pattern)}
+    def _present_versions(self) -> list[Version]:
+        return [folder.version() for folder in self._folders]
 
+    def _load(self) -> EMDR2ForOpenQA:
+        source, device, precision = self._source, self._device, self._precision
+        if isinstance(source, EMDR2ForOpenQA):
+            return source.run_on(device or source.device, precision) if device or precision else source
+        loaded: EMDR2ForOpenQA = EMDR2ForOpenQA.from_pretrained(source, **self._loading)
+        return loaded.run_on(device or "auto", precision)
 
-def follow(
-    model: EMDR2ForOpenQA | StrPath,
-    reader: AnyReader | None,
-    device: str | None,
-    precision: str | None,
-    loading: dict[str, Any],
-) -> Followed:
-    """Load it, with the arguments of `serve_model`."""
-    length = loading.get("max_answer_length")
-    if isinstance(model, EMDR2ForOpenQA):
-        unusable = [name for name in loading if name != "max_answer_length" or reader is None]
-        if unusable:
-            raise InputError(f"{unusable[0]!r} is for a model that is given by name. Set it on this one itself.")
-
-    def load() -> EMDR2ForOpenQA:
-        if isinstance(model, EMDR2ForOpenQA):
-            placed = model.run_on(device or model.device, precision) if device or precision else model
-        else:
-            placed = EMDR2ForOpenQA.from_pretrained(model, **loading).run_on(device or "auto", precision)
-        ready = answering_with(placed, reader, length)
-        ready.answer("Does it work?")  # a missing index shows now, and not in a request
-        return ready
-
-    places = [Path(place) for place in (model, loading.get("index")) if isinstance(place, str | os.PathLike)]
-    return Followed(load, [place for place in places if place.is_dir()])
+    def _tried(self, model: EMDR2ForOpenQA) -> EMDR2ForOpenQA:
+        """A missing index shows now, and not in a request."""
+        model.answer("Does it work?", reader=self.reader)
+        return model
 
 
 def folder_of(model: EMDR2ForOpenQA | StrPath) -> StrPath | None:
     """Where it is, or was loaded from."""
     return (model.name_or_path or None) if isinstance(model, EMDR2ForOpenQA) else model
+
+
+# Keeping a saved model's index up to date with its sources, while it is served.
+
+
+_WATCH_SECONDS = 2  # between looks, at the least
+_REST_FOR_EACH_SECOND = 20  # of a look, so that a large folder takes a twentieth of a core
+Stamps = dict[Path, tuple[int, ...]]
+_logger = logging.getLogger(__name__)
+
+
+class Watcher:
+    """It saves each update to the model's `folder`, from where the server takes it up like any other save.
+
+    It looks at the files itself, since a network drive or a container's mount sends no notice of a change.
+    """
+
+    def __init__(self, folder: Path, served: Callable[[], EMDR2ForOpenQA]) -> None:
+        self._folder, self._served = folder, served
+        if not self._sources():
+            raise InputError(
+                f"{folder} does not know a file or a folder that its passages came from, so there is none to watch. "
+                "Name it once, with `emdr2 index --update --passages`."
+            )
+
+    def watch(self, stopped: threading.Event) -> None:
+        """The first look always updates, for what has changed while no server ran."""
+        seen: Stamps | None = None
+        rest = 0.0
+        while not stopped.wait(rest):
+            started = time.monotonic()
+            try:
+                present = self._stamps()
+                rest = max(_WATCH_SECONDS, _REST_FOR_EACH_SECOND * (time.monotonic() - started))
+                if present != seen:
+                    seen = present
+                    self._update()
+            except BusyFolderError:
+                seen = None
+            except Exception as error:
+                rest = max(rest, _WATCH_SECONDS)
+                _logger.warning("The index stays as it was until the documents change again: %s", error)
+
+    def _update(self) -> None:
+        """A model of its own does that, so that no setting of the server's is saved."""
+        served = self._served()
+        with claimed(self._folder):
+            model = EMDR2ForOpenQA.from_pretrained(self._folder).run_on(served.device, served.run_precision)
+            changes = model.sync_passages()
+            if changes.added or changes.changed or changes.removed:
+                model.save_pretrained(self._folder)
+                _logger.info("%s", changes)
+
+    def _sources(self) -> list[Origin]:
+        return [origin for origin in require_index(self._served()).corpus.sources.origins if origin.path]
+
+    def _stamps(self) -> Stamps:
+        """A file that keeps its size and its time still gets a new time of its last change of status."""
+        stamps: Stamps = {}
+        for path in (path for origin in self._sources() for path in _files_of(origin)):
+            with suppress(OSError):
+                status = path.stat()
+                stamps[path] = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        return stamps
+
+
+def _files_of(origin: Origin) -> list[Path]:
+    root = Path(str(origin.path))
+    if not root.is_dir():
+        return [root]
+    return list(files_in(root, Rules(root, origin.exclude or ()).against, Account(str(root))).values())

@@ -1,4 +1,4 @@
-"""Running an app on a port until the process is interrupted."""
+"""Running the servers' apps on a port."""
 
 import errno
 import logging
@@ -11,9 +11,39 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 
 import uvicorn
+from fastapi import FastAPI
 from starlette.types import ASGIApp
 
-from emdr2_hf.errors import InputError
+from emdr2_hf.core.errors import InputError
+from emdr2_hf.data.feedback import FeedbackFile
+from emdr2_hf.serving.answering import Answerer, Batcher, ModelAnswerer
+from emdr2_hf.serving.feedback import MarkWriter, WithFeedback, feedback_routes
+from emdr2_hf.serving.pages.library import Libraries
+from emdr2_hf.serving.pages.site import asking_routes, new_site
+from emdr2_hf.serving.routes import json_routes
+
+# The parts of the server that askers use, put together.
+
+
+_MOST_PASSAGES = 100
+
+
+def asking_app(batcher: Batcher, file: FeedbackFile | None) -> FastAPI:
+    libraries = Libraries(batcher.current)
+    app = new_site(libraries)
+    model = ModelAnswerer(batcher)
+    answerer: Answerer = model
+    if file is not None:
+        writer = MarkWriter(file)
+        answerer = WithFeedback(answerer, writer, batcher.current)
+        app.include_router(feedback_routes(writer))
+    app.include_router(json_routes(answerer, model, max(_MOST_PASSAGES, batcher.current().config.top_k)))
+    app.include_router(asking_routes(answerer, libraries, takes_feedback=file is not None))
+    return app
+
+
+# Running an app on a port until the process is interrupted.
+
 
 _PORTS, _SHUTDOWN_SECONDS = 100, 5
 _HEAD_BYTES = 200_000  # the longest question fits in an address

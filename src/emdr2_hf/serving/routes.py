@@ -1,16 +1,120 @@
-"""The JSON routes."""
+"""The JSON routes, with what they take and give."""
 
 import asyncio
 import json
 from collections.abc import Awaitable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from fastapi import APIRouter, HTTPException, Request, Response
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, create_model
 
-from emdr2_hf.errors import RefusedError
-from emdr2_hf.serving import schemas
-from emdr2_hf.serving.answering import Answerer, Asked, ModelAnswerer
-from emdr2_hf.serving.batching import BusyError, FieldError
+from emdr2_hf.core.errors import InputError, RefusedError
+from emdr2_hf.core.outputs import Kind
+from emdr2_hf.data.feedback import LONGEST_TEXT
+from emdr2_hf.data.text_files import QUESTION_CHARACTERS
+from emdr2_hf.processing.inputs import text_list
+from emdr2_hf.serving.answering import Answerer, Asked, BusyError, FieldError, ModelAnswerer
+
+# What the routes take and give.
+
+
+_Text = Annotated[str, Field(max_length=QUESTION_CHARACTERS)]
+_Value = _Text | int | float | bool | None
+_Words = Annotated[str, Field(max_length=LONGEST_TEXT)]
+QuestionText = Annotated[_Text, AfterValidator(lambda text: text_list("question", text)[0])]
+
+
+class Question(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    question: QuestionText
+    top_k: int | None = None
+    where: dict[_Text, _Value | list[_Value]] | None = Field(
+        default=None, description="Columns, with the values to keep"
+    )
+
+
+def question_schema(most: int) -> type[Question]:
+    """With a server's limit on K."""
+
+    def within(top_k: int) -> int:
+        if not 1 <= top_k <= most:
+            raise InputError(f"This server reads at least 1 and at most {most} passages.")
+        return top_k
+
+    limited = Annotated[int, AfterValidator(within), Field(json_schema_extra={"minimum": 1, "maximum": most})]
+    top_k: Any = limited | None, Field(None, description="How many passages; by default as the model says")
+    return create_model("Question", __base__=Question, top_k=top_k)
+
+
+class Feedback(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    question: QuestionText
+    answer: _Words | None = Field(description="The answer that was given; null for a decline")
+    verdict: Literal["right", "wrong"]
+    words: _Words | None = Field(default=None, description="The right words, from a passage")
+    passage_id: _Words | None = Field(default=None, description="The passage that has them")
+
+
+class Passage(BaseModel):
+    id: str
+    title: str
+    text: str
+    location: str
+    score: float | None
+    scores: dict[str, float | None]
+    metadata: dict[str, Any]
+    reliance: float | None
+    answer_offsets: list[tuple[int, int]]
+
+
+class Passages(BaseModel):
+    passages: list[Passage]
+
+
+class Quote(BaseModel):
+    text: str
+    passage_id: str
+    start: int = Field(description="In the passage's text, counted in Unicode code points")
+    end: int
+    location: str
+    holds_answer: bool = Field(description="Whether it has the answer word for word")
+
+
+class Link(BaseModel):
+    text: str
+    url: str = Field(description="As the document has it, so it may be relative to the document")
+
+
+class Alternative(BaseModel):
+    answer: str
+    evidence: list[Quote]
+    links: list[Link]
+
+
+class Answer(BaseModel):
+    answer: str | None = Field(description="Null if the model declined")
+    kind: Kind | None
+    phrase: str | None = Field(description="The best short answer, whatever the kind")
+    score: float | None = Field(description="The reader's log-probability")
+    confidence: float | None = Field(description="The probability that it is right; null if the model has none")
+    relevance: float | None
+    truncated: bool
+    evidence: list[Quote]
+    links: list[Link] = Field(description="Those in the answer's words, and then the others in its evidence")
+    alternatives: list[Alternative] = Field(description="Other documents' different answers")
+    unsupported: list[str] = Field(description="A written answer's numbers, names and addresses that no passage holds")
+    reviewed: bool = Field(description="Whether the owner has given this answer, or this decline")
+    passages: list[Passage]
+
+
+class Status(BaseModel):
+    status: str
+
+
+# The JSON routes.
+
 
 _Result = TypeVar("_Result")
 _FAILURES: dict[int | str, dict[str, Any]] = {
@@ -26,24 +130,24 @@ _FAULTS_SHOWN = 5
 def json_routes(answerer: Answerer, model: ModelAnswerer, most: int) -> APIRouter:
     """`most` is the limit on K."""
     routes = APIRouter()
-    question: Any = schemas.question_schema(most)
+    question: Any = question_schema(most)
 
-    @routes.post("/answer", response_model=schemas.Answer, responses=_FAILURES)
+    @routes.post("/answer", response_model=Answer, responses=_FAILURES)
     async def answer(body: question, request: Request) -> Any:
         """Answer a question from the passages, with its evidence."""
         asked = Asked(body.question, client_of(request), body.top_k, body.where)
         return (await for_client(request, answerer.answer(asked))).to_dict()
 
-    @routes.post("/retrieve", response_model=schemas.Passages, responses=_FAILURES)
+    @routes.post("/retrieve", response_model=Passages, responses=_FAILURES)
     async def retrieve(body: question, request: Request) -> Any:
         """Find the best passages for a question."""
         passages = await for_client(request, model.sections(Asked(body.question, None, body.top_k, body.where)))
         return {"passages": [passage.to_dict() for passage in passages]}
 
     @routes.get("/health")
-    async def health() -> schemas.Status:
+    async def health() -> Status:
         """Whether the server is up. It needs no key."""
-        return schemas.Status(status="ok")
+        return Status(status="ok")
 
     return routes
 

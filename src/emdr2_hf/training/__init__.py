@@ -1,1 +1,1 @@
-"""The training loop and its settings."""
+"""The trainer, and learning from reviews."""

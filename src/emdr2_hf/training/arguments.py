@@ -1,18 +1,21 @@
 """The settings of a run. Each is a flag of `emdr2 train` or `emdr2 pretrain`, and a key of a recipe."""
 
-import copy
-import math
-import numbers
-import os
-from collections.abc import Mapping
-from dataclasses import KW_ONLY, Field, dataclass, field, fields
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import KW_ONLY, Field, dataclass, field, replace
+from typing import Annotated, Any
 
-from emdr2_hf._options import value_kind
-from emdr2_hf.errors import InputError, require_count, require_known
+from emdr2_hf.core.errors import InputError
+from emdr2_hf.core.settings import DEFAULT_PRESET, PRECISIONS, PRESETS, SPLITTING, VECTOR_DTYPES
+from emdr2_hf.core.validation import (
+    Count,
+    Positive,
+    Share,
+    checked,
+    one_of,
+    require_known,
+    require_not_negative,
+)
 from emdr2_hf.metrics.text import METRICS
-from emdr2_hf.presets import DEFAULT_PRESET, PRESETS
-from emdr2_hf.settings import PRECISIONS, SPLITTING, VECTOR_DTYPES
 
 PARTS = ("reader", "span_reader", "question_tower", "passage_tower", "reranker")
 TASKS = ("qa", "mss", "ict", "dpr")
@@ -22,23 +25,12 @@ TASK_DEFAULTS: dict[str, dict[str, Any]] = {
     for task in TASKS
 }
 _DEFAULT_RATES = {"retriever": 5e-5, "reranker": 2e-5, "reader": 2e-4, "span_reader": 3e-5, "lexical": 1e-2}
-_FITTED = 200
 _RIVALS = (
     ("eval_questions", "holdout"),
     ("model", "retriever"),
     ("model", "reader"),
     ("model", "span_reader"),
     ("model", "preset"),
-)
-_AT_LEAST_ONE = (
-    "batch_size",
-    "micro_batch_size",
-    "max_steps",
-    "keep_checkpoints",
-    "timeout",
-    "tag_passages",
-    "max_requests",
-    "span_reader_layers",
 )
 _OF_SERVERS = ("teacher_endpoint", "generator_endpoint", "request", "max_requests")
 _TASKS_OF: dict[Field[Any], tuple[str, ...]] = {}
@@ -49,8 +41,19 @@ def _option(default: Any, help: str, tasks: tuple[str, ...] = TASKS, *, may_chan
     """`may_change` says that a resumed run may have another value. Data and models are compared by their content."""
     option = field(default=default, metadata={"help": help})  # HfArgumentParser would trip over other metadata
     _TASKS_OF[option] = tasks
-    _FIXED.extend([option] * (not may_change))
+    if not may_change:
+        _FIXED.append(option)
     return option
+
+
+def _require_part(name: str, value: Any) -> None:
+    require_known("part to freeze", value, PARTS)
+
+
+def _require_less_than_all(name: str, value: Any) -> None:
+    require_not_negative(name, value)
+    if value >= 1:
+        raise InputError(f"{name} must be below 1, not {value}: nothing learned would be left.")
 
 
 @dataclass
@@ -72,7 +75,7 @@ class EMDR2TrainingArguments:
     _: KW_ONLY
     task: str = "qa"
     model_settings: dict[str, Any] = field(default_factory=dict)
-    preset: str | None = _option(
+    preset: Annotated[str, one_of(*PRESETS)] | None = _option(
         None,
         f"{' or '.join(PRESETS)}: a model with its rates (default: {DEFAULT_PRESET}, if none is named)",
         READING,
@@ -92,10 +95,14 @@ class EMDR2TrainingArguments:
     passages: str | None = _option(None, "passages or documents to index", may_change=True)
     passage_columns: list[str] | None = _option(None, "names of their columns, as in text=body id=key", may_change=True)
     exclude: list[str] | None = _option(None, "what to leave out of their folder, as in .gitignore", may_change=True)
-    split: str = _option("auto", "auto splits the documents that an encoder would cut; never splits nothing")
+    split: Annotated[str, one_of(*SPLITTING)] = _option(
+        "auto", "auto splits the documents that an encoder would cut; never splits nothing"
+    )
     index: str | None = _option(None, "saved index to start from", READING, may_change=True)
     accept_index_mismatch: bool = _option(False, "use an index that another encoder made", READING)
-    index_dtype: str | None = _option(None, "float32 or float16 (default: as the given index, else float32)")
+    index_dtype: Annotated[str, one_of(*VECTOR_DTYPES)] | None = _option(
+        None, "float32 or float16 (default: as the given index, else float32)"
+    )
     train_questions: str | None = _option(None, "questions and answers to train on", ("qa", "dpr"), may_change=True)
     eval_questions: str | None = _option(
         None, "questions scored at intervals, which choose the best model", may_change=True
@@ -113,30 +120,32 @@ class EMDR2TrainingArguments:
     request: str | None = _option(
         None, "JSON with further fields of each request to both; null leaves one out", ("qa",), may_change=True
     )
-    max_requests: int | None = _option(None, "how many may be under way at once (default: 8)", ("qa",), may_change=True)
+    max_requests: Count | None = _option(
+        None, "how many may be under way at once (default: 8)", ("qa",), may_change=True
+    )
     cache_dir: str | None = _option(
         None, "folder for the work of both (default: in Hugging Face's cache)", ("qa",), may_change=True
     )
 
-    batch_size: int = _option(None, "questions per optimiser step, over all processes")
-    micro_batch_size: int | None = _option(
+    batch_size: Count = _option(None, "questions per optimiser step, over all processes")
+    micro_batch_size: Count | None = _option(
         None, "questions per forward pass (default: what a GPU holds, else 32 passages)", READING, may_change=True
     )
-    epochs: float = _option(1.0, "passes over the training examples")
-    max_steps: int | None = _option(None, "number of optimiser steps, in place of --epochs")
+    epochs: Positive = _option(1.0, "passes over the training examples")
+    max_steps: Count | None = _option(None, "number of optimiser steps, in place of --epochs")
     learning_rate: float | None = _option(None, "peak rate of the retriever, the re-ranker and the readers")
     retriever_learning_rate: float | None = _option(None, "peak rate of the retriever (default: 5e-5)")
     reranker_learning_rate: float | None = _option(None, "peak rate of the re-ranker (default: 2e-5)", READING)
     reader_learning_rate: float | None = _option(None, "peak rate of the reader (default: 2e-4)", READING)
     span_reader_learning_rate: float | None = _option(None, "peak rate of the span reader (default: 3e-5)", ("qa",))
     lexical_learning_rate: float | None = _option(None, "peak rate of the terms' weights (default: 1e-2)", READING)
-    warmup_ratio: float = _option(0.05, "share of the steps over which the rates rise; then they fall linearly")
+    warmup_ratio: Share = _option(0.05, "share of the steps over which the rates rise; then they fall linearly")
     weight_decay: float = _option(0.01, "AdamW's decay, on all but biases and norms")
     max_grad_norm: float = _option(1.0, "gradient clipping; 0 turns it off")
     dropout: bool = _option(True, "use the backbones' dropout")
-    freeze: list[str] | None = _option(None, f"parts that do not train: {', '.join(PARTS)}")
-    span_reader_layers: int | None = _option(None, "how many of its top layers train (default: all)", ("qa",))
-    keep_start: float | None = _option(
+    freeze: list[Annotated[str, _require_part]] | None = _option(None, f"parts that do not train: {', '.join(PARTS)}")
+    span_reader_layers: Count | None = _option(None, "how many of its top layers train (default: all)", ("qa",))
+    keep_start: Annotated[float, _require_less_than_all] | None = _option(
         None, "share of the starting weights to mix back in at the end (default: 0)", ("qa",), may_change=True
     )
     fit_weights: int = _option(0, "as a first step, fit the terms' weights to so many training questions", ("qa",))
@@ -156,11 +165,11 @@ class EMDR2TrainingArguments:
     checkpoint_steps: int | None = _option(
         None, "steps between checkpoints (default: every ten minutes)", may_change=True
     )
-    keep_checkpoints: int = _option(2, "how many of the latest to keep, besides the best", may_change=True)
-    timeout: int = _option(1800, "seconds that processes wait to connect or to sum gradients", may_change=True)
+    keep_checkpoints: Count = _option(2, "how many of the latest to keep, besides the best", may_change=True)
+    timeout: Count = _option(1800, "seconds that processes wait to connect or to sum gradients", may_change=True)
     log_with: list[str] | None = _option(None, "Accelerate trackers, such as tensorboard or wandb", may_change=True)
     device: str = _option("auto", "auto, cpu, cuda, cuda:1 or mps", may_change=True)
-    precision: str | None = _option(
+    precision: Annotated[str, one_of(*PRECISIONS)] | None = _option(
         None, f"{', '.join(PRECISIONS)} (default: Accelerate's, else the model's own, else auto)", may_change=True
     )
     push_to_hub: bool = _option(False, "upload the finished model", may_change=True)
@@ -169,12 +178,12 @@ class EMDR2TrainingArguments:
     with_index: bool = _option(False, "upload the passages and their index too", may_change=True)
 
     language: str = _option("en", "of the passages, for finding sentences", ("ict", "mss"))
-    keep_sentence: float = _option(0.1, "share of passages that keep the sentence asked about", ("ict",))
+    keep_sentence: Share = _option(0.1, "share of passages that keep the sentence asked about", ("ict",))
     hard_negatives: int = _option(1, "per question", ("dpr",))
-    mask_share: float = _option(0.15, "share of a sentence's entity words to mask; at least one span is", ("mss",))
+    mask_share: Share = _option(0.15, "share of a sentence's entity words to mask; at least one span is", ("mss",))
     tagger: str = _option("ner", "span tagger: ner, patterns or a plug-in", ("mss",))
     tagger_model: str = _option("dslim/bert-base-NER", "its token-classification model", ("mss",))
-    tag_passages: int | None = _option(None, "tag a random sample (default: as many as --max-steps needs)", ("mss",))
+    tag_passages: Count | None = _option(None, "tag a random sample (default: as many as --max-steps needs)", ("mss",))
     tag_cache: str | None = _option(
         None, "folder for the tags (default: in Hugging Face's cache)", ("mss",), may_change=True
     )
@@ -182,18 +191,31 @@ class EMDR2TrainingArguments:
 
     def __post_init__(self) -> None:
         require_known("task", self.task, TASKS)
-        own, defaults = options(self.task), TASK_DEFAULTS[self.task]
         for option in _TASKS_OF:
-            value = defaults.get(option.name) if (given := getattr(self, option.name)) is None else given
-            setattr(self, option.name, option.default if value is None else _checked(option, value))
-            if option not in own and getattr(self, option.name) != option.default:
-                raise InputError(f"{option.name} does not apply to the task {self.task!r}.")
+            self._settle(option)
+        require_known("metric", self.metric, [name for name in METRICS if self.reads or "recall" in name])
+        self._require_consistent()
+
+    @property
+    def reads(self) -> bool:
+        """Whether the task has a reader."""
+        return self.task in READING
+
+    def _settle(self, option: Field[Any]) -> None:
+        """Check a field's value. None stands for its default."""
+        value = getattr(self, option.name)
+        if value is None:
+            value = TASK_DEFAULTS[self.task].get(option.name, option.default)
+        else:
+            value = checked(option.name, option.type, value)
+        if self.task not in _TASKS_OF[option] and value != option.default:
+            raise InputError(f"{option.name} does not apply to the task {self.task!r}.")
+        setattr(self, option.name, value)
+
+    def _require_consistent(self) -> None:
         for first, second in _RIVALS:
             if getattr(self, first) and getattr(self, second):
-                raise InputError(f"Give either --{first.replace('_', '-')} or --{second}, not both.")
-        self._check_values()
-
-    def _check_values(self) -> None:
+                raise InputError(f"Give either --{first.replace('_', '-')} or --{second.replace('_', '-')}, not both.")
         if self.refresh_devices and not self.async_refresh:
             raise InputError("--refresh-devices needs --async-refresh.")
         for role in ("teacher", "generator"):
@@ -203,81 +225,6 @@ class EMDR2TrainingArguments:
             raise InputError("--request and --max-requests need --teacher-endpoint or --generator-endpoint.")
         if self.generator and not self.generate_questions:
             raise InputError("--generator needs --generate-questions, the number to write.")
-        if not self.epochs or max(self.warmup_ratio, self.keep_sentence, self.mask_share) > 1:
-            raise InputError("epochs must be above 0, and warmup_ratio, keep_sentence and mask_share at most 1.")
-        if (self.keep_start or 0) >= 1:
-            raise InputError(f"keep_start must be below 1, not {self.keep_start}: nothing learned would be left.")
-        require_known("metric", self.metric, [name for name in METRICS if self.task in READING or "recall" in name])
-        require_known("precision", self.precision or "auto", PRECISIONS)
-        require_known("split", self.split, SPLITTING)
-        require_known("index_dtype", self.index_dtype or "float32", VECTOR_DTYPES)
-        for part in self.freeze or ():
-            require_known("part to freeze", part, PARTS)
-        require_known("preset", self.preset or DEFAULT_PRESET, PRESETS)
-
-
-class RunArguments(EMDR2TrainingArguments):
-    """A run's own copy of the arguments, with what follows from them."""
-
-    unused: tuple[str, ...] = ("reranker", "span_reader")  # parts that the model lacks, or that the task leaves idle
-    holds_out_by_default = False
-    only_calibrates = False  # since the questions are too few to judge any training by
-
-    @classmethod
-    def of(cls, args: EMDR2TrainingArguments, **changes: Any) -> "RunArguments":
-        return cls(**{option.name: getattr(args, option.name) for option in fields(cls)} | changes)
-
-    def changed(self, **changes: Any) -> "RunArguments":
-        args = copy.copy(self)
-        vars(args).update(changes)
-        return args
-
-    def for_model(self, preset: str | None, lacking: list[str], frozen_reader: bool) -> "RunArguments":
-        """With a preset's values where the user gave none."""
-        own = PRESETS.get(self.preset or preset or "", {}).get("training", {}) if self.task == "qa" else {}
-        unset = (name for name in own if getattr(self, name) is None)
-        args = self.of(self, **{n: own[n] for n in unset if self.learning_rate is None or "learning_rate" not in n})
-        if self.freeze:  # to freeze one more part thaws no other
-            args.freeze = list(dict.fromkeys([*self.freeze, *own.get("freeze", ())]))
-        if frozen_reader:
-            args.freeze = list(dict.fromkeys([*(args.freeze or ()), "reader"]))
-        idle = () if self.task == "qa" else ("span_reader",) if self.reads else self.unused
-        args.unused = PARTS if self.weights_only else (*lacking, *idle)
-        return args
-
-    @property
-    def reads(self) -> bool:
-        """Whether the task has a reader."""
-        return self.task in READING
-
-    def trains(self, part: str) -> bool:
-        if self.only_calibrates or (part == "reader" and not self.reads):
-            return False
-        return part not in (*(self.freeze or ()), *self.unused)
-
-    @property
-    def trains_retriever(self) -> bool:
-        return any(map(self.trains, ("question_tower", "passage_tower", "reranker")))
-
-    @property
-    def fitted_questions(self) -> int:
-        return 0 if self.only_calibrates else self.fit_weights or _FITTED * self.weights_only
-
-    @property
-    def asked_answer_length(self) -> int | None:
-        """The `max_answer_length` that the user has given, which applies to a teacher and a generator too."""
-        return self.model_settings.get("max_answer_length")
-
-    def peak_rate(self, part: str) -> float:
-        """The learning rate of "retriever", "reranker", "reader", "span_reader" or "lexical"."""
-        shared = None if part == "lexical" else self.learning_rate
-        choices = (getattr(self, f"{part}_learning_rate"), shared, _DEFAULT_RATES[part])
-        return float(next(rate for rate in choices if rate is not None))
-
-    def values(self, *, fixed_only: bool = False) -> dict[str, Any]:
-        """The task and every flag but those of servers; or only those that a resumed run must share with the first."""
-        names = [option.name for option in (_FIXED if fixed_only else _TASKS_OF) if option.name not in _OF_SERVERS]
-        return {"task": self.task} | {name: getattr(self, name) for name in names}
 
 
 def options(task: str) -> list[Field[Any]]:
@@ -285,22 +232,31 @@ def options(task: str) -> list[Field[Any]]:
     return [option for option, tasks in _TASKS_OF.items() if task in tasks]
 
 
-def _checked(option: Field[Any], value: Any) -> Any:
-    """A value as its flag would give it. A list may come as its one item, and one of `key=value` as a dict."""
-    kind, many = value_kind(option)
-    if not many:
-        return _checked_item(option.name, kind, value)
-    items = [f"{key}={item}" for key, item in value.items()] if isinstance(value, Mapping) else value
-    return [_checked_item(option.name, kind, item) for item in (items if isinstance(items, list | tuple) else [items])]
+def with_preset(args: EMDR2TrainingArguments, models_own: str | None) -> EMDR2TrainingArguments:
+    """With the preset's values where the user gave none."""
+    preset = PRESETS.get(args.preset or models_own or "")
+    if preset is None or args.task != "qa":
+        return args
+    values = {name: value for name, value in preset["training"].items() if getattr(args, name) is None}
+    if args.learning_rate is not None:
+        values = {name: value for name, value in values.items() if "learning_rate" not in name}
+    if args.freeze:  # to freeze one more part thaws no other
+        args = with_frozen(args, preset["training"].get("freeze", ()))
+    return replace(args, **values)
 
 
-def _checked_item(name: str, kind: type, value: Any) -> Any:
-    value = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if kind is int:
-        require_count(name, value, int(name in _AT_LEAST_ONE))
-    elif kind is float:
-        if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
-            raise InputError(f"{name} must be a number of at least 0, not {value!r}.")
-    elif not isinstance(value, kind):
-        raise InputError(f"{name} must be {'text' if kind is str else 'True or False'}, not {value!r:.60}.")
-    return kind(value)
+def with_frozen(args: EMDR2TrainingArguments, parts: Iterable[str]) -> EMDR2TrainingArguments:
+    return replace(args, freeze=list(dict.fromkeys([*(args.freeze or ()), *parts])))
+
+
+def peak_rate(args: EMDR2TrainingArguments, part: str) -> float:
+    """The learning rate of "retriever", "reranker", "reader", "span_reader" or "lexical"."""
+    shared = None if part == "lexical" else args.learning_rate
+    choices = (getattr(args, f"{part}_learning_rate"), shared, _DEFAULT_RATES[part])
+    return float(next(rate for rate in choices if rate is not None))
+
+
+def recorded(args: EMDR2TrainingArguments, *, fixed_only: bool = False) -> dict[str, Any]:
+    """The task and every flag but those of servers; or only those that a resumed run must share with the first."""
+    names = [option.name for option in (_FIXED if fixed_only else _TASKS_OF) if option.name not in _OF_SERVERS]
+    return {"task": args.task} | {name: getattr(args, name) for name in names}

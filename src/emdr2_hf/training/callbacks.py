@@ -1,4 +1,4 @@
-"""transformers' callbacks on our loop, and early stopping."""
+"""Who is told of a run's events: transformers' callbacks, and the log file."""
 
 import json
 import math
@@ -7,11 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from accelerate.tracking import GeneralTracker, on_main_process
 from transformers import TrainerCallback, TrainerControl, TrainerState
 
-from emdr2_hf.errors import InputError, require_count
+from emdr2_hf.core.errors import InputError
+from emdr2_hf.core.validation import require_count
 from emdr2_hf.training.arguments import EMDR2TrainingArguments
-from emdr2_hf.training.tasks.base import Trainable
+from emdr2_hf.training.workspace import Trainable
+
+# transformers' callbacks on our loop, and early stopping.
 
 
 class EarlyStoppingCallback(TrainerCallback):
@@ -44,8 +48,10 @@ class EarlyStoppingCallback(TrainerCallback):
     def on_evaluate(self, args: EMDR2TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         """Count the evaluations since the last gain."""
         best, waited = -math.inf, 0
-        for score in (logs[key] for logs in state.log_history if (key := f"eval_{args.metric}") in logs):
-            best, waited = max(best, score), 0 if score > best + self._threshold else waited + 1
+        key = f"eval_{args.metric}"
+        for score in (logs[key] for logs in state.log_history if key in logs):
+            waited = 0 if score > best + self._threshold else waited + 1
+            best = max(best, score)
         control.should_training_stop |= waited >= self._patience
 
 
@@ -75,7 +81,8 @@ class Callbacks:
             self.control = result if isinstance(result, TrainerControl) else self.control
 
     def log(self, values: dict[str, float], step: int) -> None:
-        self.state.log_history.append((logs := _renamed(values)) | {"step": step})
+        logs = _renamed(values)
+        self.state.log_history.append(logs | {"step": step})
         self.send("on_log", logs=logs)
 
     def recall(self, log: Path) -> None:
@@ -85,3 +92,25 @@ class Callbacks:
 
 def _renamed(values: dict[str, float]) -> dict[str, float]:
     return {name.removeprefix("train/").replace("/", "_"): value for name, value in values.items()}
+
+
+# The tracker that every run has: one JSON object per line of log.jsonl.
+
+
+class JsonLinesTracker(GeneralTracker):
+    name = "jsonl"
+    requires_logging_directory = False
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self._path = path
+
+    @property
+    def tracker(self) -> Path:
+        return self._path
+
+    @on_main_process
+    def log(self, values: dict[str, float], step: int | None = None, **_: Any) -> None:
+        finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
+        with self._path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps({"step": step} | finite) + "\n")

@@ -1,64 +1,132 @@
-"""Faults in the data that would waste a run. `emdr2 check` and training both report them."""
+"""What a run says before it starts: the faults in its data, and the memory and the time that it will need."""
 
+import copy
+import math
+import os
+import time
+import warnings
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from statistics import fmean
+from typing import Any
 
+import numpy as np
+import psutil
+import torch
 from datasets import Dataset
+from transformers import PreTrainedModel
 
-from emdr2_hf.evaluation.relevance import SEARCHED_PASSAGES, answers_in, corpus_texts
+from emdr2_hf.backbones.running import budget_of
+from emdr2_hf.core.devices import free_card_memory, has_own_memory, pick_precision
+from emdr2_hf.core.errors import InputError
+from emdr2_hf.core.words import counted, duration
+from emdr2_hf.data.questions import load_questions
+from emdr2_hf.data.tables.cells import column_pairs
+from emdr2_hf.evaluation.grading import SEARCHED_PASSAGES, Row, answers_in, corpus_texts, plain_rows
+from emdr2_hf.index.build import available_ram, size_text
 from emdr2_hf.index.corpus import Corpus
 from emdr2_hf.metrics.text import normal_words, spaced_tokens
-from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
+from emdr2_hf.modeling.configuration import vector_width
+from emdr2_hf.modeling.parts import length_limits, span_reader_of
+from emdr2_hf.processing.lengths import sampled_lengths
 from emdr2_hf.processing.reader_inputs import ReaderProcessor
-from emdr2_hf.readers.languages import language_advice
+from emdr2_hf.ranking.terms import reranks
+from emdr2_hf.readers.choosing import UNCHECKED
+from emdr2_hf.readers.questions import language_advice
+from emdr2_hf.training.arguments import EMDR2TrainingArguments
+from emdr2_hf.training.optimizer import only_trained_weights, trained_parts
+from emdr2_hf.training.plan import Plan
+from emdr2_hf.training.ranks import Ranks, start_accelerator
+from emdr2_hf.training.run import Run, Sources, given_passages, load_run, require_trainable, too_few
+from emdr2_hf.training.tasks import micro_batch_size
+from emdr2_hf.training.workspace import Trainable
+
+_QUESTION_TOKENS = 16
+_LIBRARIES = 0.9e9  # what Python, torch and the tokenizers hold of a CPU's memory
+# The peak is that of the longest batch, and the allocator cannot reuse all that other batches have freed.
+_SLACK = 1.4
+_HELD_ALREADY = ("libraries", "weights")
+_USED_OF_A_GPU = 0.7  # by a pass whose size the run chooses; the estimate leaves out the decoder
+_EMBEDDED, _READ, _QUESTIONS = 32, 8, 2  # how much is timed
 
 
-def problems(questions: Mapping[str, Dataset], corpus: Corpus | None, model: EMDR2ForOpenQA) -> list[str]:
-    """`questions` may hold "train", "eval" and "test"."""
+def announce(run: Run, examples: int, plan: Plan) -> None:
+    ranks, model = run.ranks, run.model
+    device = ranks.accelerator.device
+    index = f" and {counted(len(run.corpus), 'passage')}" if run.corpus else ""
+    reading = ""
+    if run.args.reads:
+        refreshes = counted(plan.refreshes(run), "index refresh", "index refreshes")
+        reading = f", {counted(model.config.top_k, 'passage')} each, {refreshes}"
+    ranks.log(
+        f"Training on {counted(examples, 'example')}{index}: "
+        f"{counted(plan.steps, 'step')} of {run.args.batch_size}{reading}, "
+        f"on {ranks.count} x {device.type} in {pick_precision(device, model.run_precision)}."
+    )
+    launched = "ACCELERATE_MIXED_PRECISION" in os.environ  # which `accelerate launch` sets
+    one_thread = device.type == "cpu" and ranks.count * torch.get_num_threads() == 1
+    if launched and one_thread and (psutil.cpu_count(logical=False) or 1) > 1:
+        ranks.warn("Training uses one CPU core. Give `accelerate launch` the flag --cpu to use all of them.")
+    if run.args.task == "qa":
+        for problem in _problems(run):
+            ranks.warn(problem)
+
+
+def check_run(args: EMDR2TrainingArguments, model: Trainable | None, sources: Sources) -> str:
+    """What `emdr2 check` prints."""
+    if not sources:
+        raise InputError("Give --passages or questions to check.")
+    ranks = Ranks(start_accelerator(args))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        try:
+            run = load_run(args, copy.deepcopy(model), sources, ranks)
+            require_trainable(run, needs_passages=False)
+        except InputError as error:
+            raise InputError("\n".join(dict.fromkeys([str(error), *_file_errors(args, sources)]))) from None
+        if run.has_passages:
+            run = replace(run, corpus=run.read_corpus())
+    problems = [str(warning.message) for warning in caught if warning.category is UserWarning] + _problems(run)
+    counts = [counted(len(run.corpus), "passage")] if run.corpus else []
+    counts += [counted(len(rows), f"{name} question") for name, rows in run.questions.items()]
+    lines = [f"Read {', '.join(counts)}."]
+    lines += [f"- {problem}" for problem in problems] or ["Found no problems."]
+    if run.only_calibrates:
+        lines.append(too_few(len(run.questions["train"])))
+    elif "train" in run.questions and (run.corpus or not run.trains_retriever):
+        lines += _costs(run)
+    return "\n".join(lines)
+
+
+# Faults in the data that would waste a run.
+
+
+def _file_errors(args: EMDR2TrainingArguments, sources: Sources) -> Iterator[str]:
+    """The first fault of each file, so that one pass shows them all."""
+    for name, source in sources.items():
+        try:
+            if name == "passages":
+                given_passages(source, args)
+            else:
+                load_questions(source, columns=column_pairs(args.question_columns))
+        except InputError as error:
+            yield str(error)
+
+
+def _problems(run: Run) -> list[str]:
+    corpus = run.corpus
     searched = corpus if corpus is None or len(corpus) <= SEARCHED_PASSAGES else None
     found = [] if searched is None else _passage_problems(searched)
-    if corpus is not None and (advice := language_advice(corpus, model.config.reader_language)):
+    advice = None if corpus is None else language_advice(corpus, run.model.config.reader_language)
+    if advice:
         found.append(advice)
-    if questions:
-        found += _question_problems(questions, searched, model)
+    if run.questions:
+        found += _question_problems(run.questions, searched, run.model)
     if searched is not corpus:
         found.append(f"With over {SEARCHED_PASSAGES:,} passages, repeats and absent answers were not looked for.")
     return found
-
-
-def _question_problems(questions: Mapping[str, Dataset], corpus: Corpus | None, model: EMDR2ForOpenQA) -> list[str]:
-    columns = {name: rows.select_columns(["question", "answers", "place"])[:] for name, rows in questions.items()}
-    keys = {name: [" ".join(normal_words(text)) for text in rows["question"]] for name, rows in columns.items()}
-    found = answers_in(corpus, [a for rows in columns.values() for gold in rows["answers"] for a in gold])
-    lines = []
-    for name, rows in columns.items():
-        counts, trained = Counter(keys[name]), set(keys.get("train", ()) if name != "train" else ())
-        targets = questions[name]["target"][:] if "target" in questions[name].column_names else [None] * len(keys[name])
-        written = [[target] if target else gold for target, gold in zip(targets, rows["answers"], strict=True)]
-        lengths, unwritable = _spelling(model.reader.processor, {answer for gold in written for answer in gold})
-        limit = model.config.max_answer_length
-        asked, room = model.retriever.processor.question_tokens(rows["question"]), model.config.retriever_max_length
-        faults = {
-            f"fill the retriever's {room} tokens, so it may not see their end": [
-                len(q["input_ids"]) >= room for q in asked
-            ],
-            "are asked more than once": [counts[key] > 1 for key in keys[name]],
-            "are also training questions, which inflates their scores": [key in trained for key in keys[name]],
-            "have no answer that occurs in the passages": [
-                found is not None and not any(spaced_tokens(a) in found for a in gold) for gold in rows["answers"]
-            ],
-            f"have only answers longer than max_answer_length, {limit} tokens": [
-                min(lengths[answer] for answer in gold) > limit for gold in written
-            ],
-            "have only answers with characters that the reader cannot write": [set(g) <= unwritable for g in written],
-        }
-        for fault, flags in faults.items():
-            if count := sum(flags):
-                first, place = (rows[column][flags.index(True)] for column in ("question", "place"))
-                lines.append(
-                    f"{count:,} of the {len(flags):,} {name} questions {fault}, such as {first!r:.100} ({place})."
-                )
-    return lines
 
 
 def _passage_problems(corpus: Corpus) -> list[str]:
@@ -67,8 +135,266 @@ def _passage_problems(corpus: Corpus) -> list[str]:
     return [f"{repeats:,} of the {len(corpus):,} passages repeat the text of another."] if repeats else []
 
 
+def _question_problems(questions: Mapping[str, Dataset], corpus: Corpus | None, model: PreTrainedModel) -> list[str]:
+    rows = {name: plain_rows(own) for name, own in questions.items()}
+    in_passages = answers_in(corpus, [answer for own in rows.values() for row in own for answer in row["answers"]])
+    trained = set(map(_wording, rows.get("train", ())))
+    lines = []
+    for name, own in rows.items():
+        for fault, faulty in _faults(own, in_passages, set() if name == "train" else trained, model).items():
+            if faulty:
+                example = f"{faulty[0]['question']!r:.100} ({faulty[0]['place']})"
+                lines.append(f"{len(faulty):,} of the {len(own):,} {name} questions {fault}, such as {example}.")
+    return lines
+
+
+def _faults(
+    rows: list[Row], in_passages: set[str] | None, trained: set[str], model: PreTrainedModel
+) -> dict[str, list[Row]]:
+    """The rows that have each."""
+
+    def taught(row: Row) -> list[str]:
+        return [row["target"]] if row.get("target") else row["answers"]
+
+    def has_no_literal_answer(row: Row) -> bool:
+        return in_passages is not None and in_passages.isdisjoint(map(spaced_tokens, row["answers"]))
+
+    room, limit = model.config.retriever_max_length, model.config.max_answer_length
+    tokens = model.retriever.processor.question_tokens([row["question"] for row in rows])
+    lengths, unwritable = _spelling(model.reader.processor, {answer for row in rows for answer in taught(row)})
+    repeats = Counter(map(_wording, rows))
+    return {
+        f"fill the retriever's {room} tokens, so it may not see their end": [
+            row for row, own in zip(rows, tokens, strict=True) if len(own["input_ids"]) >= room
+        ],
+        "are asked more than once": [row for row in rows if repeats[_wording(row)] > 1],
+        "are also training questions, which inflates their scores": [row for row in rows if _wording(row) in trained],
+        "have no answer that occurs in the passages": list(filter(has_no_literal_answer, rows)),
+        f"have only answers longer than max_answer_length, {limit} tokens": [
+            row for row in rows if min(lengths[answer] for answer in taught(row)) > limit
+        ],
+        "have only answers with characters that the reader cannot write": [
+            row for row in rows if set(taught(row)) <= unwritable
+        ],
+    }
+
+
+def _wording(row: Row) -> str:
+    return " ".join(normal_words(row["question"]))
+
+
 def _spelling(reader: ReaderProcessor, answers: set[str]) -> tuple[dict[str, int], set[str]]:
     """Each answer's number of tokens, and the answers that need the unknown token."""
-    ids, unknown = dict(zip(answers, reader.answer_ids(list(answers)), strict=True)), reader.text.tokenizer.unk_token_id
+    ids = dict(zip(answers, reader.answer_ids(list(answers)), strict=True))
+    unknown = reader.text.tokenizer.unk_token_id
     unwritable = {answer for answer, row in ids.items() if unknown is not None and unknown in row}
     return {answer: len(row) for answer, row in ids.items()}, unwritable
+
+
+# Time.
+
+
+def _costs(run: Run) -> list[str]:
+    plan = Plan.make(run, len(run.questions["train"]))
+    run.model.float()
+    run.place_model()
+    with only_trained_weights(run):
+        memory = _described(memory_needs(run, processes=1))
+        seconds = _time_estimate(run, plan)
+    refreshes = counted(plan.refreshes(run), "index refresh", "index refreshes")
+    parts = ", ".join(f"{name} {duration(value)}" for name, value in seconds.items())
+    return [
+        f"The run has {counted(plan.steps, 'step')} of {run.args.batch_size} and {refreshes}.",
+        f"Memory: {memory}.",
+        f"Time on one {run.model.device.type} process: roughly {duration(sum(seconds.values()))} ({parts}).",
+    ]
+
+
+def _time_estimate(run: Run, plan: Plan) -> dict[str, float]:
+    """From a few real passes, without an update, scaled to the run."""
+    model, config, indexed = run.model, run.model.config, len(run.corpus or ())
+    rows = run.questions["train"].take(min(_QUESTIONS, len(run.questions["train"])))
+    questions, answers = list(rows["question"]), [gold[0] for gold in rows["answers"]]
+    sample = _sample_passages(run.corpus, rows[0])
+    depth = min(config.top_k, indexed or len(sample))
+    read = min(depth, _READ, len(sample))
+    options: dict[str, Any] = {"passages": sample[:read] or None, "top_k": read}
+    if read:  # a span reader learns only from an answer that a passage holds
+        answers = [" ".join(sample[0]["text"].split()[: len(answer.split())]) for answer in answers]
+    for_one_question = (depth / read if read else 1) / len(rows)
+    reranked = min(config.rerank_top_k, indexed) if reranks(config.retriever) else 0
+
+    def timed(work: Callable[[], Any]) -> float:
+        started = time.perf_counter()
+        work()
+        torch.get_device_module(model.device).synchronize()
+        return time.perf_counter() - started
+
+    model.answer(questions[0], **options, **UNCHECKED)  # a warm-up
+    reading = for_one_question * timed(lambda: model.answer(questions, **options, **UNCHECKED))
+    one_vector = timed(lambda: run.retriever.embed_passages(sample)) / len(sample) if indexed else 0.0
+    one_pair = timed(lambda: run.retriever.rerank(questions[0], sample)) / len(sample) if reranked else 0.0
+    for part in trained_parts(run).values():
+        part.train(run.args.dropout)
+    learning = for_one_question * timed(lambda: model(**model.prepare(questions, answers, **options)).loss.backward())
+
+    # A pass with gradients costs about three without. The timed step has those of the passages that are read.
+    one_pooled = (one_pair if run.trains("reranker") else 0) + (one_vector if run.trains("passage_tower") else 0)
+    pool = 3 * one_pooled * max(0, config.pool_size - depth)
+    reranking = one_pair * reranked
+    trained = run.args.batch_size * (plan.steps - plan.preludes)
+    fitted = min(run.fitted_questions, len(run.questions["train"]))
+    builds = plan.refreshes(run) + (0 if run.index else 1)
+    rounds = {"eval": 1 + sum(map(plan.evaluates_at, range(1, plan.steps + 1))), "test": 2}
+    scored = sum(rounds.get(name, 0) * len(asked) for name, asked in run.questions.items())
+    return {
+        "steps": (learning + pool + reranking) * trained + reranking * fitted,
+        "indexing": one_vector * indexed * builds,
+        "evaluation": (reading + reranking) * scored,
+    }
+
+
+def _sample_passages(corpus: Corpus | None, row: Row) -> list[dict[str, str]]:
+    stride = math.ceil(len(corpus or ()) / _EMBEDDED)
+    records = corpus.records(range(0, len(corpus), stride)) if corpus else row.get("ctxs") or []
+    return [{"title": record["title"], "text": record["text"]} for record in records]
+
+
+# Memory.
+
+
+def memory_needs(run: Run, processes: int, teacher_bytes: int = 0) -> dict[str, float]:
+    """Bytes that a process needs on its device, by use, in fp32."""
+    weights = list(run.model.parameters())
+    needs = {"libraries": _LIBRARIES} if run.model.device.type == "cpu" else {}
+    needs["weights"] = sum(weight.nbytes for weight in weights) + teacher_bytes
+    needs["gradients and optimiser"] = sum(3 * weight.nbytes for weight in weights if weight.requires_grad)
+    needs["activations"] = _SLACK * _activation_bytes(run, processes)
+    if run.corpus is not None and (run.args.reads or set(run.questions) - {"train"}):
+        each = vector_width(run.retriever.config) * np.dtype(run.index_kind["dtype"]).itemsize
+        needs["index"] = len(run.corpus) * each / processes
+    return needs
+
+
+@contextmanager
+def within_memory(run: Run, teacher_bytes: int) -> Iterator[None]:
+    """Say what the run needs. If that is too much, turn `low_memory` on for now, unless the caller said not to."""
+    args, config, ranks = run.args, run.model.config, run.ranks
+    device = ranks.accelerator.device
+
+    def estimate() -> tuple[dict[str, float], bool]:
+        needs = ranks.on_main(lambda: memory_needs(run, ranks.count, teacher_bytes))
+        return needs, all(ranks.gather(_not_held_yet(needs) <= _free_bytes(device)))
+
+    if has_own_memory(device) and args.reads and not args.micro_batch_size:
+        room = _USED_OF_A_GPU * min(ranks.gather(_free_bytes(device)))
+        args.micro_batch_size = ranks.on_main(lambda: largest_pass(run, ranks.count, room))
+    needs, fits = estimate()
+    chosen = not (fits or config.low_memory or "low_memory" in args.model_settings)
+    try:
+        if chosen:
+            ranks.log(f"The run would need {size_text(sum(needs.values()))}, so it uses --low-memory, which is slower.")
+            config.low_memory = True
+            needs, fits = estimate()
+        ranks.log(f"Memory per process: {_described(needs)}.")
+        if not fits:
+            remedy = "Lower" if config.low_memory else "Add --low-memory, or lower"
+            ranks.warn(f"That may be more than there is. {remedy} --micro-batch-size or --top-k.")
+        yield
+    finally:
+        if chosen:
+            config.low_memory = False
+
+
+@contextmanager
+def explaining_memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError, ChildProcessError) as error:
+        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and not any(
+            words in str(error) for words in ("can't allocate memory", "out of memory")
+        ):
+            raise
+        raise InputError(
+            "Out of memory. Add --low-memory or set --micro-batch-size 1: these change no result, and the run resumes "
+            "with them. Or lower --top-k or --reader-max-length, or use --index-dtype float16 or more processes. "
+            f"({str(error).partition(chr(10))[0]})"
+        ) from error
+
+
+def largest_pass(run: Run, processes: int, room: float) -> int:
+    """The most questions for which so many free bytes suffice, by their passages' tokens. At least one."""
+    needs = memory_needs(run, processes)
+    share = math.ceil(run.args.batch_size / processes)
+    each = needs.pop("activations") / min(share, micro_batch_size(run))
+    return int(min(share, max(1, (room - _not_held_yet(needs)) // max(1, each))))
+
+
+def _not_held_yet(needs: dict[str, float]) -> float:
+    return sum(size for name, size in needs.items() if name not in _HELD_ALREADY)
+
+
+def _described(needs: dict[str, float]) -> str:
+    parts = ", ".join(f"{name} {size_text(size)}" for name, size in needs.items())
+    return f"about {size_text(sum(needs.values()))} ({parts})"
+
+
+def _free_bytes(device: torch.device) -> float:
+    if has_own_memory(device):
+        return free_card_memory(device)
+    return available_ram() / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def _activation_bytes(run: Run, processes: int) -> float:
+    """What a pass keeps for backward."""
+    args, model, retriever = run.args, run.model, run.retriever
+    tokens = _passage_tokens(run)
+    questions = math.ceil(args.batch_size / processes)
+    if args.reads:
+        questions = min(questions, micro_batch_size(run))
+        read = questions * max(1, model.config.top_k)
+        ranked = max(read, questions * model.config.pool_size)
+    else:
+        read = ranked = questions * (1 + args.hard_negatives) if args.task == "dpr" else questions
+
+    total = 0.0
+    if run.trains("passage_tower"):
+        total += _kept_by(retriever.passage_tower, ranked, tokens["retriever"], run)
+    if run.trains("reranker"):
+        total += _kept_by(retriever.reranker, ranked, tokens["retriever"], run)
+    if args.reads:
+        backbone: PreTrainedModel = model.reader.seq2seq
+        encoder = backbone.base_model if model.reader.config.decoder_only else backbone.get_encoder()
+        total += 12 * encoder.config.hidden_size * read * tokens["reader"]  # the states that the decoder attends to
+        if run.trains("reader"):
+            total += _kept_by(encoder, read, tokens["reader"], run)
+    span_reader = span_reader_of(model)
+    if span_reader and run.trains("span_reader"):
+        share = min(1.0, (args.span_reader_layers or math.inf) / span_reader.extractor.config.num_hidden_layers)
+        total += share * _kept_by(span_reader.extractor, read, tokens["reader"], run)
+    return total
+
+
+def _kept_by(encoder: PreTrainedModel, passages: int, length: float, run: Run) -> float:
+    """About two values for each one that it computes, for the tokens that it holds at once."""
+    config = encoder.config
+    linear = sum(layer.out_features for layer in encoder.modules() if isinstance(layer, torch.nn.Linear))
+    attention = config.num_hidden_layers * config.num_attention_heads * length if run.args.dropout else 0
+    at_once = passages * length
+    if run.retriever.config.low_memory:
+        budget = budget_of(run.model.device)
+        at_once = min(at_once, budget.states / budget.lean / config.hidden_size)
+    return float(4 * (2 * linear + 2.25 * attention) * at_once)
+
+
+def _passage_tokens(run: Run) -> dict[str, float]:
+    """A passage's mean length for "retriever" and "reader"; without a corpus, half of what each takes."""
+    tokens = {}
+    for part in length_limits(run.model):
+        lengths = sampled_lengths(run.corpus.table, part, 200) if run.corpus else [part.passage_limit / 2]
+        tokens[part.name] = fmean(min(length, part.passage_limit) for length in lengths)
+    if run.args.reads and run.model.config.neighbor_padding:
+        tokens["reader"] = run.model.reader.processor.max_length
+    elif run.args.reads:
+        tokens["reader"] += _QUESTION_TOKENS
+    return tokens

@@ -13,29 +13,24 @@ import numpy as np
 import torch
 from datasets import Dataset
 
-from emdr2_hf._files import link
-from emdr2_hf._progress import progress_bar
-from emdr2_hf.configuration import neighbor_rule
-from emdr2_hf.devices import pick_device
-from emdr2_hf.errors import InputError
+from emdr2_hf.core.devices import pick_device
+from emdr2_hf.core.errors import InputError, progress_bar
 from emdr2_hf.evaluation.calibration import as_if_calibrated
-from emdr2_hf.evaluation.scoring import predict, score, stage_scores
-from emdr2_hf.hub.layout import INDEX_FOLDER
+from emdr2_hf.evaluation.predictions import scores_by_stage
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
-from emdr2_hf.retrieval.search import Retrieval
-from emdr2_hf.retrieval.weights import is_weighted
-from emdr2_hf.training.calibrating import Calibrating
+from emdr2_hf.ranking.search import Retrieval
+from emdr2_hf.ranking.terms import is_weighted
+from emdr2_hf.storage.files import link
+from emdr2_hf.storage.folders import INDEX_FOLDER
 from emdr2_hf.training.callbacks import Callbacks
-from emdr2_hf.training.checkpoints import TRAINING_FOLDER, Checkpoints, State, load_weights, saved_model
-from emdr2_hf.training.forecast import Forecast
-from emdr2_hf.training.mixing import mix_with_start
-from emdr2_hf.training.optimizer import Groups, Optimizer, trained_parts
-from emdr2_hf.training.plan import Plan, global_batch
+from emdr2_hf.training.fits import Calibrating
+from emdr2_hf.training.optimizer import Optimizer, mix_with_start, trained_parts
+from emdr2_hf.training.plan import Forecast, Plan, global_batch
 from emdr2_hf.training.ranks import Stopped
 from emdr2_hf.training.refresh import Refresher
 from emdr2_hf.training.results import TrainingResults
-from emdr2_hf.training.tasks.base import Task, retriever_in
-from emdr2_hf.training.workspace import Workspace
+from emdr2_hf.training.tasks import Task
+from emdr2_hf.training.workspace import TRAINING_FOLDER, Checkpoints, State, Workspace, load_weights, saved_model
 
 _NON_FINITE_STEPS = 3
 _CHECKPOINT_SECONDS = 600
@@ -53,25 +48,36 @@ class Loop:
     def __init__(
         self,
         task: Task,
-        trained: Groups,
         plan: Plan,
-        scored: Mapping[str, Dataset],
-        refresher: Refresher | None,
+        optimizer: Optimizer,
         workspace: Workspace,
         callbacks: Callbacks,
-        preludes: Sequence[Callable[[Retrieval], dict[str, float]]] = (),
-        calibrating: Calibrating | None = None,
+        *,
+        scored: Mapping[str, Dataset],
+        refresher: Refresher | None,
+        preludes: Sequence[Callable[[Retrieval], dict[str, float]]],
+        calibrating: Calibrating | None,
     ) -> None:
-        self._task, self._model, self._args, self._ranks = task, task.model, task.args, task.ranks
-        self._plan, self._scored, self._refresher, self._workspace = plan, scored, refresher, workspace
-        self._retriever, self._callbacks = retriever_in(self._model), callbacks
-        self._preludes, self._index_ages = preludes, task.args.reads and task.args.trains("passage_tower")
+        self._task = task
+        self._plan = plan
+        self._optimizer = optimizer
+        self._workspace = workspace
+        self._callbacks = callbacks
+        self._scored = scored
+        self._refresher = refresher
+        self._preludes = preludes
         self._calibrating = calibrating
-        self._keeps_index = refresher is not None and isinstance(self._model, EMDR2ForOpenQA)
-        self._optimizer = Optimizer(self._model, trained, self._args, self._ranks)
-        self._checkpoints, self._state = Checkpoints(workspace), State()
-        self._failures, self._forecast = 0, Forecast()
+
+        run = self._run = task.run
+        self._model, self._retriever, self._args, self._ranks = run.model, run.retriever, run.args, run.ranks
+        self._index_ages = run.args.reads and run.trains("passage_tower")
+        self._keeps_index = refresher is not None and isinstance(run.model, EMDR2ForOpenQA)
+
+        self._checkpoints = Checkpoints(workspace)
+        self._forecast = Forecast()
+        self._state = State()
         self._saved: State | None = None
+        self._failures = 0  # steps in a row whose loss or gradient was not finite
         self._started = self._saved_at = time.monotonic()
 
     def train(self) -> TrainingResults:
@@ -108,7 +114,8 @@ class Loop:
                 kind, take = ("prelude", self._prelude) if state.step < plan.preludes else ("step", self._step)
                 with self._forecast.timing(kind):
                     losses = take(state.step + 1)
-                if forecast := self._forecast.after_step(state.step, plan, self._index_ages, set(self._scored)):
+                forecast = self._forecast.after_step(state.step, plan, self._index_ages, set(self._scored))
+                if forecast:
                     ranks.log(forecast)
                 self._send("on_step_end")
                 bar.set_postfix({name.removesuffix("_loss"): f"{v:.3f}" for name, v in losses.items()}, refresh=False)
@@ -136,9 +143,8 @@ class Loop:
     def _show_state(self) -> None:
         state, shown, accelerator = self._state, self._callbacks.state, self._ranks.accelerator
         shown.global_step, shown.max_steps = state.step, self._plan.steps
-        shown.epoch = max(0, state.step - self._plan.preludes) / math.ceil(
-            len(self._task.examples) / self._args.batch_size
-        )
+        steps_of_an_epoch = math.ceil(len(self._task.examples) / self._args.batch_size)
+        shown.epoch = max(0, state.step - self._plan.preludes) / steps_of_an_epoch
         shown.eval_steps = self._plan.eval_steps if "eval" in self._scored else 0
         shown.best_global_step, shown.best_metric = state.best_step, state.best_scores.get(self._args.metric)
         shown.is_world_process_zero = self._ranks.is_main
@@ -154,37 +160,44 @@ class Loop:
 
     def _weights(self) -> dict[str, float]:
         weights = self._retriever.term_weights if is_weighted(self._retriever.config) else {}
-        return {f"{'lexical' if name == 'bm25' else name}_weight": weight for name, weight in weights.items()}
+        return {f"{name}_weight": weight for name, weight in weights.items()}
 
     def _step(self, step: int) -> dict[str, float]:
+        """One update from a global batch. Returns its losses."""
         args, ranks, state = self._args, self._ranks, self._state
         torch.manual_seed(int(np.random.default_rng([args.seed, 3, step, ranks.rank]).integers(2**62)))
-        for part in trained_parts(self._model, args).values():
+        rows, random = global_batch(len(self._task.examples), step - self._plan.preludes, args.batch_size, args.seed)
+
+        for part in trained_parts(self._run).values():
             part.train(args.dropout)
-        batch = global_batch(len(self._task.examples), step - self._plan.preludes, args.batch_size, args.seed)
-        own = self._task.backward(*batch, self._retrieval())
+        own = self._task.backward(rows, random, self._retrieval())
         self._model.eval()
         if self._refresher:
             self._refresher.check()
         shares = ranks.gather(own)
         losses = {name: sum(share[name] for share in shares) for name in own}
         updated = self._optimizer.step(self._plan.rate_factor(step), last=step == self._plan.steps)
+
         logged = {"loss": sum(losses.values())} | losses | updated | self._weights()
         age = {"index/age": step - 1 - state.index_step} if self._index_ages else {}
-        previous, state.step = state.step, step
+        state.step = step
         self._log({f"train/{name}": value for name, value in logged.items()} | age, step)
+        self._require_finite(logged["loss"], logged["grad_norm"])
+        if not self._failures and self._saved and self._saved.step == step - 1:  # that checkpoint has proved sound
+            rivals = (0, state.best_step) if "eval" in self._scored or args.keep_start else ()
+            ranks.on_main(lambda: self._checkpoints.prune(args.keep_checkpoints, rivals))
+        return losses
 
-        finite = math.isfinite(logged["loss"] + (0 if ranks.accelerator.scaler else logged["grad_norm"]))
-        self._failures = 0 if finite else self._failures + 1
+    def _require_finite(self, loss: float, gradient_norm: float) -> None:
+        """A few steps may fail. In fp16 the scaler looks after the gradient."""
+        is_finite = math.isfinite(loss) and (self._ranks.accelerator.scaler or math.isfinite(gradient_norm))
+        self._failures = 0 if is_finite else self._failures + 1
+        step = self._state.step
         if self._failures == _NON_FINITE_STEPS or (self._failures and step == self._plan.steps):
             raise InputError(
                 f"The loss or its gradient was not finite in the {self._failures} steps up to step {step}. "
                 "The checkpoints are untouched. Lower the learning rate, or use --precision bf16 or fp32."
             )
-        if finite and self._saved and self._saved.step == previous:  # the newest checkpoint has proved sound
-            rivals = (0, state.best_step) if "eval" in self._scored or args.keep_start else ()
-            ranks.on_main(lambda: self._checkpoints.prune(args.keep_checkpoints, rivals))
-        return losses
 
     def _between_steps(self) -> None:
         """What is due after a step. A resumed run comes here first, and skips what was done before it stopped."""
@@ -229,9 +242,7 @@ class Loop:
     def _retrieval(self) -> Retrieval | None:
         if self._refresher is None or self._refresher.index is None:
             return None
-        return Retrieval(
-            self._retriever, self._refresher.index, neighbor_rule(self._model.config) if self._args.reads else None
-        )
+        return self._run.retrieval(self._refresher.index)
 
     def _refresh_if_stale(self, step: int) -> bool:
         if self._refresher is None or not self._refresher.is_stale(self._retriever):
@@ -248,7 +259,8 @@ class Loop:
         state, snapshot = self._state, self._workspace.snapshot
         if self._refresher is None or state.snapshot_step == step:
             return
-        if (previous := state.snapshot_step) is not None:
+        previous = state.snapshot_step
+        if previous is not None:
             self._log(self._refresher.finish(), step)
             state.index_step, state.snapshot_step = previous, None
             self._ranks.on_main(lambda: shutil.rmtree(snapshot(previous)))
@@ -267,12 +279,12 @@ class Loop:
         ranks, questions = self._ranks, self._scored[name]
         if not self._args.reads:  # such a task has an index only to be scored
             self._refresh_if_stale(self._state.step)
-        model = self._model if isinstance(self._model, EMDR2ForOpenQA) and self._args.reads else None
+        model = self._run.reading_model
         with self._forecast.timing(name):
-            predictions = predict(model, self._retrieval(), questions, progress=ranks.is_main, share=ranks.map)
+            predictions = self._run.evaluator(self._retrieval()).predict(questions)
         if model and name == "eval" and step != 0 and self._calibrating and self._calibrating.will_fit:
             predictions = as_if_calibrated(model, predictions, questions)
-        scores = score(predictions, questions) | stage_scores(predictions, questions)
+        scores = scores_by_stage(predictions, questions)
         if step is not None:
             self._log({f"{name}/{key}": value for key, value in scores.items()}, step)
             ranks.log(f"Step {step}, {name}: " + ", ".join(f"{key} {100 * v:.1f}" for key, v in scores.items()))
@@ -346,7 +358,7 @@ class Loop:
 
     def _settled_scores(self, best: int, known: Scores) -> Scores:
         """Make the index match the weights, and score them. Scores `known` from an index that lagged do not hold."""
-        if self._keeps_index and self._args.trains("passage_tower") and self._refresh_if_stale(best):
+        if self._keeps_index and self._run.trains("passage_tower") and self._refresh_if_stale(best):
             known = {}
         if "eval" in self._scored and "eval" not in known:
             return known | {"eval": self._evaluate("eval", None)}
@@ -362,14 +374,18 @@ class Loop:
         best = state.best_step if "eval" in self._scored else plan.steps
         if best != plan.steps:
             self._restore_step(best)
-        known = dict(state.before) if best == 0 else {"eval": state.best_scores} if "eval" in self._scored else {}
+        known: Scores = {}
+        if best == 0:
+            known = dict(state.before)
+        elif "eval" in self._scored:
+            known = {"eval": state.best_scores}
         mixed = self._mixture_scores(best) if self._args.keep_start and best > plan.preludes else None
         after = self._settled_scores(best, known) if mixed is None else mixed
         start = self._ranks.on_main(lambda: self._checkpoints.find(0))
         if self._is_worse(after) and start:  # the gain was the old index's
             self._restore(start)
             best, after = 0, dict(state.before)
-        if self._calibrating and self._calibrating.conclude(best):
+        if self._calibrating and self._calibrating.conclude(best, self._retrieval()):
             after.pop("test", None)
         after = {name: after.get(name) or self._evaluate(name, None) for name in self._scored}
         final = {f"final/{name}/{key}": value for name, scores in after.items() for key, value in scores.items()}

@@ -13,15 +13,18 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import PreTrainedModel
 
-from emdr2_hf._files import reading, writing
-from emdr2_hf._words import counted
-from emdr2_hf.backbones.lora import trainable_parameters
-from emdr2_hf.errors import InputError
-from emdr2_hf.interfaces import span_reader_of
-from emdr2_hf.retrieval.weights import factor_parameters
-from emdr2_hf.training.arguments import RunArguments
-from emdr2_hf.training.ranks import Ranks
-from emdr2_hf.training.tasks.base import Trainable, retriever_in
+from emdr2_hf.backbones.layers import trainable_parameters
+from emdr2_hf.core.errors import InputError
+from emdr2_hf.core.words import counted
+from emdr2_hf.modeling.parts import span_reader_of
+from emdr2_hf.ranking.terms import weight_parameters
+from emdr2_hf.storage.files import reading, writing
+from emdr2_hf.training.arguments import peak_rate
+from emdr2_hf.training.run import Run
+from emdr2_hf.training.workspace import Trainable
+
+# What trains, and its AdamW.
+
 
 Groups = dict[str, list[torch.nn.Parameter]]  # by the name of their learning rate
 _FILE = "optimizer.safetensors"
@@ -29,40 +32,44 @@ _UNREACHED_STEPS = 3  # LayerDrop and a mixture of experts leave some weights ou
 
 
 @contextmanager
-def only_trained_weights(model: Trainable, args: RunArguments) -> Iterator[Groups]:
+def only_trained_weights(run: Run) -> Iterator[Groups]:
     """Freeze for now what the run leaves frozen, and yield the rest. What the caller has frozen stays so."""
-    if args.trains("question_tower") != args.trains("passage_tower"):
-        retriever_in(model).separate_towers()
-    before = {parameter: parameter.requires_grad for parameter in model.parameters()}
-    groups = {name: [p for p in group if before[p]] for name, group in _trainable(model, args).items()}
+    if run.trains("question_tower") != run.trains("passage_tower"):
+        run.retriever.separate_towers()
+    before = {parameter: parameter.requires_grad for parameter in run.model.parameters()}
+    groups = {name: [weight for weight in group if before[weight]] for name, group in _trainable(run).items()}
     trained = set().union(*groups.values())
-    if not (trained or args.only_calibrates):
+    if not (trained or run.only_calibrates):
         raise InputError("No weight that the run would train requires a gradient, so there is nothing to train.")
     try:
         for parameter in before:
-            parameter.requires_grad_(parameter in trained).grad = None
+            parameter.requires_grad_(parameter in trained)
+            parameter.grad = None
         yield groups
     finally:
-        model.eval()
+        run.model.eval()
         for parameter, learns in before.items():
-            parameter.requires_grad_(learns).grad = None
+            parameter.requires_grad_(learns)
+            parameter.grad = None
 
 
-def frozen_by_caller(model: Trainable, args: RunArguments) -> int:
+def frozen_by_caller(run: Run) -> int:
     """How many of the weights that the run would train have `requires_grad` off."""
-    return sum(p.numel() for group in _trainable(model, args).values() for p in group if not p.requires_grad)
+    return sum(weight.numel() for group in _trainable(run).values() for weight in group if not weight.requires_grad)
 
 
-def _trainable(model: Trainable, args: RunArguments) -> Groups:
-    groups, fixed = defaultdict[str, list[torch.nn.Parameter]](list), _fixed_weights(model)
-    for name, part in trained_parts(model, args).items():
+def _trainable(run: Run) -> Groups:
+    groups = defaultdict[str, list[torch.nn.Parameter]](list)
+    for name, part in trained_parts(run).items():
         groups["retriever" if name.endswith("tower") else name] += trainable_parameters(part)
-    if (span_reader := span_reader_of(model)) and args.span_reader_layers:
-        fixed |= _below_top_layers(span_reader.extractor, args.span_reader_layers)
-    if args.reads and (args.trains_retriever or args.weights_only):
-        groups["lexical"] = factor_parameters(retriever_in(model))
+    if run.args.reads and (run.trains_retriever or run.args.weights_only):
+        groups["lexical"] = weight_parameters(run.retriever)
+    fixed = _fixed_weights(run.model)
+    span_reader = span_reader_of(run.model)
+    if span_reader and run.args.span_reader_layers:
+        fixed |= _below_top_layers(span_reader.extractor, run.args.span_reader_layers)
     # A shared tower comes twice.
-    return {name: [p for p in dict.fromkeys(group) if p not in fixed] for name, group in groups.items()}
+    return {name: [weight for weight in dict.fromkeys(group) if weight not in fixed] for name, group in groups.items()}
 
 
 def _below_top_layers(backbone: PreTrainedModel, count: int) -> set[torch.nn.Parameter]:
@@ -85,24 +92,26 @@ def _fixed_weights(model: Trainable) -> set[torch.nn.Parameter]:
     return {parameter for name, parameter in model.named_parameters() if name in fixed}
 
 
-def trained_parts(model: Trainable, args: RunArguments) -> dict[str, torch.nn.Module]:
-    retriever = retriever_in(model)
-    owners = dict.fromkeys(("reader", "span_reader"), model)
-    owners |= dict.fromkeys(("question_tower", "passage_tower", "reranker"), retriever)
-    return {name: getattr(owner, name) for name, owner in owners.items() if args.trains(name)}
+def trained_parts(run: Run) -> dict[str, torch.nn.Module]:
+    owners: dict[str, Any] = dict.fromkeys(("reader", "span_reader"), run.model)
+    owners |= dict.fromkeys(("question_tower", "passage_tower", "reranker"), run.retriever)
+    return {name: getattr(owner, name) for name, owner in owners.items() if run.trains(name)}
 
 
 class Optimizer:
-    def __init__(self, model: Trainable, trained: Groups, args: RunArguments, ranks: Ranks) -> None:
-        self._args, self._ranks, self._accelerator = args, ranks, ranks.accelerator
-        groups: list[dict[str, Any]] = [
-            {"params": members, "part": part, "weight_decay": args.weight_decay if decays else 0.0}
-            for part, parameters in trained.items()
-            for decays in (True, False)
-            if (members := [p for p in parameters if (p.ndim > 1) == decays])
-        ]
+    def __init__(self, run: Run, trained: Groups) -> None:
+        self._args = run.args
+        self._ranks = run.ranks
+        self._accelerator = run.ranks.accelerator
+        groups: list[dict[str, Any]] = []
+        for part, parameters in trained.items():
+            matrices = [parameter for parameter in parameters if parameter.ndim > 1]
+            others = [parameter for parameter in parameters if parameter.ndim <= 1]
+            groups.append({"params": matrices, "part": part, "weight_decay": run.args.weight_decay})
+            groups.append({"params": others, "part": part, "weight_decay": 0.0})
+        groups = [group for group in groups if group["params"]]
         self._parameters = [parameter for group in groups for parameter in group["params"]]
-        names = {parameter: name for name, parameter in model.named_parameters()}
+        names = {parameter: name for name, parameter in run.model.named_parameters()}
         self._names = [names[parameter] for parameter in self._parameters]
         self._unreached: deque[set[int]] = deque(maxlen=_UNREACHED_STEPS)
         self._untrained = set(names.values()) - set(self._names)
@@ -114,7 +123,8 @@ class Optimizer:
         """Update from all processes' gradients, unless they are not finite. Returns the values to log."""
         missing = self._ranks.sum_gradients(self._parameters)
         self._unreached.append(missing)
-        if (last or len(self._unreached) == _UNREACHED_STEPS) and (never := set.intersection(*self._unreached)):
+        never = set.intersection(*self._unreached)
+        if never and (last or len(self._unreached) == _UNREACHED_STEPS):
             raise InputError(
                 f"{counted(len(never), 'trainable weight gets', 'trainable weights get')} no gradient, such as "
                 f"{self._names[min(never)]}. Freeze that part, or use an objective that trains it. If it should "
@@ -123,7 +133,8 @@ class Optimizer:
         norm = float(self._accelerator.clip_grad_norm_(self._parameters, self._args.max_grad_norm or math.inf))
         rates = {}
         for group in self._adamw.param_groups:
-            group["lr"] = rates[f"{group['part']}_learning_rate"] = rate_factor * self._args.peak_rate(group["part"])
+            group["lr"] = rate_factor * peak_rate(self._args, group["part"])
+            rates[f"{group['part']}_learning_rate"] = group["lr"]
         if math.isfinite(norm) or self._accelerator.scaler is not None:  # fp16's scaler skips, and adapts, by itself
             self._adamw.step()
         self._adamw.zero_grad()
@@ -142,3 +153,17 @@ class Optimizer:
                 if name not in self._untrained:  # earlier releases kept a state for fixed weights too
                     state.setdefault(self._names.index(name), {})[key] = tensor.clone()
         self._adamw.load_state_dict(self._adamw.state_dict() | {"state": state})
+
+
+# Keeping what a model knew before a run, by mixing its trained weights with the starting ones.
+#
+# This is the weight-space ensembling of Wortsman et al. (2022).
+
+
+@torch.no_grad()
+def mix_with_start(model: Trainable, start: Trainable, share: float) -> None:
+    """Move each weight that the run has trained back by that share of the way."""
+    starting_weights = dict(start.named_parameters())
+    for name, weight in model.named_parameters():
+        if weight.requires_grad:
+            weight.lerp_(starting_weights[name].to(weight), share)

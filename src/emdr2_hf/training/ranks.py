@@ -22,11 +22,12 @@ from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 from accelerate.utils import parse_flag_from_env
 from torch import distributed
 
-from emdr2_hf.devices import pick_device
-from emdr2_hf.errors import InputError, require_known, warn
-from emdr2_hf.internals import reset_accelerate
-from emdr2_hf.settings import PRECISIONS
-from emdr2_hf.training.arguments import RunArguments
+from emdr2_hf.core.devices import pick_device
+from emdr2_hf.core.errors import InputError, warn
+from emdr2_hf.core.internals import reset_accelerate
+from emdr2_hf.core.settings import PRECISIONS
+from emdr2_hf.core.validation import require_known
+from emdr2_hf.training.arguments import EMDR2TrainingArguments
 
 T = TypeVar("T")
 _SHARDING = {
@@ -40,7 +41,7 @@ class Stopped(SystemExit):
     """A signal asked the run to end. The exit status is the usual one for that signal."""
 
 
-def asked_precision(args: RunArguments) -> str | None:
+def asked_precision(args: EMDR2TrainingArguments) -> str | None:
     """That of the flag, else that of `accelerate launch` and its config file."""
     launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "").lower()
     precision = args.precision or {"no": "fp32", "": None}.get(launched, launched)
@@ -49,7 +50,7 @@ def asked_precision(args: RunArguments) -> str | None:
 
 
 def start_accelerator(
-    args: RunArguments, trackers: Sequence[Any] = (), tracker_folder: Path | None = None
+    args: EMDR2TrainingArguments, trackers: Sequence[Any] = (), tracker_folder: Path | None = None
 ) -> Accelerator:
     for tracker in args.log_with or ():
         require_known("tracker", tracker, LOGGER_TYPE_TO_CLASS)
@@ -100,9 +101,10 @@ class Ranks:
     def gather(self, value: T, *, may_stop: bool = False) -> list[T]:
         """Every process's value, in order of rank. With `may_stop`, all raise Stopped if one has had a signal."""
         values, signals, errors = zip(*self._exchange(value, None), strict=True)
-        if failures := [(rank, error) for rank, error in enumerate(errors) if error]:
-            self._connected = False
-            raise ChildProcessError("Stopping, because process {} failed: {}".format(*failures[0]))
+        for rank, error in enumerate(errors):
+            if error:
+                self._connected = False
+                raise ChildProcessError(f"Stopping, because process {rank} failed: {error}")
         if may_stop and any(signals):
             raise Stopped(128 + max(signals))
         return list(values)
@@ -126,15 +128,17 @@ class Ranks:
     def share_weights(self, model: torch.nn.Module) -> None:
         """Give every process the first one's weights. Each may have drawn its own adapters."""
         self.gather(None)
-        for weight in model.parameters() if self.count > 1 else ():
-            distributed.broadcast(weight.data, 0)
+        if self.count > 1:
+            for weight in model.parameters():
+                distributed.broadcast(weight.data, 0)
 
     def sum_gradients(self, parameters: Sequence[torch.nn.Parameter]) -> set[int]:
         """Add up the processes' gradients, once a step. Unlike DDP, this lets their shares be unequal.
 
         Returns the positions of the parameters that had a gradient in no process.
         """
-        missing, pending = self.gather({n for n, parameter in enumerate(parameters) if parameter.grad is None}), []
+        missing = self.gather({place for place, parameter in enumerate(parameters) if parameter.grad is None})
+        pending = []
         for parameter in parameters:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)

@@ -1,7 +1,6 @@
 """The index of a run. Each process embeds its rows in a worker thread, and the first joins them into one folder."""
 
 import copy
-import json
 import shutil
 import threading
 import time
@@ -13,23 +12,46 @@ from typing import Any
 
 import numpy as np
 import torch
-import xxhash
+from torch import Tensor
 
-from emdr2_hf._files import empty_folder, link
-from emdr2_hf.errors import InputError, warn
-from emdr2_hf.hub.layout import PASSAGES_FILE
+from emdr2_hf.core.errors import InputError, warn
 from emdr2_hf.index.build import BLOCK_ROWS, PassageEncoder, build_index, embed_rows
 from emdr2_hf.index.corpus import Corpus
-from emdr2_hf.index.passage_index import PassageIndex
-from emdr2_hf.index.store import SCANNED_AT_ONCE, IndexStore
+from emdr2_hf.index.search import ExactSearch, merge_hits
+from emdr2_hf.index.store import SCANNED_AT_ONCE, IndexStore, PassageIndex
 from emdr2_hf.index.vectors import append_vectors
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
+from emdr2_hf.modeling.parts import Fingerprint, passage_encoder
 from emdr2_hf.modeling.retriever import EMDR2Retriever
-from emdr2_hf.persistence.fingerprint import Fingerprint, passage_encoder
+from emdr2_hf.storage.digests import short_value_digest
+from emdr2_hf.storage.files import empty_folder, link
+from emdr2_hf.storage.folders import PASSAGES_FILE
 from emdr2_hf.training.ranks import Ranks
-from emdr2_hf.training.sharding import ShardedSearch
-from emdr2_hf.training.tasks.base import Trainable
-from emdr2_hf.training.workspace import Workspace
+from emdr2_hf.training.workspace import Trainable, Workspace
+
+# Exact search with each process holding a part of the vectors.
+
+
+class ShardedSearch:
+    """All processes call it with the same queries, and get the result of unsharded search.
+
+    `vectors` is mapped from a file, of which a process searches, and puts on its GPU, only its own rows.
+    """
+
+    def __init__(self, vectors: np.ndarray, ranks: Ranks) -> None:
+        self._ranks, self._rows = ranks, ranks.share(len(vectors))
+        self._search = ExactSearch(vectors[self._rows])
+
+    def __call__(self, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        own = []
+        size = self._rows.stop - self._rows.start
+        if size:
+            scores, rows = self._search(queries, min(k, size))
+            own.append((scores, rows + self._rows.start))
+        return merge_hits([hits for part in self._ranks.gather(own) for hits in part], k)
+
+
+# The index of a run.
 
 
 @dataclass(frozen=True)
@@ -75,9 +97,7 @@ class Refresher:
         """Begin to embed. Until `finish`, the retriever must not change. A killed job's rows are not embedded again."""
         self.cancel()
         encoder, dtype, cancelled = passage_encoder(retriever), self.kind["dtype"], threading.Event()
-        name = xxhash.xxh3_64_hexdigest(
-            json.dumps([encoder.fingerprint, self.corpus.digest, dtype, self._ranks.count]).encode()
-        )
+        name = short_value_digest([encoder.fingerprint, self.corpus.digest, dtype, self._ranks.count])
         folder = self._ranks.on_main(lambda: self._workspace.only_shards(name))
         own = self.corpus.table[self._ranks.share(len(self.corpus))]
 
@@ -105,7 +125,8 @@ class Refresher:
 
     def check(self) -> None:
         """Raise the worker's error, if it has had one."""
-        if self._job and self._job.seconds.done() and (error := self._job.seconds.exception()):
+        error = self._job.seconds.exception() if self._job and self._job.seconds.done() else None
+        if error:
             kind = InputError if isinstance(error, InputError) else ChildProcessError
             raise kind(f"The indexing worker failed with {type(error).__name__}: {error}") from error
 
@@ -154,5 +175,5 @@ def hand_over(model: Trainable, index: IndexStore) -> None:
     if isinstance(model, EMDR2ForOpenQA):
         if model.index and model.index.store.manifest.corpus != index.manifest.corpus:
             warn(f"The model held other passages ({len(model.index):,}), and now holds the run's ({len(index):,}).")
-        index.written = dict(model.index.store.written if model.index else {})
+        index.saved_alone = dict(model.index.store.saved_alone if model.index else {})
         model.attach_index(PassageIndex(index), accept_mismatch=True)

@@ -1,11 +1,30 @@
-"""What a run found, and that in words."""
+"""What a run found: its results, and the card that reports them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
 
-from emdr2_hf._words import counted
+import torch
+from huggingface_hub import EvalResult
+
+from emdr2_hf.core.devices import card_properties, has_own_memory, pick_precision
+from emdr2_hf.core.words import counted
 from emdr2_hf.evaluation.display import score_table
 from emdr2_hf.metrics.text import METRICS
+from emdr2_hf.modeling.configuration import settings_of
+from emdr2_hf.modeling.retriever import EMDR2Retriever
+from emdr2_hf.modeling.saving import card_of
+from emdr2_hf.ranking.terms import is_weighted
+from emdr2_hf.storage.digests import weights_digest
+from emdr2_hf.storage.files import write_json
+from emdr2_hf.storage.hub import as_code
+from emdr2_hf.training.arguments import EMDR2TrainingArguments, peak_rate, recorded
+from emdr2_hf.training.run import Run
+from emdr2_hf.training.tasks import Teacher
+from emdr2_hf.training.workspace import RESULTS_FILE
+
+# What a run found, and that in words.
+
 
 _STAGES = {
     "first stage: recall@5": "first_stage_recall@5",
@@ -78,3 +97,116 @@ def setbacks(results: TrainingResults, metric: str) -> list[str]:
         for name, rows in results.scores.items()
         if rows["after"][metric] < rows["before"][metric]
     ]
+
+
+# What a run leaves beside its model: results.json and the model card.
+
+
+_TASKS = {
+    "qa": "questions and answers, with no passage labels",
+    "mss": "masked salient spans",
+    "ict": "inverse cloze",
+    "dpr": "labelled passages, as DPR",
+}
+
+
+def write_report(folder: Path, name: str, results: TrainingResults, run: Run, teacher: Teacher | None) -> None:
+    """`name` is how the card's snippet finds the model."""
+    args, model = run.args, run.model
+    record = {"arguments": recorded(args), "config": settings_of(model.config), "weights": weights_digest(model)}
+    write_json(folder / RESULTS_FILE, asdict(results) | record)
+    measured = [
+        EvalResult(
+            task_type="question-answering" if args.reads else "text-retrieval",
+            dataset_type="custom",
+            dataset_name=_dataset_name(args, split),
+            dataset_split=split,
+            metric_type=metric,
+            metric_value=round(100 * value, 1),
+        )
+        for split, rows in results.scores.items()
+        for metric, value in rows["after"].items()
+    ]
+    known = _facts(results, run)
+    helpers = {"Teacher": teacher and (teacher.name or "a model"), "Generator": args.generator}
+    for role, helper in helpers.items():
+        if helper:
+            known[role] = as_code(Path(helper).name if Path(helper).exists() else helper)
+    facts = "\n".join(f"| {key} | {value} |" for key, value in known.items())
+    outcome = "\n\n".join([summary(results, args.metric), *setbacks(results, args.metric)])
+    sections = f"""
+## Scores
+
+Percentages, before and after training, from one run.
+
+{outcome}
+
+## Training
+
+| | |
+|---|---|
+{facts}
+"""
+    (folder / "README.md").write_text(card_of(model, name, sections, measured), encoding="utf-8")
+
+
+def _facts(results: TrainingResults, run: Run) -> dict[str, object]:
+    args, model = run.args, run.model
+    config, device = model.config, model.device
+    hardware = card_properties(device).name if has_own_memory(device) else device.type.upper()
+    weights = sum(parameter.nbytes for parameter in model.parameters())
+    facts: dict[str, object] = {
+        "Size": f"{model.num_parameters() / 1e6:.1f} million parameters, {weights / 1e6:,.0f} MB",
+        "Task": _TASKS[args.task],
+        "Passages": f"{results.passages:,}{_origin(args.passages)}" if results.passages else "not indexed",
+    }
+    for name, count in results.questions.items():
+        facts[f"{name.capitalize()} examples"] = f"{count:,}{_origin_of_examples(args, name)}"
+    if args.reads:
+        facts["Objective"] = f"`{config.objective}`, prior weight {config.prior_weight:g}"
+        facts["Passages per question"] = config.top_k
+        facts["Index refresh"] = (
+            f"every {counted(results.refresh_steps, 'step')}" if results.refresh_steps else "none in training"
+        )
+    rated = ["retriever"] if run.trains("question_tower") or run.trains("passage_tower") else []
+    rated += filter(run.trains, ("reranker", "reader", "span_reader"))
+    dropout = "on" if args.dropout else "off"
+    return facts | {
+        "Retrieval": _ranking(run.retriever),
+        "Steps": f"{results.steps:,} of {counted(args.batch_size, 'example')}; dropout {dropout}; seed {args.seed}",
+        "Learning rates": ", ".join(f"{p} {peak_rate(args, p):g}" for p in rated) or "none",
+        "Frozen": "all but the terms' weights" if args.weights_only else ", ".join(args.freeze or ["nothing"]),
+        "Starting weights mixed in": f"{results.kept_start:.0%}",
+        "Precision": pick_precision(device, model.run_precision),
+        "Hardware": f"{run.ranks.count} x {hardware}"
+        + (f", {torch.get_num_threads()} threads" if hardware == "CPU" else ""),
+    }
+
+
+def _ranking(retriever: EMDR2Retriever) -> str:
+    if not is_weighted(retriever.config):
+        return f"dense, temperature {retriever.config.retriever_temperature:g}"
+    return " + ".join(f"{weight:.3g} x {as_code(name)}" for name, weight in retriever.term_weights.items())
+
+
+def _dataset_name(args: EMDR2TrainingArguments, split: str) -> str:
+    path = getattr(args, f"{split}_questions")
+    if path:
+        return Path(path).name
+    return "held-out training questions" if _held_out(args, split) else f"{split} questions"
+
+
+def _origin_of_examples(args: EMDR2TrainingArguments, split: str) -> str:
+    if split == "train" and args.task in ("ict", "mss"):
+        return " from the passages"
+    if _held_out(args, split):
+        return ", held out from training"
+    return _origin(getattr(args, f"{split}_questions"))
+
+
+def _held_out(args: EMDR2TrainingArguments, name: str) -> bool:
+    return name == "eval" and bool(args.holdout)
+
+
+def _origin(path: str | None) -> str:
+    return f" from {as_code(Path(path).name)}" if path else ""

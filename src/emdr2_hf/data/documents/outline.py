@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass, field
 
-import xxhash
+from emdr2_hf.storage.digests import text_digest
 
 OUTLINE = "doc_outline"  # the column that carries it from loading to splitting
 Link = tuple[int, int, str, str]  # its start, its end, its words and its target
@@ -37,4 +37,4 @@ def unpacked(text: str, outline: str | None) -> list[Section] | None:
 
 
 def _digest(text: str) -> str:
-    return xxhash.xxh3_64_hexdigest(text.encode())
+    return text_digest(text)

@@ -1,12 +1,425 @@
 """Markdown as plain text, with the outline that splitting follows."""
 
+import bisect
+import html
 import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import Any
 
-from emdr2_hf.data.documents.blocks import Block, read_blocks
-from emdr2_hf.data.documents.inline import moved
+from markdown_it import MarkdownIt
+from markdown_it.rules_block import StateBlock
+from markdown_it.rules_block.table import escapedSplit, getLine, table
+from markdown_it.token import Token
+from selectolax.lexbor import LexborHTMLParser
+
 from emdr2_hf.data.documents.outline import Link, Section
+from emdr2_hf.data.documents.web import styles
+from emdr2_hf.data.documents.web.pages import fragment_markdown
+from emdr2_hf.data.documents.web.shown import label_items
+from emdr2_hf.data.documents.web.styles import SHOWN_AS, apply_styles
+from emdr2_hf.data.documents.writing import VERBATIM, link_target
+from emdr2_hf.data.text_files import NESTING, require_row_size, too_deep
+
+# The parser of Markdown: CommonMark with GitHub's tables.
+
+
+class _Parser(MarkdownIt):
+    """Nothing is rendered, so every kind of address counts as one, and none needs encoding."""
+
+    def validateLink(self, url: str) -> bool:
+        return True
+
+    def normalizeLink(self, url: str) -> str:
+        return url
+
+
+def _table_rule(state: StateBlock, first: int, end: int, silent: bool) -> bool:
+    """One token, with the source of its lines.
+
+    The library's rule makes four tokens of each cell, and ends a table whose rows are often shorter than its header.
+    """
+    if not table(state, first, end, silent=True):
+        return False
+    if silent:
+        return True
+    parent, state.parentType = state.parentType, "table"
+    line = first + 2
+    while line < end and not _ends_a_table(state, line, end):
+        line += 1
+    lines = [getLine(state, number) for number in (first, *range(first + 2, line))]
+    state.push("table", "", 0).content = "\n".join(lines)
+    state.parentType, state.line = parent, line
+    return True
+
+
+def _ends_a_table(state: StateBlock, line: int, end: int) -> bool:
+    if state.sCount[line] < state.blkIndent or state.isEmpty(line) or state.is_code_block(line):
+        return True
+    return any(starts(state, line, end, True) for starts in state.md.block.ruler.getRules("blockquote"))
+
+
+# Below its own limit on nesting, the parser drops text. Ours comes first.
+PARSER = _Parser("commonmark", {"maxNesting": 3 * NESTING}).enable("table")
+PARSER.block.ruler.at("table", _table_rule, {"alt": ["paragraph", "reference"]})
+
+
+def cells(line: str) -> list[str]:
+    """Those of a table's line, as inline Markdown."""
+    found = escapedSplit(line.strip())
+    if found and not found[0]:
+        del found[0]
+    if found and not found[-1]:
+        del found[-1]
+    return [cell.strip() for cell in found]
+
+
+def indented_code(markdown: str) -> list[list[int]]:
+    """For each block of it, its first line and the line after its last."""
+    return [token.map for token in PARSER.parse(markdown) if token.type == "code_block" and token.map]
+
+
+# HTML within Markdown.
+
+
+# Anything else in angle brackets, such as <name> or List<String>, is text. So is one of these that is never closed.
+_KNOWN = re.compile(
+    r"a|abbr|b|bd[io]|big|button|center|cite|code|del|details|dfn|div|em|font|i|iframe|img|input|ins|kbd|label|mark|"
+    r"math|nobr|optgroup|option|picture|q|r[bpt]|ruby|s|samp|script|section|select|small|source|span|strike|strong|"
+    r"style|sub|summary|sup|svg|template|textarea|time|tt|u|var"
+)
+_WITHIN = {"option": "select", "rb": "ruby", "rp": "ruby", "rt": "ruby"}  # whose end closes them
+_GAP = re.compile(r"p|li|ul|ol|dl|dt|dd|table|tr|td|th|pre")
+_STYLED = re.compile(r"(?i)\s(?:style\s*=|class\s*=|hidden\b)")
+_MAY_REACH_FURTHER = re.compile(r"(?i)style|hidden|<dialog|<ol|</(?:del|s|strike)>")
+_MARKER = re.compile(r"<!--token (\d+)-->")
+_HTML_CONTAINERS = ("ul", "ol", "li", "blockquote", "p", "h1", "h2", "h3", "h4", "h5", "h6")
+
+
+def is_placeholder(block: str) -> bool:
+    """Whether a block of HTML begins with something such as <your-name>, which is no tag."""
+    return bool(re.match(r"<[A-Za-z]+[-_][\w-]+>", block)) and "</" not in block
+
+
+def is_comment(block: str) -> bool:
+    return block.startswith("<!--") and block.find("-->") == len(block.rstrip()) - len("-->")
+
+
+def line_html(tokens: Sequence[Token]) -> str:
+    """A paragraph's or a cell's tokens as HTML, in which only real tags are tags."""
+    closed = {_name(token.content) for token in tokens if token.type == "html_inline" and token.content[1] == "/"}
+    styled = {_name(token.content) for token in tokens if token.type == "html_inline" and _STYLED.search(token.content)}
+    pieces, foreign = [], False
+    for token in tokens:
+        if token.type != "html_inline":
+            pieces.append(_token_html(token))
+            continue
+        name = _name(token.content)
+        if name in ("math", "svg") and name in closed:
+            foreign = token.content[1] != "/"
+        pieces.append(token.content if foreign else _tag_html(token.content, name, closed, styled))
+    return "".join(pieces)
+
+
+def _name(tag: str) -> str:
+    found = re.match(r"</?([\w-]+)", tag)
+    return found[1].lower() if found else ""
+
+
+def _token_html(token: Token) -> str:
+    if token.type == "link_open":
+        return f'<a href="{html.escape(str(token.attrs["href"]))}">'
+    if token.type == "image":
+        return line_html(token.children or [])
+    return {"link_close": "</a>", "softbreak": " ", "hardbreak": "<br>"}.get(token.type, html.escape(token.content))
+
+
+def _tag_html(tag: str, name: str, closed: set[str], styled: set[str]) -> str:
+    if tag.startswith("<!--") or name == "wbr":
+        return ""
+    if name in ("br", "hr"):
+        return " "
+    if _GAP.fullmatch(name) or (name in styled & closed and not _KNOWN.fullmatch(name)):
+        # A line has no room for a block, but the block's attributes may hide it.
+        return f" {re.sub(name, 'span', tag, count=1, flags=re.IGNORECASE)} "
+    is_whole = name in closed or _WITHIN.get(name) in closed
+    swallows_the_rest = name in ("iframe", "script", "select", "style", "svg", "template", "textarea")
+    has_attributes = re.search(r"=|/>|\shidden\b", tag)
+    if _KNOWN.fullmatch(name) and (is_whole or (has_attributes and not swallows_the_rest)):
+        return tag
+    return html.escape(tag)
+
+
+def apply_block_styles(tokens: list[Token]) -> tuple[list[Token], list[str]]:
+    """The tokens that are shown, and the document's style sheets.
+
+    An element may open in one block and close many blocks later. So the blocks of HTML are put together as one page,
+    with a comment for each token, and a token whose comment is removed from that page is hidden.
+    """
+    if not any(_is_html(token) and _MAY_REACH_FURTHER.search(token.content) for token in tokens):
+        return tokens, []
+    page = LexborHTMLParser("<body>" + "".join(f"<!--token {n}-->{_block_html(t)}" for n, t in enumerate(tokens)))
+    sheets = styles.sheets_of(page)
+    before = _sources(page)
+    apply_styles(page)
+    if page.body:
+        label_items(page.body)
+    after = _sources(page)
+    for struck in page.css(f"del, s, strike, [{SHOWN_AS}=del]"):
+        for number in _MARKER.findall(struck.html or ""):
+            tokens[int(number)].meta["struck"] = True
+    hidden = before.keys() - after.keys()
+    shown = []
+    for number, token in enumerate(tokens):
+        if _is_html(token) and number in after:
+            token.content = after[number]
+        if token.type.startswith("heading"):
+            is_shown = number + token.nesting not in hidden  # it goes with its words
+        else:
+            is_shown = bool(token.nesting) or number not in hidden  # a list or a quotation keeps both its ends
+        if is_shown:
+            shown.append(token)
+    return shown, sheets
+
+
+def _is_html(token: Token) -> bool:
+    return token.type == "html_block" and not is_placeholder(token.content) and not is_comment(token.content)
+
+
+def _block_html(token: Token) -> str:
+    if token.tag in _HTML_CONTAINERS:
+        return f"<{token.tag}>" if token.nesting > 0 else f"</{token.tag}>"
+    return token.content if _is_html(token) else ""
+
+
+def _sources(page: LexborHTMLParser) -> dict[int, str]:
+    """The HTML after each token's comment."""
+    _, *pieces = _MARKER.split(page.html or "")
+    return dict(zip(map(int, pieces[::2]), pieces[1::2], strict=True))
+
+
+# Markdown's inline syntax as the text that a reader sees, with its links.
+
+
+_SYNTAX = re.compile(r"[\\`*_[<&\xad]")
+
+
+@dataclass
+class Source:
+    """What a document's lines need to know of the whole."""
+
+    place: str
+    definitions: dict[str, Any] = field(default_factory=dict)  # of its reference links, as the parser keeps them
+    sheets: list[str] = field(default_factory=list)  # of styles
+
+
+def paragraph_text(token: Token, source: Source) -> tuple[str, list[Link]]:
+    text, links = _read(token.children or [], source)
+    if token.meta.get("struck") and text.strip():
+        text, links = f"~~{text}~~", moved(links, len("~~"))
+    lines = (re.sub(r"[ \t]{2,}", " ", line).strip() for line in text.split("\n"))
+    return _respaced(text, links, "\n".join(filter(None, lines)))
+
+
+def heading_text(token: Token, source: Source) -> tuple[str, list[Link]]:
+    text, links = _read(token.children or [], source)
+    return _respaced(text, links, " ".join(text.split()))
+
+
+def cell_text(markdown: str, source: Source) -> tuple[str, list[Link]]:
+    if not _SYNTAX.search(markdown):
+        return " ".join(markdown.split()), []
+    return heading_text(PARSER.parseInline(markdown, source.definitions)[0], source)
+
+
+def moved(links: list[Link], by: int) -> list[Link]:
+    return [(start + by, end + by, words, target) for start, end, words, target in links]
+
+
+def only_points_here(token: Token) -> bool:
+    """Whether it is nothing but a link to a place on the same page, as an entry of a table of contents is."""
+    children = token.children or []
+    links = [child for child in children if child.type == "link_open"]
+    whole = len(links) == 1 and children[0] is links[0] and children[-1].type == "link_close"
+    return whole and str(links[0].attrs["href"]).startswith("#")
+
+
+def _read(tokens: Sequence[Token], source: Source) -> tuple[str, list[Link]]:
+    """Before its white space is tidied."""
+    if any(token.type == "html_inline" for token in tokens):
+        markdown = fragment_markdown(line_html(tokens), source.place, source.sheets)
+        tokens = PARSER.parseInline(markdown)[0].children or []
+    pieces, links, length, start, target = [], [], 0, 0, ""
+    for token in tokens:
+        if token.type == "link_open":
+            start, target = length, link_target(str(token.attrs["href"]))
+        elif token.type == "link_close" and target:
+            links.append((start, length, "", target))
+            target = ""
+        pieces.append("".join(_words(token)).replace("\xad", ""))
+        length += len(pieces[-1])
+    return "".join(pieces), links
+
+
+def _words(token: Token) -> Iterator[str]:
+    if token.type == "image":
+        for child in token.children or []:
+            yield from _words(child)
+    else:
+        yield {"softbreak": " ", "hardbreak": "\n"}.get(token.type, token.content)
+
+
+def _respaced(old: str, links: list[Link], new: str) -> tuple[str, list[Link]]:
+    """The new text, which differs only in white space, and the links that have words, at their places in it."""
+    if not links:
+        return new, []
+    before, after = ([found.start() for found in re.finditer(r"\S", text)] for text in (old, new))
+    placed = []
+    for start, end, _, target in links:
+        first, last = bisect.bisect_left(before, start), bisect.bisect_left(before, end) - 1
+        if first <= last:
+            start, end = after[first], after[last] + 1
+            placed.append((start, end, " ".join(new[start:end].split()), target))
+    return new, placed
+
+
+# Markdown as a flat run of headings, paragraphs, tables and code.
+
+
+_PAGE = re.compile(r"<!-- (page|slide) ([0-9]{1,9}) -->\s*")
+_SHEET = re.compile(r"<!-- sheet (.+) -->\s*")
+_ROWS = re.compile(r"<!-- rows((?: [0-9]{1,9})++) -->\s*")
+_LABEL = re.compile(r"<!-- label (.+) -->\s*")
+_LONGEST_HEADING = 200  # characters; a rule directly under a paragraph makes that a heading
+_CONTAINERS = ("bullet_list", "ordered_list", "blockquote")
+
+
+@dataclass
+class Block:
+    kind: str  # "heading", "paragraph", "table", "code", or "mark" where a page, a slide or a sheet starts
+    text: str = ""
+    links: list[Link] = field(default_factory=list)
+    level: int = 0  # of a heading
+    place: dict[str, int | str] = field(default_factory=dict)  # of a mark
+    rows: list[tuple[int, int, int]] = field(default_factory=list)  # of a sheet: each one's start, end and number
+    depth: int = 0  # of the lists around it
+    marker: str = ""  # if it begins an item
+    opens_list: bool = False
+
+
+def read_blocks(markdown: str, place: str, outer: int = 0) -> Iterator[Block]:
+    """`outer` is the depth of the lists around this Markdown."""
+    source = Source(place)
+    tokens, source.sheets = apply_block_styles(PARSER.parse(markdown, source.definitions))
+    counts: list[int | None] = []  # for each open list, the number of its next item
+    marker, opens, nesting = "", False, outer
+    for position, token in enumerate(tokens):
+        kind = token.type.rpartition("_")[0] if token.nesting else token.type
+        nesting += token.nesting * (kind in _CONTAINERS)
+        if nesting > NESTING:
+            raise too_deep(place)
+        if kind.endswith("_list"):
+            first = int(token.attrs.get("start", 1)) if kind == "ordered_list" else None
+            counts, opens = ([*counts, first], True) if token.nesting > 0 else (counts[:-1], False)
+        elif kind == "list_item":
+            number = counts[-1]
+            marker = "" if token.nesting < 0 else "- " if number is None else f"{number}. "
+            counts[-1] = number + 1 if number is not None and marker else number
+        elif kind == "html_block" and marker and (label := _LABEL.fullmatch(token.content)):
+            marker = f"{html.unescape(label[1])} "
+        for block in _leaves(tokens, position, source, bool(marker), nesting):
+            if block.kind == "heading" and counts:
+                block.kind = "paragraph"
+            if block.text.strip() or block.kind in ("heading", "mark"):
+                block.depth += len(counts)
+                block.marker, block.opens_list = marker or block.marker, opens or block.opens_list
+                marker, opens = "", False
+                yield block
+
+
+def _leaves(tokens: list[Token], position: int, source: Source, item: bool, nesting: int) -> list[Block]:
+    """The blocks that one token holds."""
+    token = tokens[position]
+    if token.type == "html_block":
+        return _html(token.content, source, nesting)
+    if token.type == "table":
+        return [_table(token.content, _row_numbers(tokens, position), source)]
+    if token.type in ("fence", "code_block"):
+        prose = token.info == VERBATIM
+        block = Block("paragraph" if prose else "code", token.content.strip(None if prose else "\n").rstrip())
+    elif token.type == "inline" and tokens[position - 1].type == "heading_open":
+        return [_heading(token, int(tokens[position - 1].tag[1]), source)]
+    elif token.type == "inline" and not (item and only_points_here(token)):
+        block = Block("paragraph", *paragraph_text(token, source))
+        position -= 1  # to the token that opens the paragraph
+    else:
+        return []
+    block.rows = [(0, len(block.text), number) for number in _row_numbers(tokens, position)]
+    return [block]
+
+
+def _heading(token: Token, level: int, source: Source) -> Block:
+    words, links = heading_text(token, source)
+    words = re.sub(r"\s*\{#[\w.:-]+\}$", "", words)
+    return Block("heading", words, links, level) if len(words) <= _LONGEST_HEADING else Block("paragraph", words, links)
+
+
+def _html(content: str, source: Source, nesting: int) -> list[Block]:
+    if page := _PAGE.fullmatch(content):
+        return [Block("mark", place={page[1]: int(page[2])})]
+    if sheet := _SHEET.fullmatch(content):
+        return [Block("mark", place={"sheet": html.unescape(sheet[1])})]
+    if is_placeholder(content):
+        return [Block("paragraph", content.strip())]
+    if is_comment(content):
+        return []
+    return list(read_blocks(fragment_markdown(content, source.place), source.place, nesting + 1))
+
+
+def _row_numbers(tokens: list[Token], position: int) -> list[int]:
+    """Those that a comment before this token gives."""
+    before = tokens[position - 1] if position else None
+    found = _ROWS.fullmatch(before.content) if before and before.type == "html_block" else None
+    return [int(number) for number in found[1].split()] if found else []
+
+
+def _table(markdown: str, numbers: list[int], source: Source) -> Block:
+    """Without its empty rows. With an empty header it is mere lines, since there is nothing to repeat."""
+    sources = markdown.split("\n")
+    width = len(cells(sources[0]))
+    table, lines, length = Block("table"), [], 0
+    for index, line_source in enumerate(sources):
+        line, links = _row(cells(line_source), width, source)
+        if not line:
+            table.kind = table.kind if index else "code"
+            continue
+        if index < len(numbers):
+            table.rows.append((length, length + len(line), numbers[index]))
+        table.links += moved(links, length)
+        lines.append(line)
+        length += len(line) + len("\n")
+        require_row_size(source.place, length)
+    table.text = "\n".join(lines)
+    return table
+
+
+def _row(markdowns: list[str], width: int, source: Source) -> tuple[str, list[Link]]:
+    """Empty if all its cells are."""
+    texts, links, length = [], [], len("| ")
+    for markdown in markdowns[:width]:
+        text, own = cell_text(markdown, source)
+        texts.append(text)
+        links += moved(own, length)
+        length += len(text) + len(" | ")
+    if not any(texts):
+        return "", []
+    texts += [""] * (width - len(texts))
+    return f"| {' | '.join(texts)} |", links
+
+
+# Markdown as plain text, with the outline that splitting follows.
+
 
 _LEAD_IN = 120  # characters; so short a paragraph before a list, a table or code introduces it
 

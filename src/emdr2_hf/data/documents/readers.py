@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from emdr2_hf.data import limits
+from emdr2_hf.core.errors import InputError, readable
+from emdr2_hf.core.registry import Registry
 from emdr2_hf.data.account import printable
+from emdr2_hf.data.documents.markdown import separate
 from emdr2_hf.data.documents.outline import OUTLINE, packed
-from emdr2_hf.errors import InputError, readable
-from emdr2_hf.registry import Registry
+from emdr2_hf.data.text_files import require_row_size, too_deep
 
 
 @dataclass(frozen=True)
@@ -27,16 +28,16 @@ class _OwnReader:
 
 _SPREADSHEET = _OwnReader("spreadsheets:read_spreadsheet")
 _OWN = {
-    ".txt": _OwnReader("markup:read_text"),
-    ".md": _OwnReader("markup:read_markdown"),
-    ".markdown": _OwnReader("markup:read_markdown"),
-    ".mdx": _OwnReader("markup:read_mdx"),
-    ".rst": _OwnReader("rst:read_rst"),
-    ".html": _OwnReader("pages:read_html"),
-    ".htm": _OwnReader("pages:read_html"),
-    ".ipynb": _OwnReader("notebooks:read_notebook"),
-    ".epub": _OwnReader("books:read_epub"),
-    ".eml": _OwnReader("mail:read_eml"),
+    ".txt": _OwnReader("markdown:read_text"),
+    ".md": _OwnReader("markdown:read_markdown"),
+    ".markdown": _OwnReader("markdown:read_markdown"),
+    ".mdx": _OwnReader("markdown:read_mdx"),
+    ".rst": _OwnReader("wrapped:read_rst"),
+    ".html": _OwnReader("web.pages:read_html"),
+    ".htm": _OwnReader("web.pages:read_html"),
+    ".ipynb": _OwnReader("wrapped:read_notebook"),
+    ".epub": _OwnReader("wrapped:read_epub"),
+    ".eml": _OwnReader("wrapped:read_eml"),
     ".csv": _SPREADSHEET,
     ".tsv": _SPREADSHEET,
     ".xlsx": _SPREADSHEET,
@@ -83,21 +84,20 @@ def read_document(path: Path, name: str, reader: str) -> Document:
 
 
 def _columns_of(path: Path, name: str, reader: str) -> dict[str, Any]:
-    from emdr2_hf.data.documents import front_matter
     from emdr2_hf.data.documents.parsing import parse
 
     try:
         if not isinstance(markdown := document_readers.get(reader)(path), str):
             raise InputError(f"{path}: the reader of {reader} must return Markdown as a str, not {markdown!r:.60}.")
-        limits.require_row_size(str(path), len(markdown))
-        settings, body = front_matter.separate(markdown, str(path))
+        require_row_size(str(path), len(markdown))
+        settings, body = separate(markdown, str(path))
         given = next((settings.pop(key) for key in list(settings) if key.lower() == "title"), "")
         title, text, sections = parse(body, " ".join(given.split() if isinstance(given, str) else given), str(path))
         outline = packed(text, sections)
     except (InputError, OSError):
         raise
     except RecursionError:
-        raise limits.too_deep(str(path)) from None
+        raise too_deep(str(path)) from None
     except Exception as error:  # the parsers of these formats have no common error
         raise InputError(f"{path} cannot be read as {suffix(path)}: {error or repr(error)!s:.200}") from error
     stem = re.sub(r"(?i)\.\w+(\.gz)?$", "", path.name).replace("_", " ")

@@ -4,8 +4,12 @@ import html
 import re
 import textwrap
 from collections.abc import Iterable
+from string import ascii_lowercase
 
 import yaml
+
+# The pieces of Markdown that readers write.
+
 
 VERBATIM = "paragraph"  # the language of a fenced block that holds prose
 TICKED, UNTICKED = "[x]", "[ ]"
@@ -74,3 +78,80 @@ def sheet(name: str) -> str:
 def rows(numbers: Iterable[int]) -> str:
     """The lines of the table that follows, from its header on, are these rows of a sheet. A paragraph is one row."""
     return f"<!-- rows {' '.join(map(str, numbers))} -->\n\n"
+
+
+# A list's number in the style that the list asks for.
+
+
+_ROMAN = {"m": 1000, "cm": 900, "d": 500, "cd": 400, "c": 100, "xc": 90, "l": 50, "xl": 40}
+_ROMAN |= {"x": 10, "ix": 9, "v": 5, "iv": 4, "i": 1}
+_ALPHABETS = {
+    "a": ascii_lowercase,
+    "\N{CYRILLIC SMALL LETTER A}": "абвгдежзиклмнопрстуфхцчшщыэюя",
+}
+_CHINESE = ["", *"一二三四五六七八九"]
+_LARGEST = 3999  # above it, every style gives digits
+
+
+def numeral(number: int, first: str) -> str:
+    """A style is named by its first number: "1", "01", "1st", "a", "A", "i", "I" and so on. An unknown one is "1"."""
+    if not first:
+        return ""
+    if first == "01":
+        return f"{number:02}"
+    if not 0 < number <= _LARGEST:
+        return str(number)
+    shown = _in_lower_case(number, first.lower())
+    return shown.upper() if first.isupper() else shown
+
+
+def _in_lower_case(number: int, first: str) -> str:
+    if first in _ALPHABETS:
+        rounds, position = divmod(number - 1, len(_ALPHABETS[first]))
+        return _ALPHABETS[first][position] * (rounds + 1)  # y, z, aa, bb
+    if first == "i":
+        return _roman(number)
+    if first == "1st":
+        endings = {} if number % 100 in (11, 12, 13) else {1: "st", 2: "nd", 3: "rd"}
+        return f"{number}{endings.get(number % 10, 'th')}"
+    if first == "①" and number <= 20:
+        return chr(ord(first) + number - 1)
+    if first == "一" and number < 100:
+        tens, ones = divmod(number, 10)
+        return {0: "", 1: "十"}.get(tens, f"{_CHINESE[tens]}十") + _CHINESE[ones]
+    return str(number)
+
+
+def _roman(number: int) -> str:
+    shown = ""
+    for letters, worth in _ROMAN.items():
+        times, number = divmod(number, worth)
+        shown += letters * times
+    return shown
+
+
+# Where a link leads.
+
+
+TEMPLATE_TAG = r"\{\{[^{}]*\}\}|\{%[^{}]*%\}"
+_LEADS_NOWHERE = re.compile(r"#|$|(?:javascript|vbscript|data):", re.IGNORECASE)
+
+
+def link_target(address: str) -> str:
+    """As it was written. Empty for a place on the same page, a script, or what only a site's generator knows."""
+    address = re.sub(r"[\x00-\x1f\x7f-\x9f]", "", without_tags(address)).strip()
+    return "" if _LEADS_NOWHERE.match(address) else address
+
+
+def without_tags(address: str) -> str:
+    """Both {{ site.url }}/a and {% page "/a" %} give /a. With any other variable in it, the address is unknown."""
+    address = re.sub(TEMPLATE_TAG, _path, address.strip())
+    address = re.sub(r"^(?:\{\{[^{}]*\}\}(?=/|\{\{)|\{\{\s*site\.(?:base_?)?url\s*\}\})+", "", address)
+    return "" if re.search(TEMPLATE_TAG, address) else address
+
+
+def _path(tag: re.Match[str]) -> str:
+    """The path that a tag names, or else the tag."""
+    quoted = re.match(r"\{[{%][-<%]?\s*(?:\w+\s+)?([\"'])(.*?)\1", tag[0])
+    bare = re.fullmatch(r"\{%-?\s*(?:link|post_url)\s+(\S+)\s*-?%\}", tag[0])
+    return quoted[2] if quoted else bare[1] if bare else tag[0]

@@ -6,23 +6,184 @@ from collections.abc import Iterator
 from html import escape
 from pathlib import Path
 
+from emdr2_hf.core.errors import InputError
 from emdr2_hf.data.documents import writing
-from emdr2_hf.data.documents.office import charts, html_pieces, odt_text
-from emdr2_hf.data.documents.office.elements import (
+from emdr2_hf.data.documents.office.drawings import caption
+from emdr2_hf.data.documents.office.package import (
+    GAP,
     Element,
+    Package,
+    Run,
     ancestor,
     attribute,
+    check_box,
     descendants,
+    description,
     find,
     find_all,
+    html_cell,
+    html_table,
+    in_unicode,
     integer,
     is_true,
+    item_start,
+    joined,
+    margins,
+    markdown,
     name_of,
+    plain,
 )
-from emdr2_hf.data.documents.office.html_pieces import GAP, Run
-from emdr2_hf.data.documents.office.odt_styles import Count, Styles
-from emdr2_hf.data.documents.office.package import Package
-from emdr2_hf.errors import InputError
+from emdr2_hf.data.documents.writing import numeral
+from emdr2_hf.data.text_files import NESTING
+
+# The styles of an OpenDocument text, and the numbers that they give to its lists and headings.
+
+
+_LONGEST_AFFIX = 50
+
+
+class Styles:
+    def __init__(self, *roots: Element) -> None:
+        """Where two parts use one name, the later holds."""
+        self._styles: dict[tuple[str, str], Element] = {}
+        self.lists: dict[str, Element] = {}
+        self.outline = find(roots[0], "styles/outline-style")
+        for root in roots:
+            for style in descendants(root, "style", "list-style"):
+                if name_of(style) == "style":
+                    self._styles[attribute(style, "family"), attribute(style, "name")] = style
+                else:
+                    self.lists[attribute(style, "name")] = style
+
+    def chain(self, element: Element, family: str) -> list[Element]:
+        """The element's style, and those that it inherits from."""
+        chain: list[Element] = []
+        style = self._styles.get((family, attribute(element, "style-name")))
+        while style is not None and len(chain) < NESTING:
+            chain.append(style)
+            style = self._styles.get((family, attribute(style, "parent-style-name")))
+        return chain
+
+    def text_properties(self, element: Element, family: str) -> dict[str, str]:
+        properties = {}
+        for style in reversed(self.chain(element, family)):
+            for given in find_all(style, "text-properties"):
+                properties.update({key.rpartition("}")[2]: value for key, value in given.items()})
+        return properties
+
+
+class Count:
+    """The numbers of one list, or of the headings. Levels begin at 1."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[int, int] = {}
+
+    def restart(self, level: int) -> None:
+        self._numbers.pop(level, None)
+
+    def next_label(self, style: Element | None, level: int, start: str) -> str:
+        """Empty for a bullet. `start` is the number that the item asks for, if any."""
+        levels = {integer(attribute(rules, "level")): rules for rules in find_all(style, "*")}
+        firsts = {above: integer(attribute(levels.get(above), "start-value"), 1) for above in range(1, level + 1)}
+        following = self._numbers[level] + 1 if level in self._numbers else firsts[level]
+        self._numbers = {above: self._numbers.get(above, first) for above, first in firsts.items()}
+        self._numbers[level] = integer(start, following)
+
+        rules = levels.get(level)
+        if not attribute(rules, "num-format"):
+            return ""
+        shown = list(self._numbers)[-max(integer(attribute(rules, "display-levels"), 1), 1) :]
+        # A format is its first number, or several, as in "01, 02, 03, ...".
+        formats = [attribute(levels.get(above), "num-format").partition(",")[0] for above in shown]
+        numerals = [numeral(self._numbers[above], first) for above, first in zip(shown, formats, strict=True)]
+        prefix, suffix = (attribute(rules, name)[:_LONGEST_AFFIX] for name in ("num-prefix", "num-suffix"))
+        return (prefix + ".".join(filter(None, numerals)) + suffix).strip()
+
+
+# What stands inside a paragraph of an OpenDocument text.
+
+
+_NEVER_SHOWN = {
+    *("annotation", "tracked-changes", "forms", "script", "binary-data", "event-listeners"),
+    *("table-of-content", "note-citation", "number", "index-title-template"),
+}
+_FIXED = {"s": " ", "tab": " ", "line-break": "\N{LINE SEPARATOR}"}
+
+
+def is_hidden(element: Element) -> bool:
+    if name_of(element) in _NEVER_SHOWN:
+        return True
+    if name_of(element) in ("page-number", "page-count"):
+        return ancestor(element, "master-page") is not None
+    if name_of(element) in ("p", "h"):
+        return any(is_true(field, "is-hidden") for field in descendants(element, "hidden-paragraph"))
+    switched_off = attribute(element, "display") in ("none", "false") or is_true(element, "is-hidden")
+    return switched_off or attribute(element, "visibility") in ("collapse", "filter")
+
+
+def runs_of(element: Element, styles: Styles, inherited: dict[str, str]) -> Iterator[Run | Element]:
+    """Yields notes and drawings as they are, for the caller to read."""
+    family = "paragraph" if name_of(element) in ("p", "h") else "text"
+    properties = inherited | styles.text_properties(element, family)
+    if name_of(element) == "a":
+        properties["href"] = attribute(element, "href")
+    shown = properties.get("display") != "none"
+    if shown and element.text:
+        yield _run(element.text, properties)
+    for child in element:
+        name = name_of(child)
+        if is_hidden(child):
+            pass
+        elif name == "note" or ("drawing" in child.tag and name != "a"):
+            yield from [child] if shown else []
+        elif name in _FIXED or name == "fieldmark":
+            yield from [_run(_FIXED.get(name) or _form_field(child), properties)] if shown else []
+        elif name == "ruby-text":
+            yield from [Run(f"({escape(child.text or '')})")] if shown else []
+        else:
+            yield from runs_of(child, styles, properties)
+        if shown and child.tail:
+            yield _run(child.tail, properties)
+
+
+def control_text(control: Element | None) -> str:
+    """What a control of a form shows."""
+    if control is None:
+        return ""
+    label = attribute(control, "label")
+    if name_of(control) in ("checkbox", "radio"):
+        ticked = attribute(control, "current-state") == "checked" or is_true(control, "current-selected")
+        return check_box(ticked) + label
+    chosen = [attribute(one, "label") for one in descendants(control, "option") if is_true(one, "current-selected")]
+    typed = "" if name_of(control) == "password" else attribute(control, "current-value")
+    return ", ".join(chosen) or typed or label or " ".join(one.text or "" for one in descendants(control, "p"))
+
+
+def _form_field(field: Element) -> str:
+    """A check box or a drop-down list that came from Word."""
+    settings = [(attribute(one, "name"), attribute(one, "value")) for one in descendants(field, "param")]
+    if attribute(field, "type").endswith("FORMCHECKBOX"):
+        return check_box(("Checkbox_Checked", "true") in settings)
+    entries = [given for name, given in settings if name == "Dropdown_ListEntry"]
+    by_number = {str(number): entry for number, entry in enumerate(entries)}
+    return by_number.get(dict(settings).get("Dropdown_Selected", "0"), "")
+
+
+def _run(text: str, properties: dict[str, str]) -> Run:
+    html = escape(in_unicode(text, properties.get("font-name", ""))).replace(_FIXED["line-break"], "<br>")
+    position = properties.get("text-position", "0")  # such as "super 58%" or "-33% 58%"
+    shift = ""
+    if re.match("super|[1-9]", position):
+        shift = "sup"
+    elif re.match("sub|-[1-9]", position):
+        shift = "sub"
+    target = properties.get("href", "")
+    struck = properties.get("text-line-through-style", "none") != "none"
+    return Run(html, "" if target.startswith("#") else target, struck, shift)
+
+
+# OpenDocument text.
+
 
 _MOST_REPEATS = 1000
 
@@ -39,7 +200,7 @@ def read_odt(path: Path) -> str:
     reader = _Reader(package, Styles(shared, content), body)
     html = _margins(package, shared, content) + reader.blocks(body)
     package.warn_of_unread()
-    return writing.titled(reader.title or package.title(), html_pieces.markdown(html, str(path)))
+    return writing.titled(reader.title or package.title(), markdown(html, str(path)))
 
 
 def _margins(package: Package, shared: Element, content: Element) -> str:
@@ -52,9 +213,9 @@ def _margins(package: Package, shared: Element, content: Element) -> str:
     for page in pages:
         for margin in page if attribute(page, "name") in used else []:
             kind = name_of(margin).partition("-")[0]
-            if kind in lines and not odt_text.is_hidden(margin):
+            if kind in lines and not is_hidden(margin):
                 lines[kind] += [_as_line(reader.block(child)) for child in margin]
-    return "".join(html_pieces.margins(kind, found) for kind, found in lines.items())
+    return "".join(margins(kind, found) for kind, found in lines.items())
 
 
 def _as_line(html: str) -> str:
@@ -78,7 +239,7 @@ class _Reader:
         return "".join(map(self.block, find_all(parent, "*")))
 
     def block(self, element: Element, label: str = "") -> str:
-        if odt_text.is_hidden(element):
+        if is_hidden(element):
             return ""
         if name_of(element) in ("p", "h"):
             return self._paragraph(element, label)
@@ -102,7 +263,7 @@ class _Reader:
         if label and (html or not is_heading):
             html = f"{escape(label)} {html}"
         if is_title and not self.title:
-            self.title = html_pieces.plain(html)
+            self.title = plain(html)
             return after
         tag = f"h{min(level, 6)}" if is_heading else "p"
         return f"<{tag}>{html}</{tag}>{after}" if html else after
@@ -119,7 +280,7 @@ class _Reader:
     def _line(self, paragraph: Element, notes_follow: bool) -> tuple[str, str]:
         """Its own words, and the blocks that follow it. A note takes the place of its mark."""
         runs, after = [], ""
-        for piece in odt_text.runs(paragraph, self._styles, {}):
+        for piece in runs_of(paragraph, self._styles, {}):
             if isinstance(piece, Run):
                 runs.append(piece)
             elif name_of(piece) == "note":
@@ -133,7 +294,7 @@ class _Reader:
                 words, blocks = self._drawing(piece)
                 runs.append(Run(words, attribute(piece.getparent(), "href")))
                 after += blocks
-        return html_pieces.joined(runs).strip(), after
+        return joined(runs).strip(), after
 
     def _count(self, element: Element) -> Count:
         """A list may go on from the one that it names, or from the last of its style."""
@@ -162,17 +323,17 @@ class _Reader:
                     html += self._list(child, count, style, level + 1)
                 else:
                     html += self.block(child, label if as_paragraphs and child is children[0] else "")
-            items.append(html if as_paragraphs else f"{html_pieces.item_start(label)}{html}</li>")
+            items.append(html if as_paragraphs else f"{item_start(label)}{html}</li>")
         return "".join(items) if as_paragraphs else f"<ul>{''.join(items)}</ul>"
 
     def _table(self, table: Element) -> str:
-        if any(odt_text.is_hidden(one) for style in self._styles.chain(table, "table")[:1] for one in style):
+        if any(is_hidden(one) for style in self._styles.chain(table, "table")[:1] for one in style):
             return ""
-        return html_pieces.table(self._rows(table))
+        return html_table(self._rows(table))
 
     def _rows(self, group: Element) -> Iterator[list[str]]:
         for row in group:
-            if odt_text.is_hidden(row):
+            if is_hidden(row):
                 continue
             if name_of(row) != "table-row":
                 yield from self._rows(row)
@@ -180,7 +341,7 @@ class _Reader:
             cells = []
             for cell in find_all(row, "table-cell"):
                 spans = [integer(attribute(cell, f"number-{axis}-spanned"), 1) for axis in ("rows", "columns")]
-                cells += self._repeated(html_pieces.cell(self.blocks(cell), *spans), cell, "columns")
+                cells += self._repeated(html_cell(self.blocks(cell), *spans), cell, "columns")
             yield from ([line] for line in self._repeated("".join(cells), row, "rows"))
 
     def _repeated(self, html: str, element: Element, axis: str) -> list[str]:
@@ -191,15 +352,15 @@ class _Reader:
     def _drawing(self, shape: Element) -> tuple[str, str]:
         """The words that stand in its place, and the blocks that follow its paragraph."""
         if name_of(shape) == "control":
-            return GAP + escape(odt_text.control_text(self._controls.get(attribute(shape, "control")))) + GAP, ""
+            return GAP + escape(control_text(self._controls.get(attribute(shape, "control")))) + GAP, ""
         if find(shape, "object") is not None:
             return self._object(find(shape, "object"))
         if any(name_of(child) in ("object-ole", "plugin", "applet", "floating-frame") for child in shape):
             self._package.unread["embedded object"] += 1
         blocks = self.blocks(shape)
-        if html_pieces.plain(blocks):
+        if plain(blocks):
             return GAP, blocks
-        return escape(html_pieces.description(shape.findtext("{*}desc") or shape.findtext("{*}title") or "")), ""
+        return escape(description(shape.findtext("{*}desc") or shape.findtext("{*}title") or "")), ""
 
     def _object(self, reference: Element) -> tuple[str, str]:
         """An equation or a chart, which is a document of its own in the package."""
@@ -211,7 +372,7 @@ class _Reader:
             self._package.unread["embedded object"] += 1
             return GAP, ""
         title = ", ".join(_as_line(self.blocks(one)) for one in find_all(chart, ".//title"))
-        return GAP, charts.caption(title) + self._table(find(chart, "table"))
+        return GAP, caption(title) + self._table(find(chart, "table"))
 
 
 def _mathml(element: Element) -> str:

@@ -8,10 +8,12 @@ from pathlib import Path
 
 from lxml import etree
 
+from emdr2_hf.core.errors import InputError
 from emdr2_hf.data.documents import writing
-from emdr2_hf.data.documents.office import html_pieces
-from emdr2_hf.data.documents.office.elements import (
+from emdr2_hf.data.documents.office.package import (
+    GAP,
     Element,
+    Package,
     ancestor,
     attribute,
     choose_alternatives,
@@ -20,19 +22,25 @@ from emdr2_hf.data.documents.office.elements import (
     find_all,
     is_on,
     is_true,
+    item_start,
+    margins,
+    markdown,
     name_of,
+    plain,
     qualified,
     remove,
     replace,
     value,
 )
-from emdr2_hf.data.documents.office.html_pieces import GAP
-from emdr2_hf.data.documents.office.package import Package
-from emdr2_hf.data.documents.office.word_content import HTML_STYLE, simplified_part
-from emdr2_hf.data.documents.office.word_numbering import Numbering
-from emdr2_hf.data.documents.office.word_styles import Styles
-from emdr2_hf.data.documents.office.word_xml import new, new_paragraph, new_run, new_text
-from emdr2_hf.errors import InputError
+from emdr2_hf.data.documents.office.word_content import (
+    HTML_STYLE,
+    new,
+    new_paragraph,
+    new_run,
+    new_text,
+    simplified_part,
+)
+from emdr2_hf.data.documents.office.word_styles import Numbering, Styles
 
 _STYLE_MAP = "\n".join(
     [
@@ -56,8 +64,8 @@ def read_docx(path: Path) -> str:
     if title:
         html = html.replace(title[0], "", 1)
     package.warn_of_unread()
-    name = html_pieces.plain(title[1]) if title else package.title()
-    return writing.titled(name, html_pieces.markdown(html, str(path)))
+    name = plain(title[1]) if title else package.title()
+    return writing.titled(name, markdown(html, str(path)))
 
 
 class _Document:
@@ -92,7 +100,7 @@ class _Document:
             rows = [_as_line(row) for row in find_all(part, "tbl/tr")]
             paragraphs = [new("p", *line) for line in [*rows, *map(_as_line, find_all(part, "p"))]]
             lines += re.findall("<p>(.*?)</p>", _html(new("body", *paragraphs), self._package), re.DOTALL)
-        return html_pieces.margins(kind, lines)
+        return margins(kind, lines)
 
     def _related(self, kind: str) -> str:
         return self._package.related(self._name, kind) or f"word/{kind}.xml"
@@ -168,7 +176,7 @@ def _as_line(element: Element) -> list[Element]:
     for paragraph in element.iter("{*}p"):
         content = _content(paragraph)
         if value(paragraph, "pPr/pStyle") == HTML_STYLE:
-            content = [new_run(html_pieces.plain("".join(paragraph.itertext())))]
+            content = [new_run(plain("".join(paragraph.itertext())))]
         runs += [new_run(GAP), *content]
     return runs[1:]
 
@@ -186,7 +194,7 @@ def _html(body: Element, package: Package) -> str:
             package.unread[f"<{unknown[1]}> element"] += len(descendants(body, unknown[1]))
         elif message.message.startswith("A w:sym element"):
             package.unread["symbol"] += 1
-    html = re.sub("<li><label>(.*?)</label>", lambda found: html_pieces.item_start(unescape(found[1])), result.value)
+    html = re.sub("<li><label>(.*?)</label>", lambda found: item_start(unescape(found[1])), result.value)
     return re.sub("<template>(.*?)</template>", lambda found: unescape(found[1]), html, flags=re.DOTALL)
 
 

@@ -1,28 +1,271 @@
-"""Rewrites what mammoth would drop or misread in a Word document as plain runs and paragraphs."""
+"""A Word document's XML, reduced to what its pages show."""
 
-from emdr2_hf.data.documents.office import html_pieces
-from emdr2_hf.data.documents.office.elements import (
+import re
+from dataclasses import dataclass
+
+from lxml import etree
+
+from emdr2_hf.data.documents.office.drawings import GRAPHICS, equation_text, graphic_html
+from emdr2_hf.data.documents.office.package import (
+    GAP,
     Element,
+    Package,
     ancestor,
     attribute,
+    check_box,
     choose_alternatives,
     descendants,
+    description,
     find,
     find_all,
+    in_unicode,
     integer,
     is_on,
+    is_true,
     name_of,
+    qualified,
     remove,
     replace,
     value,
 )
-from emdr2_hf.data.documents.office.equations import equation_text
-from emdr2_hf.data.documents.office.graphics import GRAPHICS, graphic_html
-from emdr2_hf.data.documents.office.package import Package
-from emdr2_hf.data.documents.office.word_fields import write_out_controls, write_out_fields
-from emdr2_hf.data.documents.office.word_hidden import remove_hidden
 from emdr2_hf.data.documents.office.word_styles import Styles
-from emdr2_hf.data.documents.office.word_xml import new, new_link, new_paragraph, new_run, new_text
+
+# New elements for a Word document.
+
+
+def new(name: str, *children: Element, val: str | None = None) -> Element:
+    element = etree.Element(qualified(f"w:{name}"), {} if val is None else {qualified("w:val"): val})
+    element.extend(children)
+    return element
+
+
+def new_text(text: str) -> Element:
+    element = new("t")
+    element.text = text
+    return element
+
+
+def new_run(text: str) -> Element:
+    return new("r", new_text(text))
+
+
+def new_paragraph(style: str, *children: Element) -> Element:
+    return new("p", new("pPr", new("pStyle", val=style)), *children)
+
+
+def new_link(target: str, *children: Element) -> Element:
+    link = new("hyperlink", *children)
+    link.set(qualified("r:id"), target)
+    return link
+
+
+# Takes out of a Word document what its pages do not show, with all tracked changes accepted.
+
+
+_CONTENT = ("t", "sym", "drawing", "pict", "object", "ffData", "footnoteReference", "endnoteReference")
+
+
+def remove_hidden(root: Element, styles: Styles) -> None:
+    _remove_rows_and_cells(root)
+    for change in descendants(root, "del", "moveFrom"):
+        if not name_of(change.getparent()).endswith("Pr"):
+            remove(change)
+    is_plain_paper = not descendants(root, "background", "anchor", "pict") and name_of(root) == "document"
+    for run in descendants(root, "r"):
+        properties = styles.run_properties(run)
+        if is_on(properties.get("vanish")) or (is_plain_paper and _is_white_on_white(run, properties, styles)):
+            _empty(run)
+    for shape in descendants(root, "anchor", "inline", "wsp", "grpSp", "pic", "shape", "rect", "roundrect", "group"):
+        if _is_hidden_shape(shape):
+            remove(shape)
+    for paragraph in descendants(root, "p"):
+        if find_all(paragraph, "pPr/rPr/del") or find_all(paragraph, "pPr/rPr/moveFrom"):
+            _join_with_next(paragraph)
+
+
+def _is_white_on_white(run: Element, properties: dict[str, Element], styles: Styles) -> bool:
+    """Not in a table, whose cells have many ways to get a colour."""
+    if attribute(properties.get("color"), "val").upper() != "FFFFFF" or ancestor(run, "tc") is not None:
+        return False
+    paragraph = ancestor(run, "p")
+    is_shaded = any(find(holder, "pPr/shd") is not None for holder in [paragraph, *styles.of_paragraph(paragraph)])
+    return not is_shaded and properties.keys().isdisjoint({"shd", "highlight", "textOutline", "textFill"})
+
+
+def _remove_rows_and_cells(root: Element) -> None:
+    for row in descendants(root, "tr"):
+        if is_on(find(row, "trPr/hidden")) or find(row, "trPr/del") is not None:
+            _restart_merged_cells(row)
+            remove(row)
+    for cell in descendants(root, "tc"):
+        if find(cell, "tcPr/cellDel") is not None:
+            remove(cell)
+
+
+def _restart_merged_cells(row: Element) -> None:
+    """A merged cell that starts in this row must not give way to the label of the row before."""
+    own = _by_column(row)
+    for column, below in _by_column(next(row.itersiblings("{*}tr"), None)).items():
+        continues = find(below, "tcPr/vMerge") is not None and value(below, "tcPr/vMerge") != "restart"
+        if continues and value(own.get(column), "tcPr/vMerge") == "restart":
+            replace(below, [new("tc", *find_all(own[column], "tcPr"))])
+
+
+def _by_column(row: Element | None) -> dict[int, Element]:
+    cells, column = {}, 0
+    for cell in find_all(row, "tc"):
+        cells[column] = cell
+        column += integer(value(cell, "tcPr/gridSpan"), 1)
+    return cells
+
+
+def _empty(run: Element) -> None:
+    """The marks around a field stay, since the rest of the field may be visible."""
+    for child in list(run):
+        if name_of(child) == "fldChar":
+            child[:] = []
+        elif name_of(child) != "instrText":
+            remove(child)
+
+
+def _is_hidden_shape(shape: Element) -> bool:
+    properties = [find(shape, path) for path in ("docPr", "cNvPr", "nvPicPr/cNvPr")]
+    style = attribute(shape, "style").replace(" ", "")
+    return any(is_true(one, "hidden") for one in properties) or "visibility:hidden" in style
+
+
+def _join_with_next(paragraph: Element) -> None:
+    """A paragraph whose mark is deleted runs on into the next, and takes no number of its own."""
+    following = paragraph.getnext()
+    if following is not None and name_of(following) == "p":
+        start = len(find_all(following, "pPr"))
+        following[start:start] = [child for child in paragraph if name_of(child) != "pPr"]
+    if not descendants(paragraph, *_CONTENT):
+        remove(paragraph)
+
+
+# Word's fields and content controls as the text that they show.
+
+
+_PAGE_NUMBERS = ("PAGE", "NUMPAGES", "SECTIONPAGES")
+# These show something, and need not store it.
+_COMPUTED = ("EQ", "AUTONUM", "AUTONUMLGL", "AUTONUMOUT", "LISTNUM", "SYMBOL", "DATE", "TIME", "REF", "SEQ", "=")
+
+
+@dataclass
+class _Field:
+    """In the runs, a field is a mark, its code, a second mark, the value that was last shown, and a third mark."""
+
+    form: Element | None
+    code: str = ""
+    in_code: bool = True
+    has_value: bool = False
+
+    @property
+    def kind(self) -> str:
+        return "".join(self.code.upper().split()[:1])
+
+    @property
+    def target(self) -> str:
+        address = re.match(r'\s*HYPERLINK\s+(?:"([^"]*)"|([^\\\s]\S*))', self.code, re.IGNORECASE)
+        if not address:
+            return ""
+        place = re.search(r'\\l\s+"([^"]*)"', self.code)
+        return (address[1] or address[2] or "").replace("\\\\", "\\") + (f"#{place[1]}" if place else "")
+
+
+def write_out_controls(root: Element) -> None:
+    for control in reversed(descendants(root, "sdt")):
+        box = find(control, "sdtPr/checkbox")
+        if box is not None:
+            for sign in descendants(control, "t", "sym")[:1]:
+                replace(sign, [new_text(check_box(is_on(find(box, "checked"))))])
+        replace(control, find_all(control, "sdtContent/*"))
+
+
+def write_out_fields(root: Element, package: Package) -> None:
+    for simple in descendants(root, "fldSimple"):
+        code = new("instrText")
+        code.text = attribute(simple, "instr")
+        start = new("r", _new_mark("begin"), code, _new_mark("separate"))
+        replace(simple, [start, *simple, new("r", _new_mark("end"))])
+    _remove_unclosed(root)
+    in_margin = name_of(root) in ("hdr", "ftr")
+    fields: list[_Field] = []
+    for piece in find_all(root, ".//r/*"):
+        if name_of(piece) == "fldChar":
+            _follow_mark(piece, fields, package)
+        elif name_of(piece) == "instrText":
+            if fields:
+                fields[-1].code += piece.text or ""
+            remove(piece)
+        elif fields and name_of(piece) != "rPr":
+            _show(piece, fields, in_margin)
+
+
+def _new_mark(kind: str) -> Element:
+    mark = new("fldChar")
+    mark.set(qualified("w:fldCharType"), kind)
+    return mark
+
+
+def _remove_unclosed(root: Element) -> None:
+    """The code of a field that never ends would take all the text after it."""
+    starts = []
+    for mark in descendants(root, "fldChar"):
+        if attribute(mark, "fldCharType") == "begin":
+            starts.append(mark)
+        elif attribute(mark, "fldCharType") == "end" and starts:
+            starts.pop()
+    for mark in starts:
+        remove(mark)
+
+
+def _follow_mark(mark: Element, fields: list[_Field], package: Package) -> None:
+    kind = attribute(mark, "fldCharType")
+    if kind == "begin":
+        fields.append(_Field(find(mark, "ffData")))
+    elif kind == "separate" and fields:
+        fields[-1].in_code = False
+    elif kind == "end" and fields:
+        field = fields.pop()
+        if not field.has_value and not any(outer.in_code for outer in fields):
+            mark.addprevious(new_text(_unstored_value(field, package)))
+    remove(mark)
+
+
+def _show(piece: Element, fields: list[_Field], in_margin: bool) -> None:
+    """The value of a field in another's code is not shown. A page's number means nothing away from its page."""
+    if any(field.in_code or (in_margin and field.kind in _PAGE_NUMBERS) for field in fields):
+        remove(piece)
+        return
+    run = piece.getparent()
+    for field in fields:
+        field.has_value = True
+        if field.target and name_of(run.getparent()) != "hyperlink":
+            link = new_link(field.target)
+            run.addprevious(link)
+            link.append(run)
+
+
+def _unstored_value(field: _Field, package: Package) -> str:
+    box, choices = find(field.form, "checkBox"), find(field.form, "ddList")
+    if box is not None:
+        state = find(box, "checked")
+        return check_box(is_on(find(box, "default") if state is None else state))
+    if choices is not None:
+        entries = {number: attribute(entry, "val") for number, entry in enumerate(find_all(choices, "listEntry"))}
+        return entries.get(integer(value(choices, "result") or value(choices, "default")), "")
+    if field.kind in ("MACROBUTTON", "GOTOBUTTON"):
+        return "".join(field.code.split(maxsplit=2)[2:])
+    if field.kind in _COMPUTED:
+        package.unread["field"] += 1
+        return GAP
+    return ""
+
+
+# Rewrites what mammoth would drop or misread in a Word document as plain runs and paragraphs.
+
 
 HTML_STYLE = "emdr2-html"  # of a paragraph whose text is finished HTML
 _WRAPPERS = ("customXml", "smartTag", "dir", "bdo", "ins", "moveTo")
@@ -77,8 +320,8 @@ def _simplify_run(run: Element, styles: Styles) -> None:
             replace(child, [new("br")])
         elif name_of(child) == "ptab":
             replace(child, [new("tab")])
-        elif name_of(child) == "t" and html_pieces.GAP not in (child.text or ""):
-            child.text = html_pieces.in_unicode(child.text or "", attribute(properties.get("rFonts"), "ascii"))
+        elif name_of(child) == "t" and GAP not in (child.text or ""):
+            child.text = in_unicode(child.text or "", attribute(properties.get("rFonts"), "ascii"))
     run.insert(0, kept)
 
 
@@ -101,7 +344,7 @@ def _write_out_drawing(drawing: Element, package: Package) -> None:
     properties = find(drawing, "*/docPr")
     described = attribute(properties, "descr") or attribute(properties, "title")
     described = described or attribute(find(drawing, "shape"), "alt")
-    words = new_text(html_pieces.description("" if blocks else described))
+    words = new_text(description("" if blocks else described))
     replace(drawing, [new_link(attribute(find(properties, "hlinkClick"), "id"), words)])
 
 

@@ -8,13 +8,11 @@ it found: runs of characters become `phrases`, which lose their `running` lines 
 import re
 from pathlib import Path
 
-from emdr2_hf._words import counted
+from emdr2_hf.core.errors import InputError, warn
+from emdr2_hf.core.words import counted
 from emdr2_hf.data.documents import writing
-from emdr2_hf.data.documents.pdf.layout import UNREADABLE, Page, body_size
-from emdr2_hf.data.documents.pdf.paragraphs import paragraphs_by_page
-from emdr2_hf.data.documents.pdf.running import drop_running_lines
-from emdr2_hf.data.documents.pdf.spans import unbroken
-from emdr2_hf.errors import InputError, warn
+from emdr2_hf.data.documents.pdf.layout import UNREADABLE, Page, body_size, unbroken
+from emdr2_hf.data.documents.pdf.paragraphs import drop_running_lines, paragraphs_by_page
 
 _NO_TITLE = re.compile(
     r"(?i)untitled.*|\(anonymous\)|microsoft \w+ - .*|.*\.\w{3,4}|(powerpoint )?presentation|document\d*"

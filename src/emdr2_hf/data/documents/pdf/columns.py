@@ -1,21 +1,129 @@
-"""A page as regions in the order of reading. Distances are given as shares of the type's size.
-
-A gutter is an upright strip without text. It parts two columns, or lies in a table.
-"""
+"""A page's text in the order of reading."""
 
 import math
+import re
+import statistics
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
-from emdr2_hf.data.documents.pdf.layout import GUTTER, Page, Phrase, body_size, runs_right_to_left
-from emdr2_hf.data.documents.pdf.prose import (
-    NARROWEST,
-    PARAGRAPH_GAP,
-    TALLEST_CELL,
-    are_columns,
-    are_drawn_apart,
-    turns,
+from emdr2_hf.data.documents.pdf.layout import (
+    GUTTER,
+    HYPHEN,
+    Page,
+    Phrase,
+    Span,
+    after,
+    append,
+    body_size,
+    plain,
+    rows,
+    runs_right_to_left,
 )
+
+# Whether text side by side is columns of prose, or a table. Distances are given as shares of the type's size.
+
+
+FULL_STOP = re.compile(r"[.!?:。][\"'\u201d\u2019)\]]*$")
+NARROWEST, WIDE = 7, 14  # a column's lines
+TALLEST_CELL = 8  # lines
+PARAGRAPH_GAP = 0.7
+_PUNCTUATION = re.compile(r"[^\W\d][.,;!?](?:\s|$)|[。、\uff0c\u060c]")
+
+
+def runs_on(above: Phrase, below: Phrase) -> bool:
+    """Whether a sentence seems to go on from one line to the next."""
+    if FULL_STOP.search(above.text) or above.is_field or below.is_field:
+        return False
+    first = below.text[0]
+    if first.isalpha() and not (first.islower() or first.isupper()):  # a script without capitals
+        return len(above.text) >= 12
+    return first.islower() and (" " in above.text or above.text[-1] in ("-", HYPHEN))
+
+
+def are_columns(left: list[Phrase], right: list[Phrase], size: float) -> bool:
+    """The text decides. Where it leaves a doubt, so does the order of drawing."""
+    ends, starts = [row[-1] for row in rows(left)], [row[0] for row in rows(right)]
+    if len(ends) < 2 or _are_table_rows(turns(left, right)):
+        return False
+    drawn_apart = are_drawn_apart(left, right)
+    edge = min(line.left for line in starts)
+    nearest = [line for line in starts if line.left < edge + NARROWEST * size]
+    tall = max(len(ends), len(starts)) > TALLEST_CELL
+    if drawn_apart and tall and min(_unpaired(ends, nearest), _unpaired(nearest, ends)) >= 2:
+        return not any(phrase.is_field for phrase in left + right)
+    punctuated = drawn_apart or len(ends) < 4 or any(_PUNCTUATION.search(line.text) for line in ends + starts)
+    if _is_prose(ends, size) and _is_prose([ends[-1], *starts] if len(starts) < 4 else starts, size):
+        long = min(statistics.median(line.width for line in side) for side in (ends, starts)) > WIDE * size
+        return (punctuated or long) and (drawn_apart or not _paragraphs_begin_together(ends, starts))
+    sentences = all(line.text.endswith(".") for line in ends + starts)
+    filled = _fills_a_column(ends, size) and _fills_a_column(starts, size)
+    return filled and (drawn_apart or sentences) and not _paragraphs_begin_together(ends, starts)
+
+
+def are_drawn_apart(left: list[Phrase], right: list[Phrase]) -> bool:
+    """Whether one side is drawn after the other, but for a stray line or two on a full page."""
+    return len(turns(left, right)) <= 1 + len(left + right) // 40
+
+
+def turns(left: list[Phrase], right: list[Phrase]) -> list[list[Phrase]]:
+    """In the order of drawing, parted wherever that comes back to the left side."""
+    on_the_left = set(left)
+    groups: list[list[Phrase]] = []
+    for phrase in sorted(left + right, key=lambda phrase: phrase.order):
+        if not groups or (phrase in on_the_left and groups[-1][-1] not in on_the_left):
+            groups.append([])
+        groups[-1].append(phrase)
+    return groups
+
+
+def _are_table_rows(groups: list[list[Phrase]]) -> bool:
+    """Whether cells of several lines are drawn row by row, each row under the last."""
+    for above, below in pairwise(groups):
+        if min(phrase.base for phrase in above) <= max(phrase.base for phrase in below):
+            return False
+    return (
+        any(later.base > one.base + one.size / 2 for group in groups for one, later in pairwise(group))
+        and len(groups) > 1
+    )
+
+
+def _unpaired(own: list[Phrase], others: list[Phrase]) -> int:
+    """How many lines have none beside them on the same baseline."""
+    heights = {round(line.base) + slack for line in others for slack in (-2, -1, 0, 1, 2)}
+    return sum(round(line.base) not in heights for line in own)
+
+
+def _paragraphs_begin_together(left: list[Phrase], right: list[Phrase]) -> bool:
+    """As the cells of a table's rows do."""
+    own, others = _after_gaps(left), _after_gaps(right)
+    return len(own) >= 2 and not _unpaired(own, others) and len(others) < 2 * len(own)
+
+
+def _after_gaps(lines: list[Phrase]) -> list[Phrase]:
+    apart = [below for above, below in pairwise(lines) if above.bottom - below.top > PARAGRAPH_GAP * below.size]
+    return [line for line in apart if not line.text[0].islower()]
+
+
+def _is_prose(lines: list[Phrase], size: float) -> bool:
+    wrapped = [above for above, below in pairwise(lines) if runs_on(above, below) and above.width > NARROWEST * size]
+    return len(wrapped) >= 0.3 * (len(lines) - 1)
+
+
+def _fills_a_column(lines: list[Phrase], size: float) -> bool:
+    """Whether most lines are long and about equally so, and few are labels or questions."""
+    if len(lines) < 3 or any(line.is_field for line in lines):
+        return False
+    widths = [line.width for line in lines]
+    labels = [line for line in lines if line.text[-1] in ":?"]
+    return statistics.median(widths) > max(WIDE * size, 0.75 * max(widths)) and len(labels) < len(lines) / 3
+
+
+# A page as regions in the order of reading. Distances are given as shares of the type's size.
+#
+# A gutter is an upright strip without text. It parts two columns, or lies in a table.
+
 
 _SECTION_GAP = 3
 
@@ -173,3 +281,136 @@ class _Gutter:
 
     def _both(self) -> tuple[list[Phrase], list[Phrase]]:
         return self.sides(self.start, self.stop)
+
+
+# A region as lines, row by row. A cell of several lines is read to its end before the next cell.
+
+
+_LEADING = 1.6  # of the type's size, the most from one line of a cell to the next
+
+_Stack = list[Phrase]  # lines that are drawn one under the other
+
+
+@dataclass
+class Line:
+    spans: list[Span]
+    text: str
+    size: float
+    base: float
+    has_cells: bool
+
+
+def lines_of(region: list[Phrase], page: Page) -> Iterator[Line]:
+    bands = _row_bands(_stacks(region, page))
+    tall = [band for band in bands if sum(len(stack) > 1 for stack in band) > 1]
+    second_cells = Counter(round(band[1][0].left) for band in tall)
+    above: list[Phrase] = []
+    for band in bands:
+        phrases = [phrase for stack in band for phrase in stack]
+        if len(band) == len(phrases) or len(band) == 1 or _holds_rows(band, second_cells):
+            for row in rows(phrases):
+                row = _with_empty_cells(row, above)
+                above = row
+                yield _line([[phrase] for phrase in (row[::-1] if runs_right_to_left(row) else row)])
+        elif max(map(len, band)) <= TALLEST_CELL:
+            yield _line(band)
+        else:
+            yield from (_line([[phrase]]) for phrase in phrases)
+
+
+def _with_empty_cells(row: list[Phrase], above: list[Phrase]) -> list[Phrase]:
+    """A dash keeps the place of an empty cell, or the numbers after it would seem to be in its column."""
+    if not 1 < len(row) < len(above) or not row[-1].text[-1:].isdigit():
+        return row
+    under = [[phrase for phrase in row if phrase.left < cell.right and cell.left < phrase.right] for cell in above]
+    if [phrase for found in under for phrase in found] != row or max(map(len, under)) > 1:
+        return row
+    dashes = [replace(cell, text="-", spans=[Span("-")], base=row[0].base, size=row[0].size) for cell in above]
+    return [found[0] if found else dash for found, dash in zip(under, dashes, strict=True)]
+
+
+def _stacks(region: list[Phrase], page: Page) -> list[_Stack]:
+    stacks: list[_Stack] = []
+    for phrase in sorted(region, key=lambda phrase: phrase.order):
+        if stacks and _is_next_line(stacks[-1][-1], phrase, page) and not _begins_a_row(stacks, phrase):
+            stacks[-1].append(phrase)
+            continue
+        if stacks and _ends_with_a_first_cell(stacks[-1], phrase):
+            stacks.append([stacks[-1].pop()])
+        stacks.append([phrase])
+    return stacks
+
+
+def _ends_with_a_first_cell(stack: _Stack, phrase: Phrase) -> bool:
+    """Whether its last line and the phrase are one row, under lines that reach over both or are too many for a cell."""
+    *others, last = stack
+    level = abs(last.base - phrase.base) < 0.6 * last.size
+    return level and (len(others) >= TALLEST_CELL or any(line.right > phrase.left for line in others))
+
+
+def _begins_a_row(stacks: list[_Stack], phrase: Phrase) -> bool:
+    """Whether it reaches back under the cell before the last."""
+    if len(stacks) < 2:
+        return False
+    before, last = stacks[-2][-1], stacks[-1][-1]
+    return abs(before.base - last.base) < 0.6 * last.size and phrase.left < before.right <= last.left
+
+
+def _is_next_line(above: Phrase, below: Phrase, page: Page) -> bool:
+    under = below.left < above.right and above.left < below.right
+    close = 0.6 * below.size < above.base - below.base < _LEADING * below.size
+    if not under or not close or below.is_field:
+        return False
+    return not page.is_ruled_between(below.top, above.bottom, above.left - 2, above.right + 2)
+
+
+def _row_bands(stacks: list[_Stack]) -> list[list[_Stack]]:
+    """From the top down, the stacks that stand beside each other, in the order of drawing."""
+    bands: list[list[_Stack]] = []
+    bottom = math.inf
+    for stack in sorted(stacks, key=lambda stack: -stack[0].base):
+        if stack[0].base < bottom:
+            bands.append([])
+        bands[-1].append(stack)
+        bottom = min(bottom, stack[-1].base - 0.6 * stack[-1].size)
+    return [sorted(band, key=lambda stack: stack[0].order) for band in bands]
+
+
+def _holds_rows(band: list[_Stack], second_cells: Counter[int]) -> bool:
+    """Whether these are a table's columns, or labels and their values, rather than the cells of one row."""
+    if any(stack[0].is_field or sum(line.text.endswith(":") for line in stack) > 1 for stack in band):
+        return True
+    if not _stand_side_by_side(band):
+        return not any(_is_paragraph(stack) for stack in band)
+    has_its_like = second_cells[round(band[1][0].left)] > 1
+    if has_its_like or any(len(stack) == 1 for stack in band):
+        return False
+    height = max(map(len, band))
+    tallest = [stack for stack in band if len(stack) == height]
+    aligned = len(rows(phrase for stack in band for phrase in stack)) == height
+    return aligned and not all(map(_is_wrapped, tallest))
+
+
+def _stand_side_by_side(band: list[_Stack]) -> bool:
+    """Whether none begins under another."""
+    starts = sorted((stack[0] for stack in band), key=lambda phrase: phrase.left)
+    return all(other.left - one.left > one.size for one, other in pairwise(starts))
+
+
+def _is_paragraph(stack: _Stack) -> bool:
+    return len(stack) > 1 and stack[0].width > NARROWEST * stack[0].size and _is_wrapped(stack)
+
+
+def _is_wrapped(stack: _Stack) -> bool:
+    return 3 * sum(runs_on(above, below) for above, below in pairwise(stack)) >= len(stack) - 1
+
+
+def _line(cells: list[_Stack]) -> Line:
+    joined: list[Span] = []
+    for first, *others in cells:
+        joined += after(" " if joined else "", first.spans)
+        for phrase in others:
+            append(joined, " ", phrase.spans)
+    first = cells[0][0]
+    longest = max((cell[0] for cell in cells), key=lambda phrase: len(phrase.text))
+    return Line(joined, plain(joined), min(first.size, longest.size), first.base, len(cells) > 1)

@@ -1,24 +1,200 @@
-"""A file as pages of phrases."""
+"""A file as pages of phrases, with their annotations."""
 
+import bisect
+import ctypes
 import threading
+from collections import defaultdict
+from collections.abc import Callable
 from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import pypdfium2 as pdfium
 from pypdfium2 import raw
 
-from emdr2_hf.data import limits
-from emdr2_hf.data.documents.pdf.annotations import annotations_of
-from emdr2_hf.data.documents.pdf.characters import Characters
-from emdr2_hf.data.documents.pdf.drawings import THIN, Drawings, rules
-from emdr2_hf.data.documents.pdf.fields import field_runs, with_labels_above
-from emdr2_hf.data.documents.pdf.layout import Box, Page, Run
-from emdr2_hf.data.documents.pdf.marking import marked
-from emdr2_hf.data.documents.pdf.phrases import phrases_of
-from emdr2_hf.data.documents.pdf.visibility import is_picture, shown_runs
-from emdr2_hf.data.text_files import read_bytes
-from emdr2_hf.errors import warn
+from emdr2_hf.core.errors import warn
+from emdr2_hf.data.documents.pdf.characters import Characters, phrases_of
+from emdr2_hf.data.documents.pdf.layout import Box, Page, Phrase, Run, after, around, body_size, plain, rows
+from emdr2_hf.data.documents.pdf.visibility import THIN, Drawings, is_picture, rules, shown_runs
+from emdr2_hf.data.documents.writing import TICKED, UNTICKED
+from emdr2_hf.data.text_files import read_bytes, require_row_size
+
+# What lies over a page: form fields, typed notes, links, and marks that strike text out.
+
+
+_HIDDEN = raw.FPDF_ANNOT_FLAG_HIDDEN | raw.FPDF_ANNOT_FLAG_NOVIEW
+_PASSWORD = raw.FPDF_FORMFLAG_TEXT_PASSWORD
+_BOXES = (raw.FPDF_FORMFIELD_CHECKBOX, raw.FPDF_FORMFIELD_RADIOBUTTON)
+_CHOSEN = (raw.FPDF_FORMFIELD_COMBOBOX, raw.FPDF_FORMFIELD_LISTBOX)
+
+
+@dataclass
+class Annotations:
+    texts: list[tuple[Box, str]] = field(default_factory=list)
+    marks: list[tuple[Box, str]] = field(default_factory=list)  # links with their targets, and strikes with none
+
+
+def annotations_of(page: Any, form: Any) -> Annotations:
+    found, bounds = Annotations(), Box(*page.get_bbox())
+    for number in range(raw.FPDFPage_GetAnnotCount(page)):
+        annotation = raw.FPDFPage_GetAnnot(page, number)
+        kind, box = raw.FPDFAnnot_GetSubtype(annotation), _rectangle(annotation)
+        if raw.FPDFAnnot_GetFlags(annotation) & _HIDDEN or not box.area or not box.overlaps(bounds):
+            pass
+        elif kind == raw.FPDF_ANNOT_LINK and (target := _target(page.pdf, annotation)):
+            found.marks.extend((part, target) for part in _parts(annotation))
+        elif kind == raw.FPDF_ANNOT_STRIKEOUT:
+            found.marks.extend((part, "") for part in _parts(annotation))
+        elif kind == raw.FPDF_ANNOT_FREETEXT:
+            found.texts.append((box, _string(raw.FPDFAnnot_GetStringValue, annotation, b"Contents")))
+        elif kind == raw.FPDF_ANNOT_WIDGET and raw.FPDFAnnot_GetFormFieldType(form, annotation) in _BOXES:
+            found.texts.append((box, TICKED if raw.FPDFAnnot_IsChecked(form, annotation) else UNTICKED))
+        elif kind == raw.FPDF_ANNOT_WIDGET:
+            found.texts.append((box, _value(form, annotation)))
+        raw.FPDFPage_CloseAnnot(annotation)
+    return found
+
+
+def _value(form: Any, widget: Any) -> str:
+    kind = raw.FPDFAnnot_GetFormFieldType(form, widget)
+    if kind in _CHOSEN:
+        options = range(raw.FPDFAnnot_GetOptionCount(form, widget))
+        chosen = [number for number in options if raw.FPDFAnnot_IsOptionSelected(form, widget, number)]
+        if chosen:
+            return ", ".join(_string(raw.FPDFAnnot_GetOptionLabel, form, widget, number) for number in chosen)
+    elif kind != raw.FPDF_FORMFIELD_TEXTFIELD or raw.FPDFAnnot_GetFormFieldFlags(form, widget) & _PASSWORD:
+        return ""
+    return _string(raw.FPDFAnnot_GetFormFieldValue, form, widget)
+
+
+def _target(document: Any, link: Any) -> str:
+    action = raw.FPDFLink_GetAction(raw.FPDFAnnot_GetLink(link))
+    buffer = ctypes.create_string_buffer(raw.FPDFAction_GetURIPath(document, action, None, 0))
+    raw.FPDFAction_GetURIPath(document, action, buffer, len(buffer))
+    return buffer.value.decode(errors="replace")
+
+
+def _string(getter: Callable[..., int], *arguments: Any) -> str:
+    size = getter(*arguments, None, 0)
+    buffer = (ctypes.c_ushort * (size // 2))()
+    getter(*arguments, buffer, size)
+    return bytes(buffer).decode("utf-16-le", "replace").rstrip("\0")
+
+
+def _rectangle(annotation: Any) -> Box:
+    rect = raw.FS_RECTF()
+    raw.FPDFAnnot_GetRect(annotation, rect)
+    return around([(rect.left, rect.bottom), (rect.right, rect.top)])
+
+
+def _parts(annotation: Any) -> list[Box]:
+    """One that spans several lines has a box for each."""
+    boxes, quad = [], raw.FS_QUADPOINTSF()
+    for number in range(raw.FPDFAnnot_CountAttachmentPoints(annotation)):
+        raw.FPDFAnnot_GetAttachmentPoints(annotation, number, quad)
+        boxes.append(around([(quad.x1, quad.y1), (quad.x2, quad.y2), (quad.x3, quad.y3), (quad.x4, quad.y4)]))
+    return boxes or [_rectangle(annotation)]
+
+
+# Which letters a line strikes out, and which belong to a link.
+
+
+_LOWEST, _HIGHEST = 0.17, 0.55  # of the type's size above the baseline, where a line strikes through
+_OVERHANG = 1.5  # of the type's size; a line that reaches further past the runs belongs to a chart or a table
+
+
+def marked(
+    runs: list[Run], letters: Callable[[Run], list[Run]], lines: list[Box], marks: list[tuple[Box, str]]
+) -> list[Run]:
+    """`marks` are links with their targets, and strikes with none. A run that has a mark is split into letters."""
+    by_height = sorted(runs, key=lambda run: run.base)
+    largest = max((run.size for run in runs), default=0)
+
+    def touched(box: Box) -> list[Run]:
+        first = bisect.bisect_left(by_height, box.bottom - _HIGHEST * largest, key=lambda run: run.base)
+        last = bisect.bisect_right(by_height, box.top, key=lambda run: run.base)
+        return [run for run in by_height[first:last] if _touches(box, run)]
+
+    strikes = [(line, "") for line in lines if _fits(line, touched(line))]
+    own: dict[Run, list[tuple[Box, str]]] = defaultdict(list)
+    for box, target in [*marks, *strikes]:
+        for run in touched(box):
+            own[run].append((box, target))
+    found = []
+    for run in runs:
+        found.extend(_mark(letters(run), own[run]) if run in own else [run])
+    return found
+
+
+def _touches(box: Box, run: Run) -> bool:
+    level = run.base + _LOWEST * run.size <= box.top and box.bottom <= run.base + _HIGHEST * run.size
+    return level and box.left < run.right and run.left < box.right
+
+
+def _fits(line: Box, runs: list[Run]) -> bool:
+    starts = any(run.left - _OVERHANG * run.size < line.left for run in runs)
+    return starts and any(line.right < run.right + _OVERHANG * run.size for run in runs)
+
+
+def _mark(letters: list[Run], marks: list[tuple[Box, str]]) -> list[Run]:
+    for letter in letters:
+        targets = [target for box, target in marks if box.left <= (letter.left + letter.right) / 2 <= box.right]
+        letter.struck = "" in targets
+        letter.target = max(targets, default="")
+    return letters
+
+
+# Where a field's value stands among the page's text.
+
+
+_AFTER_THE_PAGE = 10**9  # in the order of drawing
+_FARTHEST_LABEL = 15  # of the type's size
+
+
+def field_runs(values: list[tuple[Box, str]], runs: list[Run], angle: int) -> list[Run]:
+    """Each value is one line. That of a tall field stands level with its label, or else at its top."""
+    found, size = [], body_size(runs)
+    for place, value in values:
+        box, text = place.turned(angle), " ".join(value.split())
+        base = box.top - min(box.height / 2, 1.2 * size) - 0.3 * size
+        if box.height > 2.4 * size:
+            beside = [run for run in runs if box.bottom < run.base < box.top]
+            labels = [run for run in beside if 0 <= box.left - run.right < _FARTHEST_LABEL * size]
+            base = min((label.base for label in labels), default=base)
+        right = min(box.right, box.left + 0.5 * size * len(text))
+        if text:
+            found.append(Run(text, box.left, right, base, size, angle, _AFTER_THE_PAGE, is_field=True))
+    return found
+
+
+def with_labels_above(phrases: list[Phrase]) -> list[Phrase]:
+    """In a lone row of nothing but values, each moves up behind the label that stands over it."""
+    if not any(phrase.is_field for phrase in phrases):
+        return phrases
+    downwards, moved = rows(phrases), set()
+    for above, row, below in zip(downwards, downwards[1:], [*downwards[2:], []], strict=False):
+        if not _only_values(row) or _only_values(below):
+            continue
+        for value in row:
+            if label := next((label for label in above if _stands_over(label, value)), None):
+                label.spans += after(" ", value.spans)
+                label.text = plain(label.spans)
+                moved.add(value)
+    return [phrase for phrase in phrases if phrase not in moved]
+
+
+def _only_values(row: list[Phrase]) -> bool:
+    return bool(row) and all(phrase.is_field and not phrase.text.startswith((TICKED, UNTICKED)) for phrase in row)
+
+
+def _stands_over(label: Phrase, value: Phrase) -> bool:
+    near = abs(label.left - value.left) < label.size and label.base - value.base < 3 * label.size
+    return near and not label.is_field
+
+
+# A file as pages of phrases.
+
 
 _PDFIUM = threading.Lock()  # the library is not made for threads
 
@@ -39,7 +215,7 @@ def load(path: Path) -> tuple[str, list[Page]]:
                 page_stack.callback(raw.FORM_OnBeforeClosePage, page, form)
                 pages.append(_page(page, form))
             size += sum(len(phrase.text) for phrase in pages[-1].phrases)
-            limits.require_row_size(str(path), size)
+            require_row_size(str(path), size)
         return document.get_metadata_value("Title").strip(), pages
 
 

@@ -1,1 +1,0 @@
-"""The plug-ins: tensor functions that import no model."""

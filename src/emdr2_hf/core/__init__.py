@@ -1,0 +1,1 @@
+"""What every layer uses: errors, settings, results, plug-in registries and devices."""

@@ -1,1 +1,0 @@
-"""What colleagues say of answers, and what the owner makes of that."""

@@ -1,0 +1,1 @@
+"""Tables: their formats, and their cells as records."""

@@ -1,1 +1,0 @@
-"""Excel workbooks, with their cells as Excel shows them."""

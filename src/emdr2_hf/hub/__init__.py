@@ -1,1 +1,0 @@
-"""Finding, uploading and describing saved models."""

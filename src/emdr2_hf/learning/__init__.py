@@ -1,1 +1,0 @@
-"""Learning from a feedback file, and replacing the served model if that is no worse."""

@@ -1,1 +1,0 @@
-"""How a seq2seq or a decoder-only backbone reads and writes."""

@@ -1,1 +1,0 @@
-"""Saving, loading and uploading a model as one self-contained folder."""

@@ -1,1 +1,0 @@
-"""How `EndpointReader` talks to a server."""

@@ -1,0 +1,1 @@
+"""Saved folders: their files, their digests, and the Hub."""

@@ -1,1 +1,0 @@
-"""Questions written from passages, by a model."""

@@ -1,1 +1,0 @@
-"""What a step computes. The loop is the same for all tasks."""
