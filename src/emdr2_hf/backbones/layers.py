@@ -50,7 +50,8 @@ PROJECTION = "pooled_projection"
 
 def add_projection(tower: PreTrainedModel, layers: list[dict[str, Any]] | None) -> None:
     """The layers become a module of the tower, and so are shared, frozen, adapted and fingerprinted with it."""
-    modules, width = [], tower.config.hidden_size
+    modules = []
+    width = tower.config.hidden_size
     for layer in layers or ():
         require_known("activation", layer["activation"], ACTIVATIONS)
         linear = nn.Linear(width, layer["width"], layer["bias"], device=tower.device, dtype=tower.dtype)
@@ -79,7 +80,8 @@ def add_lora(model: PreTrainedModel, rank: int) -> None:
     """Adapt the linear layers and freeze the rest. A rank of 0 does nothing."""
     if not rank:
         return
-    peft, head = import_extra("peft", "lora"), model.get_output_embeddings()
+    peft = import_extra("peft", "lora")
+    head = model.get_output_embeddings()
     # The fast path reads the weights of T5's cross-attention keys and values directly, so these stay plain.
     targets = [
         name

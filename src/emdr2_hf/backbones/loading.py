@@ -41,7 +41,8 @@ _POSITION_NAMES = ("max_position_embeddings", "max_seq_len", "max_encoder_positi
 def position_limit(backbone: PreTrainedConfig) -> int:
     """The most tokens that a backbone can read."""
     for part in ("encoder", "text_config"):  # as T5Gemma and Gemma 3 have
-        if isinstance(inner := getattr(backbone, part, None), PreTrainedConfig):
+        inner = getattr(backbone, part, None)
+        if isinstance(inner, PreTrainedConfig):
             return position_limit(inner)
     stated = [getattr(backbone, name, None) for name in _POSITION_NAMES]
     positions: int | None = next(filter(None, stated), None)
@@ -180,15 +181,19 @@ def read_sentence_model(name: str, tokenizer: PreTrainedTokenizerBase, options: 
         path = _find(name, file, options)
         return json.loads(path.read_text(encoding="utf-8")) if path else None
 
-    if (listed := read("modules.json")) is None:
+    listed = read("modules.json")
+    if listed is None:
         return SentenceModel()
     modules = [(module["type"].rpartition(".")[2], module["path"]) for module in listed]
     kinds = [kind for kind, _ in modules]
-    if (pooling := read(f"{dict(modules).get('Pooling')}/config.json")) is None:
+    pooling = read(f"{dict(modules).get('Pooling')}/config.json")
+    if pooling is None:
         raise InputError(f"{name} lists sentence-transformers modules, but its pooling settings cannot be read.")
-    text, extras = read("sentence_bert_config.json") or {}, read("config_sentence_transformers.json") or {}
+    text = read("sentence_bert_config.json") or {}
+    extras = read("config_sentence_transformers.json") or {}
     dense = {path: read(f"{path}/config.json") or {} for kind, path in modules if kind == "Dense"}
-    prompts, similarity = extras.get("prompts") or {}, extras.get("similarity_fn_name")
+    prompts = extras.get("prompts") or {}
+    similarity = extras.get("similarity_fn_name")
     if similarity not in ("dot", "euclidean", "manhattan"):
         similarity = "cosine"  # as in that library
     default = prompts.get(extras.get("default_prompt_name"), "")
@@ -200,7 +205,8 @@ def read_sentence_model(name: str, tokenizer: PreTrainedTokenizerBase, options: 
         "vectors are not cut to truncate_dim": extras.get("truncate_dim"),
         f"the inner product replaces {similarity} distance": similarity in ("euclidean", "manhattan"),
     }
-    if found := [difference for difference, holds in differences.items() if holds]:
+    found = [difference for difference, holds in differences.items() if holds]
+    if found:
         warn(f"{name} will not score as it does in sentence-transformers: {'; '.join(found)}.")
     settings = {
         "shared_towers": True,
@@ -261,10 +267,10 @@ def _find(name: str, file: str, options: dict[str, Any]) -> Path | None:
         return None
 
 
-# Loading encoders and readers from the Hub or from disk, with the settings that they were trained with.
+# Each kind of backbone, with its tokenizer.
 
 
-Loaded = tuple[PreTrainedModel, PreTrainedTokenizerBase]
+Backbone = tuple[PreTrainedModel, PreTrainedTokenizerBase]
 _TOKENS = ("decoder_start_token_id", "bos_token_id", "eos_token_id", "pad_token_id", "forced_bos_token_id")
 # FiD wraps T5's encoder, and each of the encoder's blocks, in a module of its own.
 _FID_KEYS = {r"^encoder\.encoder\.": "encoder.", r"\.module\.layer\.": ".layer."}
@@ -279,7 +285,7 @@ def encoder_class(config: PreTrainedConfig) -> tuple[Any, dict[str, Any]]:
     return auto, {"add_pooling_layer": False} if has_pooler else {}
 
 
-def load_encoder(name: str, **options: Any) -> Loaded:
+def load_encoder(name: str, **options: Any) -> Backbone:
     config = load_config(name, options)
     if config.model_type == "dpr":
         if config.projection_dim:
@@ -288,15 +294,16 @@ def load_encoder(name: str, **options: Any) -> Loaded:
             **{k: v for k, v in config.to_dict().items() if k not in ("model_type", "architectures")}
         )
         renames = {r"^(ctx|question)_encoder\.bert_model\.": ""}
-        config, options = bert, options | {"key_mapping": renames}
+        config = bert
+        options = options | {"key_mapping": renames}
     auto, arguments = encoder_class(config)
-    model = load_weights(auto, name, config=config, **arguments, **options)
+    model = _load_weights(auto, name, config=config, **arguments, **options)
     if model.config.is_encoder_decoder:
         raise InputError(f"{name} is an encoder-decoder model. The retriever needs an encoder, such as BERT.")
     return model, load_tokenizer(name, options)
 
 
-def load_reader(name: str, **options: Any) -> Loaded:
+def load_reader(name: str, **options: Any) -> Backbone:
     return load_reader_weights(name, **options), load_tokenizer(name, options)
 
 
@@ -315,17 +322,17 @@ def load_reader_weights(name: str, **options: Any) -> PreTrainedModel:
                 "decoder-only one."
             )
     renames = {"key_mapping": _FID_KEYS} if config.model_type == "t5" else {}
-    model = load_weights(auto, name, config=config, **renames, **options)
+    model = _load_weights(auto, name, config=config, **renames, **options)
     # Its special tokens alone: the beams and minimum lengths of a summariser do not suit short answers.
     model.generation_config = GenerationConfig(**{key: getattr(model.generation_config, key, None) for key in _TOKENS})
     return model
 
 
-def load_cross_encoder(name: str, **options: Any) -> Loaded:
+def load_cross_encoder(name: str, **options: Any) -> Backbone:
     config = load_config(name, options)
     if config.num_labels != 1 or type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
         raise InputError(f"{name} is no cross-encoder. A re-ranker gives a pair one score, as {CROSS_ENCODER} does.")
-    model = load_weights(transformers.AutoModelForSequenceClassification, name, config=config, **options)
+    model = _load_weights(transformers.AutoModelForSequenceClassification, name, config=config, **options)
     return model, load_tokenizer(name, options)
 
 
@@ -339,7 +346,7 @@ def _marks_spans(config: PreTrainedConfig) -> bool:
     return config.model_type == "emdr2_span_reader" or any(head.endswith("ForQuestionAnswering") for head in heads)
 
 
-def load_extractor(name: str, **options: Any) -> Loaded:
+def load_extractor(name: str, **options: Any) -> Backbone:
     config = load_config(name, options)
     if not _marks_spans(config):
         raise InputError(
@@ -348,7 +355,7 @@ def load_extractor(name: str, **options: Any) -> Loaded:
     tokenizer = load_tokenizer(name, options)
     if not tokenizer.is_fast:
         raise InputError(f"The tokenizer of {name} does not tell where its tokens are, which a span reader needs.")
-    return load_weights(transformers.AutoModelForQuestionAnswering, name, config=config, **options), tokenizer
+    return _load_weights(transformers.AutoModelForQuestionAnswering, name, config=config, **options), tokenizer
 
 
 def untie_head(model: PreTrainedModel) -> None:
@@ -391,7 +398,7 @@ def load_tokenizer(name: str, options: dict[str, Any]) -> PreTrainedTokenizerBas
     return tokenizer
 
 
-def load_weights(auto: Any, name: str, **options: Any) -> PreTrainedModel:
+def _load_weights(auto: Any, name: str, **options: Any) -> PreTrainedModel:
     options = without_kernels({"dtype": "float32"} | options)
     # transformers would report the unused heads, and advise on Flan-T5's untied one. Missing weights matter.
     verbosity = transformers.logging.get_verbosity()
@@ -400,7 +407,8 @@ def load_weights(auto: Any, name: str, **options: Any) -> PreTrainedModel:
         model, report = auto.from_pretrained(name, output_loading_info=True, **options)
     finally:
         transformers.logging.set_verbosity(verbosity)
-    if missing := sorted(report["missing_keys"]):
+    missing = sorted(report["missing_keys"])
+    if missing:
         raise InputError(
             f"{name} lacks {counted(len(missing), 'weight')} of a {type(model).__name__}, such as {missing[0]}."
         )

@@ -63,7 +63,8 @@ def mask_lengths(mask: Tensor) -> Any:
 def plan_chunks(lengths: Sequence[int], width: int, device: torch.device, low_memory: bool) -> Iterator[list[int]]:
     """Groups of positions in `lengths`, longest text first. Texts of length 0 are absent and left out."""
     budget = budget_of(device)
-    most, chunk = budget.states // (budget.lean if low_memory else 1), list[int]()
+    most = budget.states // (budget.lean if low_memory else 1)
+    chunk = list[int]()
     for row in sorted((row for row, length in enumerate(lengths) if length), key=lambda row: -lengths[row]):
         longest = lengths[chunk[0]] if chunk else 0
         size = len(chunk) * longest * width
@@ -95,7 +96,8 @@ def recomputed(function: Callable[..., Tensor], enabled: bool, *tensors: Tensor)
     if not (enabled and torch.is_grad_enabled()):
         return function(*tensors)
     # `checkpoint` would keep the generator of CUDA, but not that of Apple's GPUs.
-    start, passes = RandomState(tensors[0].device), itertools.count()
+    start = RandomState(tensors[0].device)
+    passes = itertools.count()
 
     def lean(*tensors: Tensor) -> Tensor:
         if _TRIM and tensors[0].is_cpu:
@@ -193,7 +195,8 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
 
 def _draw(values: Tensor, p: float) -> tuple[Tensor, float] | None:
     """Which values to keep, and their factor. None where torch's own dropout must serve."""
-    dropped, size = round(p * _LEVELS), values.numel()
+    dropped = round(p * _LEVELS)
+    size = values.numel()
     if not values.is_cpu or not 0 < dropped < _LEVELS:
         return None
     bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw((size + 3) // 4).view(np.uint16)[:size]
@@ -226,7 +229,8 @@ class _MaskedProduct(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
         weights, values, keep = ctx.saved_tensors
-        mask, gradient = keep.to(weights.dtype), (gradient * ctx.scale).contiguous()
+        mask = keep.to(weights.dtype)
+        gradient = (gradient * ctx.scale).contiguous()
         return (gradient @ values.mT).mul_(mask), mask.mul_(weights).mT @ gradient, None, None
 
 

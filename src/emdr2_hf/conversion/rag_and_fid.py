@@ -10,13 +10,14 @@ from typing import TypeVar
 import transformers
 from transformers import PreTrainedModel
 
-from emdr2_hf.backbones.loading import load_config, load_reader_weights, load_tokenizer, load_weights, position_limit
+from emdr2_hf.backbones.loading import load_config, load_reader_weights, load_tokenizer, position_limit
 from emdr2_hf.core.errors import InputError
 from emdr2_hf.core.validation import require_known
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
 from emdr2_hf.modeling.parts import parts_of
 from emdr2_hf.modeling.reader import EMDR2FiDReader
 from emdr2_hf.storage.files import StrPath
+from emdr2_hf.training.workspace import load_weights
 
 # Every conversion writes stock backbones, and then starts from them as a user would.
 

@@ -32,7 +32,8 @@ def pick_device(name: str = "auto") -> torch.device:
 
 def pick_precision(device: torch.device, name: str | None = "auto") -> str:
     """For "auto": bf16 where the hardware has it, else fp32. Emulated bf16 is far slower than fp32."""
-    require_known("precision", name := name or "auto", PRECISIONS)
+    name = name or "auto"
+    require_known("precision", name, PRECISIONS)
     if name != "auto":
         return name
     if device.type == "cuda":
@@ -130,7 +131,8 @@ class RandomState:
     """The generators of the CPU and of a device, as they are when this is made."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._of_cpu = device, torch.get_rng_state()
+        self._device = device
+        self._of_cpu = torch.get_rng_state()
         self._own = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
 
     def restore(self) -> None:
@@ -156,7 +158,9 @@ class _WithoutCudnnAttention:
     """
 
     def __init__(self) -> None:
-        self._lock, self._inside, self._before = threading.Lock(), 0, True
+        self._lock = threading.Lock()
+        self._inside = 0
+        self._before = True
 
     def __enter__(self) -> None:
         with self._lock:

@@ -11,9 +11,6 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-# The errors and the warnings that the package gives for input it cannot use.
-
-
 # What may stand between a user's line and a warning of ours.
 _LIBRARIES = ("emdr2_hf", "torch", "transformers", "huggingface_hub", "contextlib", "dataclasses", "functools")
 
@@ -36,9 +33,11 @@ class LeftOutWarning(UserWarning):
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the line of the user's code that led here, however deep the cause lies."""
-    frame, level = inspect.currentframe(), 1
+    frame = inspect.currentframe()
+    level = 1
     while frame and frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES:
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level = level + 1
     warnings.warn(message, category, stacklevel=level)
 
 
@@ -62,9 +61,6 @@ def import_extra(module: str, extra: str, user: str = "This") -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise InputError(f"{user} needs {module}: install emdr2_hf with its {extra!r} extra. ({error})") from error
-
-
-# Progress bars.
 
 
 def progress_bar(shown: bool, **options: Any) -> Any:

@@ -1,6 +1,6 @@
 """Every use of a library's private names. Each has a test in tests/test_internals.py that fails when they change.
 
-Two larger dependences have modules of their own: T5's blocks in `t5_engine`, and faiss's header in `faiss_search`.
+Two larger ones are elsewhere: T5's blocks in `readers.engines`, and faiss's header in `faiss_search`.
 """
 
 from typing import TYPE_CHECKING, Any

@@ -20,7 +20,8 @@ Rule = Callable[[str, Any], None]  # given a setting's name and a value, it rais
 
 def checked(name: str, annotation: Any, value: Any) -> Any:
     """The value in its plain type, such as a path as text, or one item as a list."""
-    origin, arguments = get_origin(annotation), get_args(annotation)
+    origin = get_origin(annotation)
+    arguments = get_args(annotation)
     if origin in (Union, UnionType):
         return None if value is None else checked(name, arguments[0], value)
     if origin is list:
@@ -34,7 +35,8 @@ def checked(name: str, annotation: Any, value: Any) -> Any:
 
 def shape_of(annotation: Any) -> tuple[type | None, type]:
     """A setting's container, which is `list`, `dict` or None, and the type of its single values."""
-    origin, arguments = get_origin(annotation), get_args(annotation)
+    origin = get_origin(annotation)
+    arguments = get_args(annotation)
     if origin in (Union, UnionType, Annotated):
         return shape_of(arguments[0])
     if origin in (list, dict):

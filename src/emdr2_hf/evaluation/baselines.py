@@ -26,7 +26,8 @@ _FUSED, _RANK_OFFSET, _RERANKED = 100, 60, 20  # as is usual for reciprocal rank
 
 def bm25_predictions(model: EMDR2ForOpenQA, questions: Dataset, depth: int) -> list[Prediction]:
     """Keyword search alone over the model's passages, with no reader."""
-    corpus, predictions = require_index(model).corpus, []
+    corpus = require_index(model).corpus
+    predictions = []
     search = corpus.bm25(passage_keywords(model.config.retriever))
     for scores in map(search.scores, questions["question"]):
         rows = _best_matches(scores, depth)
@@ -91,7 +92,8 @@ def stack_predictions(model: EMDR2ForOpenQA, reader: Reader | None, questions: D
 
 def stack_ranking(model: EMDR2ForOpenQA, texts: list[str], depth: int) -> list[Prediction]:
     """What users assemble: a model's dense search and BM25 fused by rank, and then its cross-encoder alone."""
-    index, count = require_index(model), model.config.rerank_top_k
+    index = require_index(model)
+    count = model.config.rerank_top_k
     deep = max(depth, model.config.top_k, count)
     dense = index.search_rows(model.retriever.embed_questions(texts), max(deep, _FUSED))
     search = index.corpus.bm25(passage_keywords(model.config.retriever))

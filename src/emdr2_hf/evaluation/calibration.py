@@ -187,7 +187,7 @@ def _fit_score(
     return Score(before.weights | weights, before.bias + bias, typical)
 
 
-# Fitting a model's confidence to held-out questions.
+# A calibration, from asking the questions to its report.
 
 
 FEWEST_QUESTIONS, _ENOUGH = 20, 100
@@ -369,7 +369,8 @@ class Rehearsal:
             reader=reader_digest(self.reader),
             reader_name=(self.reader or self.model.reader).name,
         )
-        rows, present = [case.row for case in self.asked], [case.answer for case in self.asked]
+        rows = [case.row for case in self.asked]
+        present = [case.answer for case in self.asked]
         return Fit(asdict(calibration), self._report(unseen), rows, present, unseen[: len(self.asked)])
 
     def require_something_to_learn(self) -> None:

@@ -39,7 +39,8 @@ def scored_rows(findings: dict[str, Any]) -> dict[str, dict[str, Any]]:
 
 def findings_tables(findings: dict[str, Any]) -> dict[str, Cells]:
     """The tables of `analyse`'s result, by title."""
-    names, count = list(findings["scores"]), findings["questions"]
+    names = list(findings["scores"])
+    count = findings["questions"]
     tables = {
         "Scores": _score_cells(f"{counted(count, 'question')}, 95% intervals", names, scored_rows(findings)),
         "Answers by kind": kind_cells(findings["kinds"]),

@@ -28,8 +28,6 @@ from emdr2_hf.evaluation.predictions import RIGHT, Prediction, first_stages, mar
 from emdr2_hf.evaluation.statistics import interval, paired
 from emdr2_hf.readers.choosing import Thresholds, short_answer
 
-# Predictions as findings: scores with intervals, and paired comparisons.
-
 
 def analyse(
     runs: Mapping[str, list[Prediction]],

@@ -18,9 +18,6 @@ from emdr2_hf.index.corpus import Corpus
 from emdr2_hf.metrics.text import f1, has_answer, is_yes_or_no, normal_words, spaced_tokens
 from emdr2_hf.readers.questions import form_of
 
-# What counts as a right passage and a right answer for each question.
-
-
 SEARCHED_PASSAGES = 200_000  # beyond this, looking for the answers would take minutes
 JUDGED_BY = "judged_by"  # a column: "passage_id", "document", "answers", or "" for a question left out of recall
 _LABELS = ("passage_id", "document")
@@ -117,7 +114,8 @@ def answers_in(corpus: Corpus | None, answers: list[str]) -> set[str] | None:
     if corpus is None:
         return None
     # An answer is looked for only where its longest word is.
-    missing, found = defaultdict[str, set[str]](set), set[str]()
+    missing = defaultdict[str, set[str]](set)
+    found = set[str]()
     for answer in filter(str.strip, map(spaced_tokens, answers)):
         missing[max(answer.split(), key=len)].add(answer)
     for text in map(spaced_tokens, corpus_texts(corpus)):
@@ -148,7 +146,8 @@ def kind_of(row: Row) -> str:
 
 
 def serves(text: str, row: Row, min_f1: float = MIN_F1) -> bool:
-    kind, gold = kind_of(row), row.get("answers") or []
+    kind = kind_of(row)
+    gold = row.get("answers") or []
     if kind not in _LONGEST:
         return False
     is_brief = len(text.split()) <= _LONGEST[kind]
@@ -181,9 +180,11 @@ def outcome(text: str | None, row: Row) -> str:
 
 def outcomes_by_kind(texts: Sequence[str | None], rows: Sequence[Row]) -> dict[str, dict[str, int]]:
     """How many answers are right, wrong and declined: for each kind of question, and then in sum."""
-    kinds, sums = defaultdict[str, Counter[str]](Counter), defaultdict[str, Counter[str]](Counter)
+    kinds = defaultdict[str, Counter[str]](Counter)
+    sums = defaultdict[str, Counter[str]](Counter)
     for text, row in zip(texts, rows, strict=True):
-        kind, result = kind_of(row), outcome(text, row)
+        kind = kind_of(row)
+        result = outcome(text, row)
         kinds[kind][result] += 1
         sums["all answerable" if kind in _LONGEST else "all unanswerable"][result] += 1
     ordered = {kind: kinds[kind] for kind in (*_LONGEST, *UNANSWERABLE_KINDS) if kind in kinds}
@@ -237,7 +238,8 @@ class _Quantities:
 
 def misstates(text: str, gold: str) -> bool:
     """Whether it lacks the gold answer's numbers, or has another number or unit in the place of one."""
-    said, wanted = _Quantities.of(text), _Quantities.of(gold)
+    said = _Quantities.of(text)
+    wanted = _Quantities.of(gold)
     if not wanted.units or len(gold.split()) > _LONGEST_QUANTITY:
         return False
     kept = wanted.units.keys() & said.units.keys()
@@ -250,7 +252,8 @@ def misstates(text: str, gold: str) -> bool:
 
 def keeps_the_numbers(text: str, gold: str) -> bool:
     """Whether it is a part of the gold answer that has all its numbers, as "240" is of "up to 240 hours a year"."""
-    said, wanted = _Quantities.of(text), _Quantities.of(gold)
+    said = _Quantities.of(text)
+    wanted = _Quantities.of(gold)
     if not wanted.units or len(gold.split()) > _LONGEST_QUANTITY:
         return False
     return said.units.keys() == wanted.units.keys() and is_part(text, gold)

@@ -19,7 +19,8 @@ def paired(ours: Sequence[float], theirs: Sequence[float], binary: bool) -> dict
     """The mean difference on the same questions, its 95% interval, and a two-sided p: McNemar's exact, or Student's."""
     gaps = np.subtract(ours, theirs)
     if binary or not np.ptp(gaps):
-        wins, losses = int((gaps > 0).sum()), int((gaps < 0).sum())
+        wins = int((gaps > 0).sum())
+        losses = int((gaps < 0).sum())
         p = min(1.0, 2 * chance_of_at_least(max(wins, losses), wins + losses, 0.5))
     else:
         p = 1 - _student_within(abs(gaps.mean()) / _standard_error(gaps), len(gaps) - 1)
@@ -101,7 +102,8 @@ def confidence_findings(
     confidences: Sequence[float], right: Sequence[bool], min_f1: float, unanswerable: Sequence[float]
 ) -> dict[str, Any]:
     """`unanswerable` are the confidences of answers to questions that should be declined. Values are plain JSON."""
-    given, correct = np.array(confidences), np.array(right)
+    given = np.array(confidences)
+    correct = np.array(right)
     rows = [
         {
             "threshold": threshold,

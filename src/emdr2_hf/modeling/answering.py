@@ -73,7 +73,8 @@ class Readers:
         analysis = analysis_of(config.retriever)
         if model.span_reader is None:
             return OneReader(other or model.reader, analysis, self.cut.extend if other is None else lambda cut: None)
-        span_reader, second = model.span_reader, other or model.reader
+        span_reader = model.span_reader
+        second = other or model.reader
         if isinstance(other, EMDR2SpanReader):
             span_reader, second = other, model.reader
         first = Extractor(
@@ -190,7 +191,8 @@ def scores_for_call(
     model: PreTrainedModel, reader: Reader | None, changed: list[str], thresholds: Thresholds, quiet: bool
 ) -> Scores:
     """The scores for a call that has this other `reader`, and whose settings are `changed` from the model's."""
-    calibration, start = current_calibration(model), starting_scores(model.config)
+    calibration = current_calibration(model)
+    start = starting_scores(model.config)
     if calibration is None:
         if not start:
             thresholds.require_confidence("this model is not calibrated: call calibrate, or run `emdr2 calibrate`")

@@ -78,7 +78,8 @@ def pooled_example(
     if gold and len(passages) > top_k:
         picked, others = _from_the_pool(passages, gold, top_k, picks)
         order = [*range(top_k), *picked, *others]
-        fused, judged = top_k, top_k + len(picked)
+        fused = top_k
+        judged = top_k + len(picked)
     kept = hits.take(order)
     return Example(
         question,
@@ -168,7 +169,9 @@ class Inputs:
         if labels is None:
             raise InputError("forward needs labels: give prepare() the answers. To answer, call generate or answer.")
         reader = {"input_ids": input_ids, "attention_mask": attention_mask, "labels": labels}
-        retriever, span_reader, whole = {}, {}, {}
+        retriever = {}
+        span_reader = {}
+        whole = {}
         for name, value in others.items():
             if value is None:
                 continue

@@ -81,7 +81,8 @@ class _Config(PreTrainedConfig):
 
     def _sub_config(self, key: str) -> PreTrainedConfig | None:
         """A part's config from its saved values, or its default."""
-        kind, values = self.sub_configs[key], copy.deepcopy(getattr(self, key) or {})
+        kind = self.sub_configs[key]
+        values = copy.deepcopy(getattr(self, key) or {})
         if kind is not AutoConfig:
             return kind(**values) if values or key not in self._optional_parts else None
         model_type = values.pop("model_type", self._default_backbones.get(key))

@@ -201,7 +201,8 @@ class IndexedModel(EMDR2PreTrainedModel):
             >>> model.attach_index("handbook-qa")
         """
         index = _as_index(index)
-        built, width = index.store.manifest, vector_width(self.retriever.config)
+        built = index.store.manifest
+        width = vector_width(self.retriever.config)
         rebuild = "Rebuild it with model.index_passages(...) or `emdr2 index`"
         accept = (
             "or use it as it is with attach_index(..., accept_mismatch=True), "

@@ -115,7 +115,8 @@ def assemble_retriever(kind: type[Part], source: StrPath | Sequence[StrPath], ke
 
 def attach_reranker(retriever: PreTrainedModel, source: StrPath, options: dict[str, Any]) -> None:
     """Give a retriever a cross-encoder, in place of any that it has. It takes the retriever's device and dtype."""
-    config, name = retriever.config, os.fspath(source)
+    config = retriever.config
+    name = os.fspath(source)
     options = {key: value for key, value in options.items() if value is not None and key not in ("dtype", "device_map")}
     reranker, tokenizer = load_cross_encoder(name, **options)
     if retriever.reranker is not None:
@@ -133,7 +134,8 @@ def attach_reranker(retriever: PreTrainedModel, source: StrPath, options: dict[s
 
 
 def assemble_reader(kind: type[Part], source: StrPath, keywords: dict[str, Any]) -> Part:
-    name, (settings, options) = os.fspath(source), sort_keywords(keywords, EMDR2FiDReaderConfig.settings)
+    name = os.fspath(source)
+    (settings, options) = sort_keywords(keywords, EMDR2FiDReaderConfig.settings)
     if is_saved_model(name, **options):
         return kind.from_pretrained(source, **({"dtype": "float32"} | options), **settings)
     by_name = settings.get("reader_by_name")
@@ -212,7 +214,8 @@ def fetch_named(reader: PreTrainedModel, options: dict[str, Any]) -> None:
         return
     wanted = reader.seq2seq.absent
     config = reader.config
-    (name,), (place,) = config.base_models or [""], config.base_places or [{}]
+    (name,) = config.base_models or [""]
+    (place,) = config.base_places or [{}]
     where = {key: place[key] for key in ("revision", "subfolder") if key in place}
     backbone, _ = load_reader(name, **{key: value for key, value in options.items() if key != "revision"}, **where)
     if rounded_weights_digest(backbone) != config.base_digest:
@@ -253,7 +256,8 @@ def load_model(
     kwargs = without_kernels(kwargs)
     patterns = [CARD_FILE, *model_files(kwargs.get("variant")), *(MODEL_INDEX_FILES if index is None else ())]
     root = local_folder(source, patterns, kwargs.pop("subfolder", ""), **hub_options(kwargs))
-    wants_report, reranker = kwargs.pop("output_loading_info", False), kwargs.pop("reranker", None)
+    wants_report = kwargs.pop("output_loading_info", False)
+    reranker = kwargs.pop("reranker", None)
 
     def read(folder: Path) -> tuple[PreTrainedModel, dict[str, Any]]:
         with _ONE_AT_A_TIME:
@@ -298,13 +302,15 @@ def _has_dtype_of(digest: str, module: PreTrainedModel) -> bool:
 def _read(
     kind: Kind, source: StrPath, folder: Path, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[PreTrainedModel, dict[str, Any]]:
-    saved, settings = _check_folder(kind, folder, kwargs.get("variant")), kind.config_class.settings
+    saved = _check_folder(kind, folder, kwargs.get("variant"))
+    settings = kind.config_class.settings
     config: Any = kwargs.get("config")
     from_auto = hasattr(config, AUTO_OVERRIDES) and config.name_or_path == str(source)
     if from_auto and config.weights_digest != saved.get("weights_digest"):
         kwargs |= getattr(kwargs.pop("config"), AUTO_OVERRIDES)  # AutoModel read the config of the save before
     ranks = {name: kwargs.pop(name) for name in settings if "lora" in name and name in kwargs}
-    by_name, options = kwargs.pop("reader_by_name", None), hub_options(kwargs)
+    by_name = kwargs.pop("reader_by_name", None)
+    options = hub_options(kwargs)
     try:
         model, report = PreTrainedModel.from_pretrained.__func__(
             kind, folder, *args, output_loading_info=True, **({"use_safetensors": True} | kwargs)
@@ -349,7 +355,9 @@ def _complete_parts(model: PreTrainedModel, folder: Path, ranks: dict[str, int])
     """Add what is not among the weights."""
     for part in parts_of(model):
         part.processor.encoders = {name: load_text_encoder(folder / name) for name in part.processor.folders}
-    retriever, reader, span_reader = retriever_of(model), reader_of(model), span_reader_of(model)
+    retriever = retriever_of(model)
+    reader = reader_of(model)
+    span_reader = span_reader_of(model)
     if retriever is not None:
         _add_adapters(model, "retriever_lora_rank", ranks, [retriever.question_tower, retriever.passage_tower])
         _add_adapters(model, "reranker_lora_rank", ranks, list(filter(None, [retriever.reranker])))

@@ -41,8 +41,6 @@ from emdr2_hf.ranking.terms import temperature
 from emdr2_hf.readers.choosing import Thresholds, choose, cite
 from emdr2_hf.storage.files import StrPath
 
-# What the models' `forward` returns.
-
 
 @dataclass
 class OpenQAOutput(ModelOutput):
@@ -54,9 +52,6 @@ class OpenQAOutput(ModelOutput):
     logits: Tensor | None = None
     retrieval_log_probs: Tensor | None = None
     span_reader_loss: Tensor | None = None
-
-
-# The retriever and the reader as one model.
 
 
 TopK = int | Sequence[int] | None

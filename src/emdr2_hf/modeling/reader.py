@@ -177,7 +177,8 @@ class EMDR2FiDReader(PreTrainedReader):
             >>> inputs = model.reader.prepare("Who approves refunds?", ["The duty manager does."])
         """
         texts = text_list("question", questions)
-        groups, gold = passage_groups(passages, len(texts)), answer_list(answers, len(texts))
+        groups = passage_groups(passages, len(texts))
+        gold = answer_list(answers, len(texts))
         examples = list(starmap(Example, zip_longest(texts, groups, gold)))
         return on_device(reader_batch(self.processor, examples)[0], self.device)
 

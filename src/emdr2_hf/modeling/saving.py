@@ -276,7 +276,8 @@ def _against_index(theirs: dict[str, Any], model: PreTrainedModel, repository: s
     encoders = [theirs.get("encoder"), theirs.get("stale_for")]
     if model.config.model_type != WHOLE or Fingerprint(model.retriever).values not in encoders:
         return "did not fit the new weights"
-    ours, left_in = {}, model.history.index_left_in
+    ours = {}
+    left_in = model.history.index_left_in
     if model.index:
         ours = vars(model.index.store.manifest)
     elif left_in and model.name_or_path == repository:

@@ -152,7 +152,8 @@ class EMDR2SpanReader(PreTrainedReader):
         return cased_as_in(uniform_question(example.question), [passage.text for passage in example.passages])
 
     def _viewed(self, example: Example, wanted: range) -> list[ViewedPassage]:
-        question, viewed = self._as_read(example), []
+        question = self._as_read(example)
+        viewed = []
         for passage in example.passages[wanted.start : wanted.stop]:
             view = view_of(question, with_file_name(passage.title, passage.metadata.get("file")), passage.text)
             viewed.append(ViewedPassage(passage.text, view, self.processor.windows(question, view.text)))
@@ -185,7 +186,8 @@ class EMDR2SpanReader(PreTrainedReader):
 
 
 def _best_span(example: Example, passages: list[SpanScores]) -> Reading:
-    best, highest = Reading(None), -math.inf
+    best = Reading(None)
+    highest = -math.inf
     for place, (scores, log_prior) in enumerate(zip(passages, example.log_priors, strict=True)):
         for (start, end), margin in scores.best(1).items():
             if margin + log_prior > highest:

@@ -86,8 +86,9 @@ def _as_passage(number: int, passage: PassageLike) -> Passage:
         raise InputError(f"{place}: expected a string, a dict or a Passage, not {passage!r:.60}.")
     row = clean_passage(place, {"text": passage} if isinstance(passage, str) else dict(passage), str(number))
     core = {key: row.pop(key) for key in ("id", "title", "text")}
+    given = row.pop("score", None)
     try:
-        score = None if (given := row.pop("score", None)) is None else float(given)
+        score = None if given is None else float(given)
     except (TypeError, ValueError):
         raise InputError(f"{place}: the score must be a number, not {given!r:.60}.") from None
     results = {"metadata", "scores", "reliance", "answer_offsets", "location"}  # the other keys of Passage.to_dict

@@ -1,7 +1,10 @@
 """How well texts fit the encoders: the measure that splitting uses, and reports of what is cut off."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -27,9 +30,12 @@ _PROBE = "Zoë's CAFÉ sold 12,345.6 naïve cakes | антрекот | 東京 | 
 
 
 def way_of_splitting(given: str | bool | None) -> str:
-    splitting = "never" if not given else "auto" if given is True else given
-    require_known("split", splitting, SPLITTING)
-    return splitting
+    if not given:
+        return "never"
+    if given is True:
+        return "auto"
+    require_known("split", given, SPLITTING)
+    return given
 
 
 def split_to_fit(
@@ -39,15 +45,15 @@ def split_to_fit(
     splitting = way_of_splitting(splitting)
     checked, remedy = passages, 'Use split="auto" to keep it.'
     if splitting == "auto":
-        passages = split_documents(
-            passages, lambda *columns: list(map(max, zip(*(_fullness(part, *columns) for part in parts), strict=True)))
-        )
+        passages = split_documents(passages, partial(_greatest_fullness, parts))
         # After splitting, only a very long title can overflow.
         long = pc.greater(pc.binary_length(passages["title"]), min(part.passage_limit for part in parts) // 2)
-        checked, remedy = passages.filter(long), "Shorten their titles."
-    for part in parts if len(checked) else ():
-        lengths = sampled_lengths(checked, part)
-        if cut := sum(length > part.passage_limit for length in lengths):
+        checked = passages.filter(long)
+        remedy = "Shorten their titles."
+    for part in parts:
+        lengths = sampled_lengths(checked, part) if len(checked) else []
+        cut = sum(length > part.passage_limit for length in lengths)
+        if cut:
             about = "" if len(lengths) == len(checked) else "About "
             share = counted(cut * len(checked) // len(lengths), "passage exceeds", "passages exceed")
             warn(f"{about}{share} the {part.name}'s {part.passage_limit} tokens, so text is lost. {remedy}")
@@ -74,9 +80,15 @@ def cutting_digest(parts: Sequence[Processor]) -> str:
     return value_digest([VERSION, [part.passage_limit for part in parts], lengths, vocabularies])
 
 
+def _greatest_fullness(parts: Sequence[Processor], titles: list[str], texts: list[str]) -> list[float]:
+    of_each_part = [_fullness(part, titles, texts) for part in parts]
+    return list(map(max, zip(*of_each_part, strict=True)))
+
+
 def _fullness(part: Processor, titles: list[str], texts: list[str]) -> list[float]:
     """Above 1 for what does not fit. A title that leaves hardly any room is not held against its text."""
-    distinct, limit = list(dict.fromkeys(titles)), part.passage_limit
+    distinct = list(dict.fromkeys(titles))
+    limit = part.passage_limit
     fixed = dict(zip(distinct, part.passage_lengths(distinct, [""] * len(distinct)), strict=True))
     lengths = zip(titles, part.passage_lengths(titles, texts), strict=True)
     return [(length - fixed[title]) / max(limit - fixed[title], limit / 8) for title, length in lengths]
@@ -84,17 +96,19 @@ def _fullness(part: Processor, titles: list[str], texts: list[str]) -> list[floa
 
 def sampled_lengths(passages: pa.Table, part: Processor, most: int = _SAMPLE) -> list[int]:
     """Token counts of all the passages, or of about `most` that are spread over a larger corpus."""
-    stride, lengths = -(-len(passages) // most), []
+    stride = math.ceil(len(passages) / most)
+    lengths = []
     for batch in passages.select(["title", "text"]).to_batches(512 * stride):
-        lengths += (
-            part.passage_lengths(*(column.to_pylist()[::stride] for column in batch.columns)) if len(batch) else []
-        )
+        if len(batch):
+            titles, texts = (column.to_pylist()[::stride] for column in batch.columns)
+            lengths += part.passage_lengths(titles, texts)
     return lengths
 
 
 def report_full_passages(reader: ReaderProcessor, passages: list[Passage]) -> None:
     """Warn of the caller's passages that fill the reader's input. Those of an index were reported when it was built."""
-    if count := len({(passage.title, passage.text) for passage in passages}):
+    count = len({(passage.title, passage.text) for passage in passages})
+    if count:
         warn(
             f"{counted(count, 'given passage fills', 'given passages fill')} the reader's "
             f"{reader.max_length} tokens, and any more text is cut off. "
@@ -104,7 +118,8 @@ def report_full_passages(reader: ReaderProcessor, passages: list[Passage]) -> No
 
 def report_long_answers(reader: ReaderProcessor, answers: list[str]) -> None:
     limit = reader.config.max_answer_length
-    if cut := sum(len(ids) > limit for ids in reader.answer_ids(answers)):
+    cut = sum(len(ids) > limit for ids in reader.answer_ids(answers))
+    if cut:
         share = counted(cut, "answer exceeds", "answers exceed")
         warn(f"{share} max_answer_length, {limit} tokens, and the rest is cut off.")
 
@@ -114,19 +129,27 @@ def require_readable(
 ) -> None:
     """Refuse now, by their `place`, the rows that would stop a run when it came to them."""
     faults = []
-    for rows in question_sets:
-        columns = [name for name in ("place", "question", "answers", "target") if name in rows.column_names]
-        for batch in rows.select_columns(columns).iter(1000):
-            lengths = reader.question_lengths(batch["question"])
-            targets = batch.get("target") or [None] * len(lengths)
-            checked = zip(batch["place"], batch["question"], lengths, batch["answers"], targets, strict=True)
-            for place, text, length, gold, target in checked:
-                if fault := reader.no_room(length) or (reranks(retriever.config) and retriever.no_room_in_pair(text)):
-                    faults.append(f"{place}: the question {fault}.")
-                if answers and (size := max(map(len, [*gold, target or ""]))) > QUESTION_CHARACTERS:
-                    faults.append(
-                        f"{place}: an answer has {size:,} characters, above the limit of {QUESTION_CHARACTERS:,}."
-                    )
+    for questions in question_sets:
+        columns = [name for name in ("place", "question", "answers", "target") if name in questions.column_names]
+        for batch in questions.select_columns(columns).iter(1000):
+            faults += _faults_of(batch, retriever, reader, answers)
+    if len(faults) > _FAULTS_SHOWN:
+        faults[_FAULTS_SHOWN:] = [f"And {len(faults) - _FAULTS_SHOWN:,} more."]
     if faults:
-        more = [f"And {len(faults) - _FAULTS_SHOWN:,} more."] * (len(faults) > _FAULTS_SHOWN)
-        raise InputError("\n".join([*faults[:_FAULTS_SHOWN], *more]))
+        raise InputError("\n".join(faults))
+
+
+def _faults_of(
+    batch: dict[str, list[Any]], retriever: RetrieverProcessor, reader: ReaderProcessor, answers: bool
+) -> Iterator[str]:
+    lengths = reader.question_lengths(batch["question"])
+    targets = batch.get("target") or [None] * len(lengths)
+    for row, place in enumerate(batch["place"]):
+        fault = reader.no_room(lengths[row])
+        if not fault and reranks(retriever.config):
+            fault = retriever.no_room_in_pair(batch["question"][row])
+        if fault:
+            yield f"{place}: the question {fault}."
+        longest = max(map(len, [*batch["answers"][row], targets[row] or ""]))
+        if answers and longest > QUESTION_CHARACTERS:
+            yield f"{place}: an answer has {longest:,} characters, above the limit of {QUESTION_CHARACTERS:,}."

@@ -64,7 +64,8 @@ class ReaderProcessor(Processor):
         return f"takes {length:,} tokens with its template, which leaves no room for a passage ({limit})"
 
     def answer_ids(self, answers: list[str], limit: int | None = None) -> list[Ids]:
-        if (end := self.config.answer_end_token) is not None:
+        end = self.config.answer_end_token
+        if end is not None:
             if end not in self.text.special:
                 raise InputError(f"answer_end_token is {end!r}, which is no special token of the reader's tokenizer.")
             bare = self.text.recent.get(list(map(self.text.literal, answers)), self._bare)
@@ -88,9 +89,12 @@ class ReaderProcessor(Processor):
 
     def read(self, question: str, passages: list[Passage]) -> tuple[list[Ids], list[Passage]]:
         """The reader's input for each passage without its neighbours, and the passages that fill it alone."""
-        limit, rows, full = self.max_length, [], []
+        limit = self.max_length
+        rows = []
+        full = []
         for passage, ids in zip(passages, self._filled(question, passages), strict=True):
-            full += [passage] * (len(ids) >= limit)
+            if len(ids) >= limit:
+                full.append(passage)
             if passage is NO_PASSAGE:
                 (ids,) = self._whole([(question, "", "")], self.config.closed_book_template)
                 self._require_room(len(ids))
@@ -107,14 +111,17 @@ class ReaderProcessor(Processor):
 
     def with_neighbors(self, question: str, passage: Passage, ids: Ids) -> Ids:
         """Fill the room that a passage leaves: with the end of the text before it, then with the text after it."""
-        room, text = self.max_length - len(ids), self.text
+        room = self.max_length - len(ids)
+        text = self.text
         if not (room and any(neighbors(passage))):
             return ids
         parts = self.config.reader_template.replace("{text}", "\0").partition("\0")
         head, _, tail = (text.fill(part, question=question, title=passage.title) for part in parts)
         (probe,) = text.cache.get([("special",)], lambda _: text(["a"], return_special_tokens_mask=True))
-        special, (head_ids, tail_ids) = probe["special_tokens_mask"], text.recent.get([head.rstrip(), tail], self._bare)
-        start, end = special.argmin() + len(head_ids), len(ids) - special[::-1].argmin() - len(tail_ids)
+        special = probe["special_tokens_mask"]
+        (head_ids, tail_ids) = text.recent.get([head.rstrip(), tail], self._bare)
+        start = special.argmin() + len(head_ids)
+        end = len(ids) - special[::-1].argmin() - len(tail_ids)
         before, after = text.cache.get([near and f" {text.literal(near)}" for near in neighbors(passage)], self._bare)
         if self.config.neighbor_rule == "original" and len(before) > room:
             room -= 1
@@ -131,7 +138,8 @@ class ReaderProcessor(Processor):
         (asked,) = self._bare([text.fill(head, question=question)])
         tails = [text.fill(tail, title=passage.title, text=passage.text) for passage in (NO_PASSAGE, *passages)]
         empty, *bodies = text.cache.get(tails, self._bare)
-        fixed, rows = len(before) + len(asked) + len(after), []
+        fixed = len(before) + len(asked) + len(after)
+        rows = []
         self._require_room(fixed + len(empty))
         for passage, body in zip(passages, bodies, strict=True):
             # Where the text comes last and the title fits, cutting the end cuts the text alone.
@@ -171,7 +179,8 @@ class ReaderProcessor(Processor):
         return ids(title, text[:kept])
 
     def _require_room(self, length: int) -> None:
-        if fault := self.no_room(length):
+        fault = self.no_room(length)
+        if fault:
             raise InputError(f"A question {fault}.")
 
     def _whole(self, rows: list[tuple[str, str, str]], template: str | None = None) -> list[Ids]:
@@ -338,7 +347,8 @@ class ChatProcessor(ReaderProcessor):
         def ids(shown: list[Passage]) -> Ids:
             return self._turns([prompt_text(self.config.reader_prompt, question, shown, self.text.literal)])[0]
 
-        if len(whole := ids(list(map(padded, passages)))) <= self.max_length:
+        whole = ids(list(map(padded, passages)))
+        if len(whole) <= self.max_length:
             return whole, len(passages)
         count = bisect.bisect_right(range(1, len(passages) + 1), self.max_length, key=lambda n: len(ids(passages[:n])))
         return (ids(passages[:count]), count) if count else (self.read(question, passages[:1])[0][0], 1)
@@ -365,16 +375,27 @@ def reader_batch(
     reader: ReaderProcessor, examples: list[Example], also_alone: bool = False
 ) -> tuple[Batch, list[Passage]]:
     """The reader's inputs, and the passages that fill them. `also_alone` adds the same without any neighbours."""
-    examples = [replace(e, question=as_asked(e.question, reader.config.uniform_questions)) for e in examples]
-    alone, full = zip(*(reader.read(example.question, example.passages) for example in examples), strict=True)
-    rows = zip(examples, alone, strict=True)
-    batch = reader.pad(
-        [[reader.with_neighbors(e.question, *pair) for pair in zip(e.passages, row, strict=True)] for e, row in rows]
-    )
-    if prompts := [prompt for e in examples if (prompt := reader.together(e.question, e.passages[: e.fused]))]:
-        batch |= reader.pad([[ids] for ids, _ in prompts], "prompt_")
-    if answers := [example.answer for example in examples if example.answer is not None]:
+    alone = []
+    padded = []
+    prompts = []
+    full: list[Passage] = []
+    for example in examples:
+        question = as_asked(example.question, reader.config.uniform_questions)
+        rows, filling = reader.read(question, example.passages)
+        alone.append(rows)
+        full += filling
+        pairs = zip(example.passages, rows, strict=True)
+        padded.append([reader.with_neighbors(question, passage, ids) for passage, ids in pairs])
+        prompt = reader.together(question, example.passages[: example.fused])
+        if prompt:
+            prompts.append([prompt[0]])
+
+    batch = reader.pad(padded)
+    if prompts:
+        batch |= reader.pad(prompts, "prompt_")
+    answers = [example.answer for example in examples if example.answer is not None]
+    if answers:
         batch["labels"] = reader.labels(answers)
     if also_alone and any(any(neighbors(passage)) for example in examples for passage in example.passages):
-        batch |= reader.pad(list(alone), "single_")
-    return batch, [passage for passages in full for passage in passages]
+        batch |= reader.pad(alone, "single_")
+    return batch, full

@@ -39,14 +39,16 @@ def as_asked(question: str, uniform: bool) -> str:
 
 class Cache:
     def __init__(self, size: int) -> None:
-        self._size, self._values = size, dict[Hashable, Any]()
+        self._size = size
+        self._values = dict[Hashable, Any]()
 
     def get(self, keys: list[Key], compute: Callable[[list[Key]], list[Any]]) -> list[Any]:
         """`compute(keys)`, run only on the keys not seen before. A key must cover every setting that matters."""
         with _LOCK:
             if len(self._values) > self._size:
                 self._values.clear()
-            if new := [key for key in dict.fromkeys(keys) if key not in self._values]:
+            new = [key for key in dict.fromkeys(keys) if key not in self._values]
+            if new:
                 self._values.update(zip(new, compute(new), strict=True))
             return [self._values[key] for key in keys]
 
@@ -56,7 +58,8 @@ class TextEncoder:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer = tokenizer
-        self.cache, self.recent = Cache(_CACHED_PASSAGES), Cache(_CACHED_QUESTIONS)
+        self.cache = Cache(_CACHED_PASSAGES)
+        self.recent = Cache(_CACHED_QUESTIONS)
         added = (str(token) for token in tokenizer.added_tokens_decoder.values() if token.special)
         self.special = sorted({*tokenizer.all_special_tokens, *added}, key=len, reverse=True)
         self._special = re.compile(f"({'|'.join(map(re.escape, self.special)) or '(?!)'})")
@@ -215,17 +218,21 @@ class RetrieverProcessor(Processor):
         question = self._asked(question)
 
         def tokenize(keys: list[tuple[str, str, int]]) -> list[Tokens]:
-            if fault := self.no_room_in_pair(question):
+            fault = self.no_room_in_pair(question)
+            if fault:
                 raise InputError(f"A question {fault}.")
-            asked, texts = [encoder.literal(question)] * len(keys), [encoder.literal(text) for _, text, _ in keys]
+            asked = [encoder.literal(question)] * len(keys)
+            texts = [encoder.literal(text) for _, text, _ in keys]
             return encoder(asked, texts, truncation="only_second", max_length=limit)
 
         return encoder.recent.get([(question, self._pair_text(passage), limit) for passage in passages], tokenize)
 
     def no_room_in_pair(self, question: str) -> str | None:
         """What keeps the re-ranker from reading a question, if anything."""
-        (tokens,), limit = self.pairs([self.pairs.literal(question)], ["a"]), self.config.reranker_max_length
-        if (length := len(tokens["input_ids"])) > limit:
+        (tokens,) = self.pairs([self.pairs.literal(question)], ["a"])
+        limit = self.config.reranker_max_length
+        length = len(tokens["input_ids"])
+        if length > limit:
             return f"takes {length:,} tokens, which leaves no room for a passage (reranker_max_length is {limit})"
         return None
 
@@ -266,7 +273,8 @@ class SpanProcessor(Processor):
 
     def windows(self, question: str, text: str) -> list[Tokens]:
         """Each has its `offsets` in the text. They overlap by a third, and a very long question keeps its end."""
-        encoder, length = self.text, min(_WINDOW, position_limit(self.config.extractor))
+        encoder = self.text
+        length = min(_WINDOW, position_limit(self.config.extractor))
         question = encoder.literal(question)
         (asked,) = encoder([question], add_special_tokens=False, return_offsets_mapping=True)
         if len(asked["input_ids"]) > length // 4:

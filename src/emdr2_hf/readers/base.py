@@ -110,7 +110,8 @@ def is_unfinished(reading: Reading) -> bool:
 
 
 def report_unfinished(name: str, readings: list[Reading]) -> None:
-    if count := sum(map(is_unfinished, readings)):
+    count = sum(map(is_unfinished, readings))
+    if count:
         warn(f"{name} ran out of tokens before it answered {counted(count, 'question')}. {MORE_TOKENS}")
 
 

@@ -122,7 +122,8 @@ class DecoderOnly:
         steps = self._model.compute_transition_scores(
             output.sequences, output.logits, getattr(output, "beam_indices", None), normalize_logits=True
         )
-        ends, readings = set(self._end_tokens(options)), []
+        ends = set(self._end_tokens(options))
+        readings = []
         for ids, log_probs in zip(output.sequences[:, width:].tolist(), steps.cpu(), strict=True):
             reply = list(takewhile(lambda token: token not in ends, ids))
             truncated = len(reply) == len(ids)
@@ -145,7 +146,8 @@ class DecoderOnly:
         length = self._length(options)
         options.pop("max_length", None)
         room = position_limit(self._model.config) - width
-        ids, mask = torch.full((len(prompts), width), ends[0]), torch.zeros(len(prompts), width, dtype=torch.long)
+        ids = torch.full((len(prompts), width), ends[0])
+        mask = torch.zeros(len(prompts), width, dtype=torch.long)
         for row, prompt in enumerate(prompts):
             ids[row, -len(prompt) :], mask[row, -len(prompt) :] = torch.from_numpy(prompt), 1
         if options.get("streamer"):

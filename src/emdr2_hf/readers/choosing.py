@@ -134,7 +134,8 @@ def _with_confidence(candidate: Candidate, scores: Scores) -> Candidate:
 
 def _standing(candidate: Candidate) -> tuple[int, float]:
     """The form that the question needs comes first, and within it the likeliest answer."""
-    role, confidence = candidate.role, candidate.answer.confidence or 0.0
+    role = candidate.role
+    confidence = candidate.answer.confidence or 0.0
     if role == VERDICT and confidence >= _SURE_PHRASE:
         return 2, confidence
     if role in (PHRASE, SENTENCE, WRITTEN):
@@ -154,14 +155,16 @@ def _with_rivals(ranked: list[Candidate]) -> list[Candidate]:
 
 
 def _contradicts(rival: Candidate, leader: Candidate) -> bool:
-    ours, theirs = _source(leader), _source(rival)
+    ours = _source(leader)
+    theirs = _source(rival)
     if ours is None or theirs is None or _document(rival) == _document(leader):
         return False
     if not (leader.in_text and rival.in_text >= leader.in_text):
         return False
     if any(rival.signals.get(name, 0) < leader.signals.get(name, 0) - gap for name, gap in SAME_STANDING.items()):
         return False
-    said, other = _words(leader), _words(rival)
+    said = _words(leader)
+    other = _words(rival)
     if said in other or other in said:
         return False
     # Any two sentences differ, so longer answers are rivals only in versions of one text.

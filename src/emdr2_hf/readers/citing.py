@@ -19,9 +19,6 @@ from emdr2_hf.processing.inputs import Example
 from emdr2_hf.readers.base import Reading
 from emdr2_hf.readers.choosing import UNSUPPORTED, Signals
 
-# Tying an answer to its source's own characters.
-
-
 # A word of a script that has spaces between words, or any other character.
 _UNIT = regex.compile(rf"(?V1)[\w--[{UNSPACED}]]+|\S")
 _SPELLED = regex.compile(r"[^\s\p{P}]+")
@@ -64,7 +61,10 @@ def _matches(unit: regex.Pattern[str], answer: str, text: str) -> tuple[Span, ..
     needle = "".join(codes[word] for word in wanted)
     haystack = "".join(codes.get(_folded(found[0]), "\0") for found in units)
     offsets, end = [], 0
-    while (start := haystack.find(needle, end)) >= 0:
+    while True:
+        start = haystack.find(needle, end)
+        if start < 0:
+            break
         end = start + len(needle)
         offsets.append((units[start].start(), units[end - 1].end()))
     return tuple(offsets)
@@ -82,7 +82,8 @@ def source_spans(written: str, text: str) -> list[Span]:
 
 def _has_same_values(written: str, source: str) -> bool:
     """The source may have a sign more, which a reader's tokenizer has lost, but no other number and no sign less."""
-    written, source = _plain(written), _plain(source)
+    written = _plain(written)
+    source = _plain(source)
     return _DIGITS.findall(written) == _DIGITS.findall(source) and set(_SIGN.findall(written)) <= set(source)
 
 
@@ -93,13 +94,18 @@ def whole_value(text: str, span: Span) -> Span:
         start += 1
     for number in _GROUPED.finditer(text, max(0, start - 20), end + 20):
         if number.start() < end and start < number.end():
-            start, end = min(start, number.start()), max(end, number.end())
+            start = min(start, number.start())
+            end = max(end, number.end())
     before = _BEFORE.search(text, max(0, start - 200), start + 1)
     after = _AFTER.match(text, max(start, end - 1), end + 200)
     start = min(start, before.start()) if before else start
     end = max(end, after.end()) if after else end
-    while end - start > 1 and (trim := _punctuation_around(text[start:end])) != (0, 0):
-        start, end = start + trim[0], end - trim[1]
+    while end - start > 1:
+        before, after = _punctuation_around(text[start:end])
+        if not (before or after):
+            break
+        start = start + before
+        end = end - after
     return start, end
 
 
@@ -136,7 +142,8 @@ def codes_in(text: str) -> set[str]:
 
 def unsupported_facts(written: str, sources: Iterable[str]) -> list[str]:
     """The numbers, names and addresses of a free text that none of the sources holds."""
-    written, source = _MARKERS.sub(" ", written), "\n".join(sources)
+    written = _MARKERS.sub(" ", written)
+    source = "\n".join(sources)
     plain = _plain(source)
     numbers = set(_SIGNED.findall(plain))
     numbers |= {str(n) for n, word in enumerate(_SMALL_NUMBERS.split()) if regex.search(rf"\b{word}\b", plain)}
@@ -177,7 +184,10 @@ def _is_no_name(written: str, word: regex.Match[str]) -> bool:
 
 # What speaks for a sentence: the shares of the answer's and of the question's keywords that it has, whether it holds
 # the answer word for word, and the logarithm of its passage's part in the answer.
-_ANSWER, _QUESTION, _LITERAL, _PASSAGE = 4.0, 3.0, 1.0, 0.5
+_ANSWER = 4.0
+_QUESTION = 3.0
+_LITERAL = 1.0
+_PASSAGE = 0.5
 _MOST, _FURTHER_SHARE = 5, 0.15
 _ROW = re.compile(r"(?m)^[ \t]*\|.*\|$")
 _WITHIN_A_WORD = re.compile(r"[.!?]\w")  # as in NEWS.Debian
@@ -214,7 +224,8 @@ def find_quotes(
     ranked = sorted(range(len(places)), key=support, reverse=True)
     if doubted and not said & held[ranked[0]]:
         return []
-    chosen, missing = ranked[:1], said - held[ranked[0]]
+    chosen = ranked[:1]
+    missing = said - held[ranked[0]]
     while len(chosen) < _MOST:
         best = max(ranked, key=lambda n: len(missing & held[n]))
         if len(missing & held[best]) < max(2, _FURTHER_SHARE * len(said)):

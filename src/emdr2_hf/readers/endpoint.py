@@ -49,21 +49,28 @@ class Window:
     def ask(self, example: Example, fields: dict[str, Any]) -> Fitted:
         """To fit, the last passages go first, and then the end of the only one."""
         question, passages = example.question, example.passages
-        if reply := self._whole_reply(question, passages, fields):
+        reply = self._whole_reply(question, passages, fields)
+        if reply:
             return Fitted(reply)
-        best, fitting, too_many = None, 0, len(passages)
+        best = None
+        fitting = 0
+        too_many = len(passages)
         while too_many - fitting > 1:
             count = (fitting + too_many) // 2
-            if reply := self._whole_reply(question, passages[:count], fields):
-                best, fitting = Fitted(reply, count), count
+            reply = self._whole_reply(question, passages[:count], fields)
+            if reply:
+                best = Fitted(reply, count)
+                fitting = count
             else:
                 too_many = count
         return best or self._ask_shortened(question, passages[0], fields)
 
     def _ask_shortened(self, question: str, passage: Passage, fields: dict[str, Any]) -> Fitted:
         text = passage.text
-        while text := text[: len(text) // 2]:
-            if reply := self._whole_reply(question, [replace(passage, text=text)], fields):
+        while len(text) > 1:
+            text = text[: len(text) // 2]
+            reply = self._whole_reply(question, [replace(passage, text=text)], fields)
+            if reply:
                 return Fitted(reply, 1, (passage,))
         raise RefusedError(f"The server reads only {self.size:,} tokens, which a question fills. Give it more context.")
 
@@ -97,7 +104,7 @@ class Window:
         return tokens >= _SMALLEST_WINDOW and (is_longest or is_round)
 
 
-# A reader behind an OpenAI-compatible server.
+# The reader itself.
 
 
 _NO_SUCH_FEATURE = (400, 404, 405, 422, 501)
@@ -147,8 +154,11 @@ class EndpointReader(Reader):
         require_count("max_retries", max_retries, 0)
         if not isinstance(request, Mapping | None) or any(name in _OWN_FIELDS for name in request or ()):
             raise InputError(f"request must map fields to values, and cannot set {', '.join(_OWN_FIELDS)}.")
-        self._url, self._model, self._prompt = base_url, model, prompt
-        self.max_answer_length, self._request = max_answer_length, dict(request or {})
+        self._url = base_url
+        self._model = model
+        self._prompt = prompt
+        self.max_answer_length = max_answer_length
+        self._request = dict(request or {})
         self._connection = Connection(base_url, api_key, max_requests, timeout, max_retries)
         self._chat = Chat(self._connection, model)
         self._window = Window(self._chat, prompt)
@@ -216,7 +226,8 @@ class EndpointReader(Reader):
 
     def _report(self, readings: list[Reading]) -> None:
         report_unfinished(self._model, readings)
-        if silent := sum(reading.text is None and not reading.truncated for reading in readings):
+        silent = sum(reading.text is None and not reading.truncated for reading in readings)
+        if silent:
             warn(f"{self._model} refused {counted(silent, 'question')}, or gave an empty reply. Its text is None.")
         if any(reading.read for reading in readings):
             warn(
@@ -239,11 +250,14 @@ class EndpointReader(Reader):
         given = next((choice.logprobs for choice in getattr(response, "choices", None) or ()), None)
         tokens, values = (getattr(given, name, None) or [] for name in ("tokens", "token_logprobs"))
         # Offsets differ between servers, so the answer's tokens are found from the end, before the one written.
-        tokens, left, total = tokens[:-1], len("".join(answer.split())), 0.0
+        tokens = tokens[:-1]
+        left = len("".join(answer.split()))
+        total = 0.0
         if not tokens or len(values) <= len(tokens):
             return None
         for token, value in zip(reversed(tokens), reversed(values[: len(tokens)]), strict=True):
             if left <= 0:
                 return total
-            left, total = left - len(re.sub(r"[\s▁Ġ\ufffd]", "", token)), total + (value or 0.0)
+            left = left - len(re.sub(r"[\s▁Ġ\ufffd]", "", token))
+            total = total + (value or 0.0)
         return None

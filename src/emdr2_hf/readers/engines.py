@@ -58,8 +58,10 @@ class StockEngine:
         With beams, `rows` is a multiple of n, and consecutive rows share their evidence. `observe` is shown each
         layer's cross-attention logits without the bias, [n, heads, tokens, evidence], if the model reveals them.
         """
-        if (beams := len(ids) // len(states)) > 1:
-            states, bias = states.repeat_interleave(beams, 0), bias.repeat_interleave(beams, 0)
+        beams = len(ids) // len(states)
+        if beams > 1:
+            states = states.repeat_interleave(beams, 0)
+            bias = bias.repeat_interleave(beams, 0)
         # transformers adds a four-dimensional mask to the attention logits as it is.
         mask = bias.to(states.dtype).clamp(min=torch.finfo(states.dtype).min)[:, None, None]
         with cheap_dropout(self.model, ids.device), _WatchCrossAttention(observe) if observe else nullcontext():
@@ -204,7 +206,8 @@ class T5Engine(StockEngine):
         return functools.partial(self._encode, lambda ids: functional.embedding(torch.searchsorted(used, ids), rows))
 
     def _encode(self, embed: Callable[[Tensor], Tensor], inputs: dict[str, Tensor]) -> Tensor:
-        stack, ids = self.model.encoder, inputs["input_ids"]
+        stack = self.model.encoder
+        ids = inputs["input_ids"]
         bias = _position_bias(stack, ids.shape[1], 0).masked_fill(
             inputs["attention_mask"][:, None, None] == 0, -math.inf
         )
@@ -219,7 +222,8 @@ class T5Engine(StockEngine):
     def decode(
         self, ids: Tensor, states: Tensor, bias: Tensor, cache: Any = None, observe: Observer | None = None
     ) -> Tensor:
-        stack, length = self.model.decoder, ids.shape[1]
+        stack = self.model.decoder
+        length = ids.shape[1]
         seen = 0 if cache is None else cache.get_seq_length()
         future = torch.ones(length, seen + length, dtype=torch.bool, device=ids.device).triu(seen + 1)
         causal_bias = _position_bias(stack, length, seen).masked_fill(future, -math.inf)
@@ -262,7 +266,8 @@ def _heads(module: Any, values: Tensor) -> Tensor:
 
 
 def _self_attention(layer: Any, hidden: Tensor, bias: Tensor, cache: Any) -> Tensor:
-    module, normed = layer.SelfAttention, _norm(layer.layer_norm, hidden)
+    module = layer.SelfAttention
+    normed = _norm(layer.layer_norm, hidden)
     query, key, value = (_heads(module, project(normed)) for project in (module.q, module.k, module.v))
     if cache is not None:
         key, value = cache.update(key, value, module.layer_idx)
@@ -292,13 +297,15 @@ def _cross_attention(
         pooled = weighted_sums(dropout(scores.softmax(-1), rate), states)
         mixed = torch.einsum("bhqd,hkd->bhqk", pooled.unflatten(1, (heads, queries)), to_values)
     else:
-        key, value = _heads(module, module.k(states)), _heads(module, module.v(states))
+        key = _heads(module, module.k(states))
+        value = _heads(module, module.v(states))
         mixed = attention(query, key, value, bias[:, None, None].to(query.dtype), rate, scale=1.0)
     return hidden + _drop(layer.dropout, module.o(mixed.transpose(1, 2).flatten(2))).view(hidden.shape)
 
 
 def _feed_forward(layer: Any, hidden: Tensor) -> Tensor:
-    dense, normed = layer.DenseReluDense, _norm(layer.layer_norm, hidden)
+    dense = layer.DenseReluDense
+    normed = _norm(layer.layer_norm, hidden)
     if not hasattr(dense, "wi_0"):
         inner = dense.act(dense.wi(normed))
     elif type(dense.act).__name__ == "NewGELUActivation":

@@ -101,10 +101,13 @@ def _is_one_list(before: Passage, after: Passage) -> bool:
     return after.metadata["doc_start"] - before.metadata["doc_end"] > len("\n\n")
 
 
-# Candidates that are the source's own words: phrases, sentences and sections.
+# The candidates and their signals.
 
 
-_SPANS_OF_A_PASSAGE, _PHRASES, _SENTENCES, _SECTIONS = 3, 4, 5, 3
+_SPANS_OF_A_PASSAGE = 3
+_PHRASES = 4
+_SENTENCES = 5
+_SECTIONS = 3
 _LONGEST = {SENTENCE: 40, DECIDING_SENTENCE: 60}  # words
 _KEYWORDS_WORTH = 15.0  # in a margin's units, of a sentence's having all the question's keywords
 _FEWEST_WORDS = 3  # a sentence of fewer, such as "No.", is given with the next
@@ -155,7 +158,8 @@ class Extracts:
     def phrases(self, written: Reading | None) -> list[Candidate]:
         """Those of the span reader, and what the other reader has `written`, where a passage has its words."""
         margins = dict(self.margins)
-        if written and (place := self.place_of(written.text or "")):
+        place = self.place_of(written.text or "") if written else None
+        if place:
             margins.setdefault(place, self.spans[place.passage].margin(place.span))
         totals = {place: margin + self.log_priors[place.passage] for place, margin in margins.items()}
         return [self._phrase(place, margin, totals, written) for place, margin in margins.items()]
@@ -184,7 +188,8 @@ class Extracts:
         shared = partial(letters_shared, self.example.question)
         found = []
         for place in self._sentences():
-            passage, text = self.example.passages[place.passage], self._text(place)
+            passage = self.example.passages[place.passage]
+            text = self._text(place)
             signals = {"letters": shared(text), "letters_with_title": shared(f"{passage.title} {text}")}
             signals["log_prior"] = self.log_priors[place.passage]
             found.append(replace(self._candidate(KEYWORD_SENTENCE, "sentence", place, {}), signals=signals))

@@ -105,7 +105,8 @@ class FusionInDecoder:
         if attention_mask is None:
             attention_mask = torch.ones_like(input_ids)
         if input_ids.ndim == 2:  # one passage for each question
-            input_ids, attention_mask = input_ids[:, None], attention_mask[:, None]
+            input_ids = input_ids[:, None]
+            attention_mask = attention_mask[:, None]
         bias = torch.zeros(input_ids.shape[:2], device=input_ids.device)
         if log_prior is not None and self._config.prior_weight:
             bias = self._config.prior_weight * log_prior.detach().to(bias)
@@ -174,7 +175,8 @@ class _SharedEncoding:
         """`together` needs its gradient, even if `alone` is the first to ask, under a stopped gradient."""
         batch = self._batch
         with torch.set_grad_enabled(self._records_gradients), self._method.computing():
-            mask, fused = batch.get("attention_mask"), batch.get("fused_mask")
+            mask = batch.get("attention_mask")
+            fused = batch.get("fused_mask")
             return self._method.encode(batch["input_ids"], mask, self._log_prior, fused)
 
     @cached_property

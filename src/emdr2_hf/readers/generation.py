@@ -38,7 +38,8 @@ class Evidence:
         encoder = functools.partial(engine.encoder, inputs["input_ids"])
         width = engine.model.get_input_embeddings().embedding_dim
         texts = Texts(encoder, inputs, width, per_token=True, low_memory=engine.low_memory)
-        lengths, k = texts.lengths.reshape(prior.shape), prior.shape[1]
+        lengths = texts.lengths.reshape(prior.shape)
+        k = prior.shape[1]
         if not lengths.any(1).all():
             raise InputError("Every question needs at least one passage.")
         total = math.ceil(lengths.sum(1).max() / PARTS) * PARTS
@@ -56,18 +57,23 @@ class Evidence:
         starts = (self.lengths.cumsum(1) - self.lengths) * (self.lengths > 0)
         starts = (starts + np.arange(len(starts))[:, None] * self.states.shape[1]).ravel()[passages, None]
         lengths = self.lengths.ravel()[passages, None].clip(min=1)
-        tokens, device = np.arange(lengths.max()), self.states.device
+        tokens = np.arange(lengths.max())
+        device = self.states.device
         states = functional.embedding(on(device, starts + np.minimum(tokens, lengths - 1)), self.states.flatten(0, 1))
         return states, torch.where(on(device, tokens < lengths).bool(), 0.0, -math.inf).to(states.dtype)
 
     def passage_log_likelihoods(self, ids: Tensor, labels: Tensor) -> Tensor:
         """Log p(answer token | one passage), [questions, K, tokens], for a chunk of such pairs at a time."""
-        real, k, device = labels != IGNORED_LABEL, self.lengths.shape[1], labels.device
+        real = labels != IGNORED_LABEL
+        k = self.lengths.shape[1]
+        device = labels.device
         ends = (real * torch.arange(1, real.shape[1] + 1, device=device)).amax(1).clamp(min=1).tolist()
-        answers, words = np.repeat(ends, k).tolist(), self.engine.model.get_output_embeddings().weight.shape[0]
+        answers = np.repeat(ends, k).tolist()
+        words = self.engine.model.get_output_embeddings().weight.shape[0]
 
         def score(pairs: list[int], _states: Tensor) -> Tensor:
-            questions, end = on(device, np.array(pairs) // k), answers[pairs[0]]
+            questions = on(device, np.array(pairs) // k)
+            end = answers[pairs[0]]
             logits = self.engine.decode(ids[questions, :end], *self.separate(pairs))
             return functional.pad(token_log_probs(logits, labels[questions, :end]), (0, labels.shape[1] - end))
 
@@ -85,7 +91,8 @@ class Evidence:
 
     def log_probs_and_attention(self, ids: Tensor, labels: Tensor) -> tuple[Tensor, Tensor | None]:
         """The labels' log-probabilities, and each passage's share of the attention paid while they are written."""
-        real, layers = (labels != IGNORED_LABEL)[..., None], []
+        real = (labels != IGNORED_LABEL)[..., None]
+        layers = []
 
         def observe(logits: Tensor) -> None:
             weights = (logits.float() + self.bias[:, None, None]).softmax(-1).mean(1)
@@ -178,7 +185,8 @@ class Generation:
     """The ways to write answers from one batch's evidence, with the given options of `generate`."""
 
     def __init__(self, evidence: Evidence, max_answer_length: int, options: dict[str, Any]) -> None:
-        self.evidence, self._engine = evidence, evidence.engine
+        self.evidence = evidence
+        self._engine = evidence.engine
         self._settings = options.get("generation_config") or self._engine.model.generation_config
         unlimited = all(options.get(n, getattr(self._settings, n)) is None for n in ("max_length", "max_new_tokens"))
         self._options = options | ({"max_new_tokens": max_answer_length} if unlimited else {})
@@ -210,7 +218,8 @@ class Generation:
         return ids.unflatten(0, shape), torch.cat(scores).view(shape)
 
     def _mixed(self, mix: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
-        (states, bias), questions = self.evidence.separate(), len(self.evidence.states)
+        (states, bias) = self.evidence.separate()
+        questions = len(self.evidence.states)
         cache = _CachePerPassage(self._engine.new_cache(), questions, len(states) // questions)
 
         def step(ids: Tensor, _: Any) -> Tensor:
@@ -224,7 +233,9 @@ class Generation:
 
     def _answers(self, states: Tensor, bias: Tensor) -> Any:
         """As `_from_states`, but a finished answer is not computed further. Finding one would make a GPU wait."""
-        engine, count, ends = self._engine, len(states), self._ends()
+        engine = self._engine
+        count = len(states)
+        ends = self._ends()
         writing = torch.arange(count)
 
         def step(ids: Tensor, cache: Any) -> Tensor:
@@ -234,7 +245,9 @@ class Generation:
             going = (~torch.isin(ids[writing, -1], ends)).nonzero()[:, 0]
             if cache.get_seq_length() and 0 < len(going) < len(writing):  # a start token may be an end token too
                 cache.batch_select_indices(going)
-                states, bias, writing = states[going], bias[going], writing[going]
+                states = states[going]
+                bias = bias[going]
+                writing = writing[going]
             logits = engine.decode(ids[writing], states, bias, cache)
             return logits.new_zeros(count, *logits.shape[1:]).index_put_((writing,), logits)
 
@@ -287,7 +300,9 @@ class _CachePerPassage(DynamicCache):
 
     def __init__(self, inner: Any, questions: int, k: int) -> None:
         super().__init__()
-        self.inner, self.questions, self.k = inner, questions, k
+        self.inner = inner
+        self.questions = questions
+        self.k = k
 
     def spread(self, rows: Tensor) -> Tensor:
         return rows.unflatten(0, (self.questions, -1)).repeat_interleave(self.k, 0).flatten(0, 1)

@@ -90,7 +90,8 @@ def in_the_light_of(review: Review | None, answer: Answer) -> Answer:
 
 def _excerpt(passage: Passage, span: Span) -> Excerpt:
     touched = [(start, end) for start, end in sentences_of(passage.text) if start < span[1] and span[0] < end]
-    first, last = min(span[0], touched[0][0]), max(span[1], touched[-1][1])
+    first = min(span[0], touched[0][0])
+    last = max(span[1], touched[-1][1])
     document = passage.metadata.get("doc_id") or passage.id
     return Excerpt(passage.text[first:last], span[0] - first, span[1] - first, document, passage.title)
 

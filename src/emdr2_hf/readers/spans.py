@@ -180,7 +180,8 @@ class Window:
         starts, ends, shifts = np.array([(piece.start, piece.end, piece.shift) for piece in view.pieces]).T
         pieces = np.searchsorted(starts, offsets[:, 1], "left") - 1
         inside = (pieces >= 0) & (offsets[:, 0] < ends[pieces]) & (offsets[:, 0] < offsets[:, 1])
-        pieces, relative = pieces[inside], (logits - logits[no_answer])[inside]
+        pieces = pieces[inside]
+        relative = (logits - logits[no_answer])[inside]
         places = offsets[inside].clip(starts[pieces, None], ends[pieces, None]) + shifts[pieces, None]
         return cls(relative[:, 0], relative[:, 1], places, pieces, np.flatnonzero(inside))
 
@@ -286,7 +287,7 @@ def _with_targets(passage: ViewedPassage, answers: list[str]) -> list[Tokens]:
     for tokens in passage.windows:
         length = len(tokens["input_ids"])
         window = Window.of(passage.view, np.zeros((length, 2)), tokens["offsets"], 0)
-        marked = [window.positions[ends] for span in spans if (ends := window.ends_of(span))]
+        marked = [window.positions[ends] for ends in map(window.ends_of, spans) if ends]
         firsts, lasts = np.unique(np.array(marked, int).reshape(-1, 2), axis=0)[:length].T
         targets = {"in_text": np.isin(np.arange(length), window.positions), "firsts": firsts, "lasts": lasts}
         windows.append({name: ids for name, ids in tokens.items() if name != "offsets"} | targets)

@@ -136,7 +136,8 @@ class Extractor:
             if sentences and self.is_off_topic(extracts):
                 return [_nothing(example, sentences[0].answer)]
             return sentences or [_nothing(example)]
-        phrases, form = extracts.phrases(written), form_of(example.question)
+        phrases = extracts.phrases(written)
+        form = form_of(example.question)
         if form == "steps":
             return phrases + extracts.sections()
         role = DECIDING_SENTENCE if form == "yes_no" else SENTENCE

@@ -211,7 +211,9 @@ class SavedFolder:
                 shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _install_pending(self, replaces: Iterable[str]) -> None:
-        folder, scratch, pending = self.path, self._scratch, self.path / PENDING
+        folder = self.path
+        scratch = self._scratch
+        pending = self.path / PENDING
         if current(folder) != pending:
             return
         empty_folder(scratch)

@@ -166,7 +166,9 @@ class Repository:
         commit_message: str | None = None,
         **commit_options: object,
     ) -> None:
-        self._api, self._revision, self._replace_card = HfApi(token=token), revision, replace_card
+        self._api = HfApi(token=token)
+        self._revision = revision
+        self._replace_card = replace_card
         self._options: dict = commit_options | {"commit_message": commit_message or "Upload with emdr2_hf"}
         private_if_new = True if gets_passages and private is None else private
         self.name = str(self._api.create_repo(repo_id, private=private_if_new, exist_ok=True).repo_id)

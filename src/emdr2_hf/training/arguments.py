@@ -146,7 +146,10 @@ class EMDR2TrainingArguments:
     freeze: list[Annotated[str, _require_part]] | None = _option(None, f"parts that do not train: {', '.join(PARTS)}")
     span_reader_layers: Count | None = _option(None, "how many of its top layers train (default: all)", ("qa",))
     keep_start: Annotated[float, _require_less_than_all] | None = _option(
-        None, "share of the starting weights to mix back in at the end (default: 0)", ("qa",), may_change=True
+        None,
+        "share of the starting readers and towers to mix back in at the end (default: 0)",
+        ("qa",),
+        may_change=True,
     )
     fit_weights: int = _option(0, "as a first step, fit the terms' weights to so many training questions", ("qa",))
     weights_only: bool = _option(False, "take no other step; the fit then has 200 questions by default", ("qa",))

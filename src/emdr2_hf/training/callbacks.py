@@ -15,8 +15,6 @@ from emdr2_hf.core.validation import require_count
 from emdr2_hf.training.arguments import EMDR2TrainingArguments
 from emdr2_hf.training.workspace import Trainable
 
-# transformers' callbacks on our loop, and early stopping.
-
 
 class EarlyStoppingCallback(TrainerCallback):
     """Ends a run whose `metric` on the eval questions has stopped rising. The best model is kept, as always.
@@ -35,7 +33,8 @@ class EarlyStoppingCallback(TrainerCallback):
         require_count("early_stopping_patience", early_stopping_patience)
         if not (isinstance(early_stopping_threshold, int | float) and 0 <= early_stopping_threshold < 1):
             raise InputError(f"early_stopping_threshold is a share from 0 to 1, not {early_stopping_threshold!r}.")
-        self._patience, self._threshold = early_stopping_patience, early_stopping_threshold
+        self._patience = early_stopping_patience
+        self._threshold = early_stopping_threshold
 
     def on_train_begin(
         self, args: EMDR2TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
@@ -72,8 +71,11 @@ class Callbacks:
     """Tells each callback of a run's events, in every process. Logged values have transformers' names."""
 
     def __init__(self, callbacks: list[TrainerCallback], args: EMDR2TrainingArguments, model: Trainable) -> None:
-        self._callbacks, self._args, self._model = callbacks, args, model
-        self.state, self.control = TrainerState(), TrainerControl()
+        self._callbacks = callbacks
+        self._args = args
+        self._model = model
+        self.state = TrainerState()
+        self.control = TrainerControl()
 
     def send(self, event: str, **values: Any) -> None:
         for callback in self._callbacks:

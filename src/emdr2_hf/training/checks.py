@@ -212,9 +212,12 @@ def _costs(run: Run) -> list[str]:
 
 def _time_estimate(run: Run, plan: Plan) -> dict[str, float]:
     """From a few real passes, without an update, scaled to the run."""
-    model, config, indexed = run.model, run.model.config, len(run.corpus or ())
+    model = run.model
+    config = run.model.config
+    indexed = len(run.corpus or ())
     rows = run.questions["train"].take(min(_QUESTIONS, len(run.questions["train"])))
-    questions, answers = list(rows["question"]), [gold[0] for gold in rows["answers"]]
+    questions = list(rows["question"])
+    answers = [gold[0] for gold in rows["answers"]]
     sample = _sample_passages(run.corpus, rows[0])
     depth = min(config.top_k, indexed or len(sample))
     read = min(depth, _READ, len(sample))

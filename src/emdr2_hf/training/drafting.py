@@ -80,7 +80,11 @@ _NEEDS_THE_PASSAGE = re.compile(
     r"(?i)\b(?:th(?:is|e|at)|above|given|following|provided) (?:passage|text|article|paragraph|sentence|excerpt"
     r"|context)\b|\bthis document\b|\bmentioned\b"
 )
-_AT_ONCE, _TRIES_FOR_EACH, _EXAMPLES, _QUESTION_TOKENS, _LONGEST_QUESTION = 16, 8, 5, 48, 400
+_AT_ONCE = 16
+_TRIES_FOR_EACH = 8
+_EXAMPLES = 5
+_QUESTION_TOKENS = 48
+_LONGEST_QUESTION = 400
 _SAME_ANSWER = 0.5  # F1
 _OUT_OF_TOKENS = "the generator ran out of tokens"
 _CACHE_VERSION = 3  # of the checks that a draft has passed
@@ -117,7 +121,8 @@ def generate_questions(
     """
     if not isinstance(model, EMDR2ForOpenQA):
         raise InputError(f"generate_questions needs an EMDR2ForOpenQA, not a {type(model).__name__}.")
-    index, writer = require_index(model), as_writer(generator, model, max_answer_length)
+    index = require_index(model)
+    writer = as_writer(generator, model, max_answer_length)
     return questions_for(index, model, writer, count, examples, seed, cache_dir)
 
 
@@ -140,8 +145,10 @@ def questions_for(
     require_count("count", count)
     require_count("seed", seed, 0)
     shown = [] if examples is None else load_questions(examples)["question"][:_EXAMPLES]
-    reader, retrieval = model.span_reader or model.reader, Retrieval(model.retriever, index)
-    author, identity = _Author(writer, reader, shown), writer.identity()
+    reader = model.span_reader or model.reader
+    retrieval = Retrieval(model.retriever, index)
+    author = _Author(writer, reader, shown)
+    identity = writer.identity()
     journal = Journal(cache_dir, "questions", identity and [_CACHE_VERSION, identity, reader.identity()])
     sentences = islice(spread_sentences(index.corpus, seed), _TRIES_FOR_EACH * count)
     rows: list[dict[str, Any]] = []
@@ -272,7 +279,9 @@ def _report(kept: int, wanted: int, dropped: Counter[str]) -> None:
 
 def with_generated_questions(run: Run, workspace: Workspace) -> Run:
     """They join any real training questions, which show them their style."""
-    args, model, real = run.args, run.reading_model, run.questions.get("train")
+    args = run.args
+    model = run.reading_model
+    real = run.questions.get("train")
     if model is None or not run.has_passages:
         raise InputError("Generating questions needs passages to search. Give --passages, or a model with an index.")
 

@@ -43,7 +43,9 @@ class WeightFit:
         order = np.random.default_rng([run.args.seed, 4]).permutation(len(questions))
         asked = questions.select(order[: run.fitted_questions])
         terms, marks = self._telling_pools(retrieval, asked)
-        changes, before, after = torch.zeros(len(retriever.term_weights)), 0, 0
+        changes = torch.zeros(len(retriever.term_weights))
+        before = 0
+        after = 0
         if len(terms) >= 2 * _FOLDS:
             padded = pad_sequence(terms, batch_first=True), pad_sequence(marks, batch_first=True)
             changes, before, after = run.ranks.on_main(lambda: fit(*padded))
@@ -81,7 +83,8 @@ def fit(terms: Tensor, marks: Tensor) -> tuple[Tensor, int, int]:
     `terms` are weighted already, [questions, passages, terms]. Unless the fit gains on the questions that it did not
     see, there is no change.
     """
-    folds, unchanged = torch.arange(len(terms)) % _FOLDS, terms.new_zeros(terms.shape[2])
+    folds = torch.arange(len(terms)) % _FOLDS
+    unchanged = terms.new_zeros(terms.shape[2])
     right, likelihood = [0, 0], [0.0, 0.0]
     for aside in (folds == fold for fold in range(_FOLDS)):
         for n, changes in enumerate((unchanged, _solve(terms[~aside], marks[~aside]))):

@@ -51,7 +51,8 @@ class Reviews:
 
     @classmethod
     def of(cls, file: FeedbackFile, model: EMDR2ForOpenQA) -> "Reviews":
-        reviews, corpus = file.reviews(), require_index(model).corpus
+        reviews = file.reviews()
+        corpus = require_index(model).corpus
 
         def holds(review: Review) -> bool:
             if review.outcome == "uncovered":
@@ -146,7 +147,8 @@ class Start:
     @classmethod
     def of(cls, served: EMDR2ForOpenQA, reviews: list[Review]) -> "Start":
         """A calibration on mostly other questions is built on, and not lost."""
-        scores, earlier = starting_scores(served.config), current_calibration(served)
+        scores = starting_scores(served.config)
+        earlier = current_calibration(served)
         if earlier is None:
             return cls(scores, set(), MIN_F1)
         fitted_to = set(earlier.questions.split())
@@ -278,9 +280,11 @@ def learn(folder: StrPath, feedback: StrPath, *, device: str = "auto", precision
     with learning_in(folder) as scratch:
         model = EMDR2ForOpenQA.from_pretrained(folder).run_on(device, precision)
         _require_own_reader(model)
-        reviews, served = Reviews.of(file, model), identity_of(model)
+        reviews = Reviews.of(file, model)
+        served = identity_of(model)
         _require_enough(len(reviews.current))
-        thresholds, start = Thresholds.of(model.config), Start.of(model, reviews.current)
+        thresholds = Thresholds.of(model.config)
+        start = Start.of(model, reviews.current)
 
         _log(f"Answering {counted(len(reviews.unseen), 'reviewed question')} with the present model.")
         before = refit(model, reviews.unseen, start)

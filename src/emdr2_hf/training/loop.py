@@ -69,7 +69,10 @@ class Loop:
         self._calibrating = calibrating
 
         run = self._run = task.run
-        self._model, self._retriever, self._args, self._ranks = run.model, run.retriever, run.args, run.ranks
+        self._model = run.model
+        self._retriever = run.retriever
+        self._args = run.args
+        self._ranks = run.ranks
         self._index_ages = run.args.reads and run.trains("passage_tower")
         self._keeps_index = refresher is not None and isinstance(run.model, EMDR2ForOpenQA)
 
@@ -142,11 +145,13 @@ class Loop:
 
     def _show_state(self) -> None:
         state, shown, accelerator = self._state, self._callbacks.state, self._ranks.accelerator
-        shown.global_step, shown.max_steps = state.step, self._plan.steps
+        shown.global_step = state.step
+        shown.max_steps = self._plan.steps
         steps_of_an_epoch = math.ceil(len(self._task.examples) / self._args.batch_size)
         shown.epoch = max(0, state.step - self._plan.preludes) / steps_of_an_epoch
         shown.eval_steps = self._plan.eval_steps if "eval" in self._scored else 0
-        shown.best_global_step, shown.best_metric = state.best_step, state.best_scores.get(self._args.metric)
+        shown.best_global_step = state.best_step
+        shown.best_metric = state.best_scores.get(self._args.metric)
         shown.is_world_process_zero = self._ranks.is_main
         shown.is_local_process_zero = accelerator.is_local_main_process
 
@@ -201,7 +206,10 @@ class Loop:
 
     def _between_steps(self) -> None:
         """What is due after a step. A resumed run comes here first, and skips what was done before it stopped."""
-        args, plan, state, step = self._args, self._plan, self._state, self._state.step
+        args = self._args
+        plan = self._plan
+        state = self._state
+        step = self._state.step
         if self._failures:
             return
         control = self._callbacks.control
@@ -276,7 +284,8 @@ class Loop:
         self._state.snapshot_step = step
 
     def _evaluate(self, name: str, step: int | None) -> dict[str, float]:
-        ranks, questions = self._ranks, self._scored[name]
+        ranks = self._ranks
+        questions = self._scored[name]
         if not self._args.reads:  # such a task has an index only to be scored
             self._refresh_if_stale(self._state.step)
         model = self._run.reading_model
@@ -295,7 +304,8 @@ class Loop:
         unready = self._keeps_index and self._refresher is not None and self._refresher.index is None
         if self._failures or unready or state == self._saved:
             return
-        state.seconds, state.scaler = time.monotonic() - self._started, scaler.state_dict() if scaler else None
+        state.seconds = time.monotonic() - self._started
+        state.scaler = scaler.state_dict() if scaler else None
         state.log_bytes = log.stat().st_size if log.exists() else 0
 
         def save() -> None:
@@ -304,14 +314,16 @@ class Loop:
                 self._checkpoints.publish(path)
 
         self._ranks.on_main(save)
-        self._saved, self._saved_at = copy.deepcopy(state), time.monotonic()
+        self._saved = copy.deepcopy(state)
+        self._saved_at = time.monotonic()
         self._send("on_save")
 
     def _resume(self) -> None:
         checkpoint = self._ranks.on_main(self._checkpoints.find)
         if checkpoint is not None:
             self._state = state = self._checkpoints.state(checkpoint)
-            self._saved, self._started = copy.deepcopy(state), self._started - state.seconds
+            self._saved = copy.deepcopy(state)
+            self._started = self._started - state.seconds
             self._ranks.log(f"Resuming after step {state.step}.")
             self._restore(checkpoint)
             self._optimizer.load(checkpoint / TRAINING_FOLDER)
@@ -348,7 +360,7 @@ class Loop:
         if start is None:
             self._ranks.warn("This run began without keep_start, and no longer has its starting weights to mix in.")
             return None
-        mix_with_start(self._model, saved_model(self._model, start), self._args.keep_start or 0.0)
+        mix_with_start(self._run, saved_model(self._model, start), self._args.keep_start or 0.0)
         after = self._settled_scores(best, {})
         if not self._is_worse(after):
             return after

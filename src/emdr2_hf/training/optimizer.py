@@ -23,9 +23,6 @@ from emdr2_hf.training.arguments import peak_rate
 from emdr2_hf.training.run import Run
 from emdr2_hf.training.workspace import Trainable
 
-# What trains, and its AdamW.
-
-
 Groups = dict[str, list[torch.nn.Parameter]]  # by the name of their learning rate
 _FILE = "optimizer.safetensors"
 _UNREACHED_STEPS = 3  # LayerDrop and a mixture of experts leave some weights out of a single step
@@ -155,15 +152,16 @@ class Optimizer:
         self._adamw.load_state_dict(self._adamw.state_dict() | {"state": state})
 
 
-# Keeping what a model knew before a run, by mixing its trained weights with the starting ones.
-#
-# This is the weight-space ensembling of Wortsman et al. (2022).
-
-
 @torch.no_grad()
-def mix_with_start(model: Trainable, start: Trainable, share: float) -> None:
-    """Move each weight that the run has trained back by that share of the way."""
+def mix_with_start(run: Run, start: Trainable, share: float) -> None:
+    """Move the trained readers and towers back by that share of the way, so that they keep what they knew.
+
+    This is the weight-space ensembling of Wortsman et al. (2022). A trained re-ranker ranks other fields' passages as
+    well as before, so it keeps all that it has learned, and so do the terms' weights.
+    """
+    parts = [part for name, part in trained_parts(run).items() if name != "reranker"]
+    mixed = {weight for part in parts for weight in part.parameters() if weight.requires_grad}
     starting_weights = dict(start.named_parameters())
-    for name, weight in model.named_parameters():
-        if weight.requires_grad:
+    for name, weight in run.model.named_parameters():
+        if weight in mixed:
             weight.lerp_(starting_weights[name].to(weight), share)

@@ -52,7 +52,8 @@ class Plan:
         return cls(preludes + steps, math.ceil(args.warmup_ratio * steps), refresh, evaluation, preludes)
 
     def rate_factor(self, step: int) -> float:
-        step, steps = step - self.preludes, self.steps - self.preludes
+        step = step - self.preludes
+        steps = self.steps - self.preludes
         if step <= self.warmup_steps:
             return step / self.warmup_steps
         return (steps - step + 1) / (steps - self.warmup_steps)
@@ -115,7 +116,8 @@ class Forecast:
         """The forecast, once: after the first few steps of this process."""
         if len(self._seconds["step"]) != _TIMED_STEPS or step == plan.steps:
             return None
-        ahead, each = range(step, plan.steps + 1), fmean(self._seconds["step"][1:])
+        ahead = range(step, plan.steps + 1)
+        each = fmean(self._seconds["step"][1:])
         counts = {
             "refresh": sum(map(plan.refreshes_at, ahead)) if refreshes else 0,
             "eval": sum(map(plan.evaluates_at, ahead)) if "eval" in scored else 0,

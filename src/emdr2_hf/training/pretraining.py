@@ -53,7 +53,8 @@ class Contrastive(Task):
         retriever, ranks = self.run.retriever, self.ranks
         questions, groups = zip(*(self.example(self.examples[row], random) for row in rows), strict=True)
         share = ranks.share(len(rows))
-        own, vectors = list(groups[share]), []
+        own = list(groups[share])
+        vectors = []
         if own:
             examples = list(map(Example, text_list("question", questions[share]), own))
             output = retriever(**on_device(retriever_batch(retriever.processor, examples, False), retriever.device))
@@ -190,7 +191,8 @@ def _from_tagger(corpus: Corpus, args: EMDR2TrainingArguments, ranks: Ranks) -> 
             unfinished.replace(path)
         return path
 
-    starts, tables = range(0, len(rows), _FILE_ROWS), []
+    starts = range(0, len(rows), _FILE_ROWS)
+    tables = []
     with progress_bar(ranks.is_main, total=len(rows), desc="Tagging", unit="passage", leave=False, delay=1) as bar:
         list(ranks.map(cached, starts))
         for path in map(cached, starts):  # tags again only on a machine that does not share the cache
@@ -250,7 +252,8 @@ class MaskedSpans(QuestionAnswering):
         super().__init__(run, examples)
         reader, retriever = self.model.reader.processor.text.tokenizer, self.model.retriever.question_tokenizer
         vocabulary = reader.get_vocab()
-        self._sentinels = [token for n in range(100) if (token := f"<extra_id_{n}>") in vocabulary]
+        sentinels = (f"<extra_id_{number}>" for number in range(100))
+        self._sentinels = [token for token in sentinels if token in vocabulary]
         self._reader_mask, self._retriever_mask = (tokenizer.mask_token or "_" for tokenizer in (reader, retriever))
 
     def example(self, record: dict[str, Any], random: np.random.Generator) -> Question:
@@ -260,7 +263,8 @@ class MaskedSpans(QuestionAnswering):
         example = self._masked(sentence, spans, record["row"])
         while margin and not self._fits(example):
             margin //= 2  # keep less of the sentence on each side of its first span
-            first, last = max(0, spans[0][0] - margin), spans[0][1] + margin
+            first = max(0, spans[0][0] - margin)
+            last = spans[0][1] + margin
             sentence = sentence[first:last]
             spans = [[start - first, end - first] for start, end in spans if end <= last]
             example = self._masked(sentence, spans, record["row"])
@@ -273,7 +277,8 @@ class MaskedSpans(QuestionAnswering):
             marks = self._sentinels[: len(spans)]
             answer = " ".join(f"{mark} {text}" for mark, text in zip(marks, hidden, strict=True))
         else:
-            marks, answer = [self._reader_mask] * len(spans), "; ".join(hidden)
+            marks = [self._reader_mask] * len(spans)
+            answer = "; ".join(hidden)
         return Question(
             question=_with_marks(reader, sentence, spans, marks),
             query=_with_marks(retriever, sentence, spans, [self._retriever_mask] * len(spans)),

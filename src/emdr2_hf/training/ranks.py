@@ -62,7 +62,8 @@ def start_accelerator(
                 f"{name} is not supported: each process keeps the whole model. Choose multi-GPU in "
                 "`accelerate config`, and save memory with --low-memory or LoRA."
             )
-    device, launched = pick_device(args.device), "LOCAL_RANK" in os.environ
+    device = pick_device(args.device)
+    launched = "LOCAL_RANK" in os.environ
     if device.index is not None and device.type != "cpu":
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             raise InputError(f"Each process takes a device of its own: give --device {device.type}, not {args.device}.")

@@ -39,7 +39,8 @@ class ShardedSearch:
     """
 
     def __init__(self, vectors: np.ndarray, ranks: Ranks) -> None:
-        self._ranks, self._rows = ranks, ranks.share(len(vectors))
+        self._ranks = ranks
+        self._rows = ranks.share(len(vectors))
         self._search = ExactSearch(vectors[self._rows])
 
     def __call__(self, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -49,9 +50,6 @@ class ShardedSearch:
             scores, rows = self._search(queries, min(k, size))
             own.append((scores, rows + self._rows.start))
         return merge_hits([hits for part in self._ranks.gather(own) for hits in part], k)
-
-
-# The index of a run.
 
 
 @dataclass(frozen=True)
@@ -70,7 +68,9 @@ class Refresher:
     ) -> None:
         self.corpus, self.kind = corpus, kind
         self.index: IndexStore | None = None
-        self._model, self._workspace, self._ranks = model, workspace, ranks
+        self._model = model
+        self._workspace = workspace
+        self._ranks = ranks
         self._job: _Job | None = None
 
     def adopt(self, source: IndexStore | Path) -> None:
@@ -96,7 +96,9 @@ class Refresher:
     def start(self, retriever: EMDR2Retriever, progress: bool) -> None:
         """Begin to embed. Until `finish`, the retriever must not change. A killed job's rows are not embedded again."""
         self.cancel()
-        encoder, dtype, cancelled = passage_encoder(retriever), self.kind["dtype"], threading.Event()
+        encoder = passage_encoder(retriever)
+        dtype = self.kind["dtype"]
+        cancelled = threading.Event()
         name = short_value_digest([encoder.fingerprint, self.corpus.digest, dtype, self._ranks.count])
         folder = self._ranks.on_main(lambda: self._workspace.only_shards(name))
         own = self.corpus.table[self._ranks.share(len(self.corpus))]
@@ -108,7 +110,8 @@ class Refresher:
                     raise CancelledError
 
         def work() -> float:
-            started, file = time.monotonic(), folder / f"{self._ranks.rank}.npy"
+            started = time.monotonic()
+            file = folder / f"{self._ranks.rank}.npy"
             append_vectors(file, (len(own), encoder.width), dtype, blocks_from, BLOCK_ROWS)
             return time.monotonic() - started
 
@@ -132,12 +135,14 @@ class Refresher:
 
     def finish(self) -> dict[str, float]:
         """Wait for all workers, swap the new index in, and return the times to log."""
-        job, started = self._job, time.monotonic()
+        job = self._job
+        started = time.monotonic()
         assert job is not None
         while not all(self._ranks.gather(bool(wait([job.seconds], 0.5).done), may_stop=True)):
             self.check()
         self.check()
-        embedding, embedded = max(self._ranks.gather(job.seconds.result())), time.monotonic()
+        embedding = max(self._ranks.gather(job.seconds.result()))
+        embedded = time.monotonic()
         self._ranks.on_main(lambda: self._join(job))
         self._job = None
         self._open()

@@ -23,9 +23,6 @@ from emdr2_hf.training.run import Run
 from emdr2_hf.training.tasks import Teacher
 from emdr2_hf.training.workspace import RESULTS_FILE
 
-# What a run found, and that in words.
-
-
 _STAGES = {
     "first stage: recall@5": "first_stage_recall@5",
     "all the terms: recall@1": "recall@1",

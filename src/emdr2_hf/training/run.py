@@ -40,7 +40,9 @@ from emdr2_hf.training.workspace import Trainable, Workspace
 Sources = dict[str, Source]  # by "passages", "train", "eval" and "test"
 FEWEST_TO_JUDGE = 100  # questions in all
 _SPLITS = ("train", "eval", "test")
-_ONE_IN, _FEWEST_HELD_OUT, _MOST_HELD_OUT = 5, 30, 200
+_ONE_IN = 5
+_FEWEST_HELD_OUT = 30
+_MOST_HELD_OUT = 200
 _FITTED = 200  # questions, in a run that fits only the terms' weights
 
 
@@ -222,7 +224,8 @@ def require_evidence(run: Run) -> None:
 
 def _with_parts_settled(run: Run, model: EMDR2ForOpenQA) -> Run:
     """Which of a whole model's parts are frozen, and which are idle."""
-    args, config = with_preset(run.args, model.config.preset), model.config
+    args = with_preset(run.args, model.config.preset)
+    config = model.config
     if config.reader_by_name:
         args = with_frozen(args, ["reader"])
     is_used = {

@@ -256,7 +256,8 @@ class CollapseWatch:
 
     def __init__(self, questions: int, ranks: Ranks) -> None:
         self._recent: deque[list[int]] = deque(maxlen=max(_SMALLEST_WINDOW, min(_WINDOW, questions)))
-        self._ranks, self._warned = ranks, questions < _SMALLEST_WINDOW
+        self._ranks = ranks
+        self._warned = questions < _SMALLEST_WINDOW
         self._index: Manifest | None = None
 
     def note(self, hits: list[list[int]], index: Manifest) -> None:

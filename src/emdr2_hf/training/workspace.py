@@ -41,9 +41,6 @@ from emdr2_hf.storage.folders import (
 )
 from emdr2_hf.training.ranks import Ranks
 
-# The output folder of a run: who may use it, and where its working files are.
-
-
 RESULTS_FILE = "results.json"
 Trainable = EMDR2ForOpenQA | EMDR2Retriever
 
@@ -51,12 +48,15 @@ Trainable = EMDR2ForOpenQA | EMDR2Retriever
 class Workspace:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.checkpoints, self.log = folder / "checkpoints", folder / "log.jsonl"
+        self.checkpoints = folder / "checkpoints"
+        self.log = folder / "log.jsonl"
         self.work = folder / ".work"
-        self.index, self.passages = self.work / "index", self.work / PASSAGES_FILE
+        self.index = self.work / "index"
+        self.passages = self.work / PASSAGES_FILE
         self.generated = folder / "generated-questions.jsonl"
         self._keywords = self.work / KEYWORDS_FILE
-        self._identity, self._lock = folder / "run.json", folder / CLAIM
+        self._identity = folder / "run.json"
+        self._lock = folder / CLAIM
 
     @contextmanager
     def claimed(self, ranks: Ranks) -> Iterator[None]:
@@ -211,7 +211,8 @@ class Checkpoints:
         model.save_pretrained(folder, **{"with_index": False} if whole else {})
         if whole and self._workspace.index.exists():
             link(self._workspace.index, folder / INDEX_FOLDER)
-            manifest, encoder = Manifest.load(folder / INDEX_FOLDER), Fingerprint(model.retriever).before_cast
+            manifest = Manifest.load(folder / INDEX_FOLDER)
+            encoder = Fingerprint(model.retriever).before_cast
             (folder / INDEX_FOLDER / MANIFEST_FILE).unlink()
             replace(manifest, stale_for=None if manifest.encoder == encoder else encoder).save(folder / INDEX_FOLDER)
         return folder
@@ -247,7 +248,8 @@ def take_over(model: Trainable, saved: Trainable) -> None:
     """All that a run changes of a model."""
     model.load_state_dict(saved.state_dict())
     if isinstance(saved, EMDR2ForOpenQA):
-        model.config.calibration, model.config.choice = saved.config.calibration, saved.config.choice
+        model.config.calibration = saved.config.calibration
+        model.config.choice = saved.config.choice
         model.config.reader.paraphrases = saved.config.reader.paraphrases
 
 
