@@ -8,10 +8,9 @@ import pyarrow as pa
 import pytest
 
 from emdr2_hf import Answer, Passage, load_passages
-from emdr2_hf.data.documents import writing
-from emdr2_hf.data.documents.outline import OUTLINE, packed
+from emdr2_hf.data import writing
 from emdr2_hf.data.documents.parsing import parse
-from emdr2_hf.data.splitting import split_documents, without_outlines
+from emdr2_hf.data.splitting import OUTLINE, packed, split_documents, without_outlines
 from emdr2_hf.readers.citing import quote_of, sentences_of
 from emdr2_hf.readers.wording import answer_text
 from emdr2_hf.serving import routes

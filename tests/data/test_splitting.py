@@ -6,9 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from emdr2_hf import InputError
-from emdr2_hf.data.documents.outline import OUTLINE, packed
 from emdr2_hf.data.documents.parsing import parse
-from emdr2_hf.data.splitting import split_documents
+from emdr2_hf.data.splitting import OUTLINE, packed, split_documents
 from tiny import PASSAGES
 
 PIECES = ["The fox runs. ", "Dr. Owl left! ", "word ", "北京是首都。", "x" * 45, "\n\n", "\n", "  ", "é😀", "\r\n"]

@@ -1,6 +1,7 @@
 """Cutting text: into sentences, and documents into passages."""
 
 import bisect
+import json
 import math
 import re
 from collections.abc import Callable, Iterator
@@ -14,8 +15,8 @@ import pyarrow.compute as pc
 import sentencex
 
 from emdr2_hf.core.errors import InputError
-from emdr2_hf.data.documents.outline import OUTLINE, Link, Section, unpacked
 from emdr2_hf.data.tables.arrow import BATCH_ROWS, join_tables, rows_table
+from emdr2_hf.storage.digests import text_digest
 
 # Finding sentences, and cutting prose at their ends.
 
@@ -73,6 +74,40 @@ def trimmed(text: str, cuts: list[int]) -> list[Span]:
 def _nearest(places: list[int], place: int) -> int:
     after = bisect.bisect(places, place)
     return min(places[max(0, after - 1) : after + 1], key=lambda other: abs(other - place))
+
+
+# A document's outline: where its text has its sections, and where it may best be cut.
+
+
+OUTLINE = "doc_outline"  # the column that carries it from loading to splitting
+Link = tuple[int, int, str, str]  # its start, its end, its words and its target
+
+
+@dataclass
+class Section:
+    """A span of the text under one heading and on one page. The heading itself is not in it."""
+
+    start: int
+    end: int
+    headings: list[str] = field(default_factory=list)
+    titled: bool = True  # whether the document's title comes before the headings
+    place: dict[str, int | str] = field(default_factory=dict)  # its "page", "slide" or "sheet"
+    cuts: list[tuple[int, int]] = field(default_factory=list)  # offsets, in order, with ranks; the lowest is the best
+    tables: list[tuple[int, int, int]] = field(default_factory=list)  # the start, the header's end, and the end
+    rows: list[tuple[int, int, int]] = field(default_factory=list)  # of a sheet: each one's start, end and number
+    links: list[Link] = field(default_factory=list)  # in order
+    heading_links: list[Link] = field(default_factory=list)  # with offsets in their heading
+
+
+def packed(text: str, sections: list[Section]) -> str:
+    return json.dumps([text_digest(text), [vars(section) for section in sections]], separators=(",", ":"))
+
+
+def unpacked(text: str, outline: str | None) -> list[Section] | None:
+    """None if there is no outline, or if someone has edited the text since."""
+    if not isinstance(outline, str) or not outline.startswith(f'["{text_digest(text)}"'):
+        return None
+    return [Section(**values) for values in json.loads(outline)[1]]
 
 
 # What a part of a document holds beside its text: its links, and its rows of a sheet.

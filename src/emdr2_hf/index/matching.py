@@ -15,11 +15,11 @@ import pyarrow.compute as pc
 from emdr2_hf.core.errors import InputError
 from emdr2_hf.core.words import counted
 from emdr2_hf.data.account import Account, Rules, first_of, with_parents
-from emdr2_hf.data.documents.outline import OUTLINE
 from emdr2_hf.data.documents.readers import readable_suffixes, suffix
 from emdr2_hf.data.folders import files_of
 from emdr2_hf.data.passages import Loaded, Origin
 from emdr2_hf.data.records import TABLE_SUFFIXES, WHOLE_FOLDER, name_of
+from emdr2_hf.data.splitting import OUTLINE
 from emdr2_hf.data.tables.arrow import rows_of
 from emdr2_hf.data.tables.cells import how_to_name
 from emdr2_hf.index.corpus import Corpus

@@ -10,8 +10,7 @@ from typing import Any
 from emdr2_hf.core.errors import InputError, readable
 from emdr2_hf.core.registry import Registry
 from emdr2_hf.data.account import printable
-from emdr2_hf.data.documents.markdown import separate
-from emdr2_hf.data.documents.outline import OUTLINE, packed
+from emdr2_hf.data.splitting import OUTLINE, packed
 from emdr2_hf.data.text_files import require_row_size, too_deep
 
 
@@ -84,6 +83,7 @@ def read_document(path: Path, name: str, reader: str) -> Document:
 
 
 def _columns_of(path: Path, name: str, reader: str) -> dict[str, Any]:
+    from emdr2_hf.data.documents.markdown import separate  # the parsers take a while to import
     from emdr2_hf.data.documents.parsing import parse
 
     try:

@@ -9,7 +9,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from emdr2_hf.core.errors import warn
-from emdr2_hf.data.documents import writing
+from emdr2_hf.data import writing
 from emdr2_hf.data.tables.cells import Cell, Line
 from emdr2_hf.data.tables.delimited import delimited_lines
 from emdr2_hf.data.text_files import TextFile, read_bytes, require_row_size

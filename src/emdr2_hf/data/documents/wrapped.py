@@ -17,7 +17,7 @@ from selectolax.lexbor import LexborHTMLParser
 
 from emdr2_hf.core.errors import InputError, import_extra, warn
 from emdr2_hf.core.words import counted
-from emdr2_hf.data.documents import writing
+from emdr2_hf.data import writing
 from emdr2_hf.data.documents.markdown import plain_markdown, text_markdown
 from emdr2_hf.data.documents.web import pages, shown, styles
 from emdr2_hf.data.documents.web.pages import fragment_markdown, move_notes, page_markdown

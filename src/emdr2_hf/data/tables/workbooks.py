@@ -26,9 +26,9 @@ from openpyxl.utils.escape import unescape
 from emdr2_hf.core.errors import InputError, warn
 from emdr2_hf.core.internals import sheet_part
 from emdr2_hf.core.words import counted
-from emdr2_hf.data.documents.web.pages import raised
 from emdr2_hf.data.tables.cells import TITLE_ROWS, Cell, Columns, Line, NoHeaderError, Row, find_table, grid_records
 from emdr2_hf.data.text_files import open_zip
+from emdr2_hf.data.writing import raised
 
 # Values as Excel shows them. IronCalc lays out digits and dates, but gets much of a whole format wrong.
 

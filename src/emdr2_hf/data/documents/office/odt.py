@@ -7,7 +7,7 @@ from html import escape
 from pathlib import Path
 
 from emdr2_hf.core.errors import InputError
-from emdr2_hf.data.documents import writing
+from emdr2_hf.data import writing
 from emdr2_hf.data.documents.office.drawings import caption
 from emdr2_hf.data.documents.office.package import (
     GAP,
@@ -33,8 +33,8 @@ from emdr2_hf.data.documents.office.package import (
     name_of,
     plain,
 )
-from emdr2_hf.data.documents.writing import numeral
 from emdr2_hf.data.text_files import NESTING
+from emdr2_hf.data.writing import numeral
 
 # The styles of an OpenDocument text, and the numbers that they give to its lists and headings.
 

@@ -16,9 +16,10 @@ from lxml import etree
 
 from emdr2_hf.core.errors import InputError, warn
 from emdr2_hf.core.words import counted
-from emdr2_hf.data.documents.web import pages
-from emdr2_hf.data.documents.writing import TICKED, UNTICKED
+from emdr2_hf.data.documents.web.pages import fragment_markdown
+from emdr2_hf.data.documents.web.shown import LABEL
 from emdr2_hf.data.text_files import open_zip, read_bytes, require_row_size, require_unpacked_size
+from emdr2_hf.data.writing import TICKED, UNTICKED, raised
 
 # Finding and changing XML elements. A path names elements without a namespace, as in "pPr/numPr".
 
@@ -208,12 +209,12 @@ class Run(NamedTuple):
 
 
 def markdown(html: str, place: str) -> str:
-    return pages.fragment_markdown(_with_gaps(html), place).strip() + "\n\n"
+    return fragment_markdown(_with_gaps(html), place).strip() + "\n\n"
 
 
 def plain(html: str) -> str:
     """As one line of text, for a title."""
-    html = re.sub("<sup>(.*?)</sup>", lambda found: pages.raised(found[1]), _with_gaps(html))
+    html = re.sub("<sup>(.*?)</sup>", lambda found: raised(found[1]), _with_gaps(html))
     html = re.sub("</?s>", "~~", html)
     html = re.sub("<(br|/p|/li|/td)[^>]*>", " ", html)
     return " ".join(unescape(re.sub("<[^>]*>", "", html)).split())
@@ -257,7 +258,7 @@ def blocks(paragraphs: Iterable[Paragraph]) -> str:
 
 
 def item_start(label: str) -> str:
-    return f'<li {pages.LABEL}="{escape(label)}">' if label else "<li>"
+    return f'<li {LABEL}="{escape(label)}">' if label else "<li>"
 
 
 def html_cell(html: str, rows: int = 1, columns: int = 1) -> str:

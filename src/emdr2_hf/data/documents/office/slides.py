@@ -8,7 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from emdr2_hf.data.documents import writing
+from emdr2_hf.data import writing
 from emdr2_hf.data.documents.office.drawings import GRAPHICS, graphic_html, paragraph_html
 from emdr2_hf.data.documents.office.package import (
     Element,
@@ -30,7 +30,7 @@ from emdr2_hf.data.documents.office.package import (
     name_of,
     plain,
 )
-from emdr2_hf.data.documents.writing import numeral
+from emdr2_hf.data.writing import numeral
 
 # The order in which a reader takes the boxes on a slide.
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from lxml import etree
 
 from emdr2_hf.core.errors import InputError
-from emdr2_hf.data.documents import writing
+from emdr2_hf.data import writing
 from emdr2_hf.data.documents.office.package import (
     GAP,
     Element,

@@ -15,8 +15,8 @@ from emdr2_hf.data.documents.office.package import (
     name_of,
     value,
 )
-from emdr2_hf.data.documents.writing import TICKED, UNTICKED, numeral
 from emdr2_hf.data.text_files import NESTING
+from emdr2_hf.data.writing import TICKED, UNTICKED, numeral
 
 # The properties that Word's paragraphs and runs have, directly or through their styles.
 

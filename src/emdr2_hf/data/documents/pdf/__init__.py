@@ -10,7 +10,7 @@ from pathlib import Path
 
 from emdr2_hf.core.errors import InputError, warn
 from emdr2_hf.core.words import counted
-from emdr2_hf.data.documents import writing
+from emdr2_hf.data import writing
 from emdr2_hf.data.documents.pdf.layout import UNREADABLE, Page, body_size, unbroken
 from emdr2_hf.data.documents.pdf.paragraphs import drop_running_lines, paragraphs_by_page
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import regex
 
-from emdr2_hf.data.documents import writing
-from emdr2_hf.data.documents.web.pages import raised
+from emdr2_hf.data import writing
+from emdr2_hf.data.writing import raised
 
 # Text that is raised, struck out or linked in places, and its Markdown.
 

@@ -17,8 +17,8 @@ from emdr2_hf.core.errors import warn
 from emdr2_hf.data.documents.pdf.characters import Characters, phrases_of
 from emdr2_hf.data.documents.pdf.layout import Box, Page, Phrase, Run, after, around, body_size, plain, rows
 from emdr2_hf.data.documents.pdf.visibility import THIN, Drawings, is_picture, rules, shown_runs
-from emdr2_hf.data.documents.writing import TICKED, UNTICKED
 from emdr2_hf.data.text_files import read_bytes, require_row_size
+from emdr2_hf.data.writing import TICKED, UNTICKED
 
 # What lies over a page: form fields, typed notes, links, and marks that strike text out.
 

@@ -13,12 +13,12 @@ from selectolax.lexbor import LexborHTMLParser, LexborNode
 
 from emdr2_hf.core.errors import warn
 from emdr2_hf.core.words import counted
-from emdr2_hf.data.documents import writing
+from emdr2_hf.data import writing
 from emdr2_hf.data.documents.web import shown
 from emdr2_hf.data.documents.web.shown import LABEL
 from emdr2_hf.data.documents.web.styles import SHOWN_AS
-from emdr2_hf.data.documents.writing import link_target
 from emdr2_hf.data.text_files import TextFile, declared_encoding, decoded, read_bytes, require_row_size
+from emdr2_hf.data.writing import link_target, raised
 
 # Footnotes and endnotes, moved to where their marks are.
 
@@ -153,14 +153,6 @@ def content_markdown(content: LexborNode | None, place: str) -> str:
     if unread := shown.simplify(content):
         warn(f"{place}: skipped {counted(unread, 'embedded frame or drawing', 'embedded frames or drawings')}.")
     return str(_Converter(place).convert(content.html or ""))
-
-
-def raised(text: str) -> str:
-    """A superscript, which must not run into the number before it."""
-    if re.fullmatch(r"st|nd|rd|th|[®™©]|\s*", text):
-        return text
-    is_compound = re.fullmatch(r"[^[(]*\w\s*\\?[-+\u2212*/]\s*\w[^])]*", text)
-    return f"^({text.strip()})" if is_compound else f"^{text}"
 
 
 class _Converter(_Library):

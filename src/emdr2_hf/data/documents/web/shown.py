@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from selectolax.lexbor import LexborHTMLParser, LexborNode
 
 from emdr2_hf.data.documents.web.styles import SHOWN_AS, apply_styles
-from emdr2_hf.data.documents.writing import TICKED, UNTICKED, numeral
+from emdr2_hf.data.writing import TICKED, UNTICKED, numeral
 
 # A form's fields as what they hold.
 

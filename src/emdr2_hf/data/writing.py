@@ -80,7 +80,15 @@ def rows(numbers: Iterable[int]) -> str:
     return f"<!-- rows {' '.join(map(str, numbers))} -->\n\n"
 
 
-# A list's number in the style that the list asks for.
+# Superscripts and the numbers of lists, in plain text.
+
+
+def raised(text: str) -> str:
+    """A superscript, which must not run into the number before it."""
+    if re.fullmatch(r"st|nd|rd|th|[®™©]|\s*", text):
+        return text
+    is_compound = re.fullmatch(r"[^[(]*\w\s*\\?[-+\u2212*/]\s*\w[^])]*", text)
+    return f"^({text.strip()})" if is_compound else f"^{text}"
 
 
 _ROMAN = {"m": 1000, "cm": 900, "d": 500, "cd": 400, "c": 100, "xc": 90, "l": 50, "xl": 40}
