@@ -1,4 +1,4 @@
-"""The checkpoints of the paper's authors: their tokenizers and their settings, around the converted weights."""
+"""The checkpoints of the paper's authors: opening one, renaming its tensors, and adding its tokenizers and settings."""
 
 import argparse
 import os
@@ -31,7 +31,7 @@ from emdr2_hf.modeling.reader import EMDR2FiDReader
 from emdr2_hf.modeling.retriever import EMDR2Retriever
 from emdr2_hf.storage.files import StrPath, reading
 
-# Opening a checkpoint of the EMDR2 authors' code, without running anything that it names.
+# Opening a checkpoint, without running anything that it names.
 
 
 _FILE, _LATEST = "model_optim_rng.pt", "latest_checkpointed_iteration.txt"
@@ -265,7 +265,7 @@ class Network:
         save_file({name: tensor.contiguous().clone() for name, tensor in weights.items()}, folder / "model.safetensors")
 
 
-# The checkpoints of the paper's authors: their tokenizers and their settings, around the converted weights.
+# A whole model: the tokenizers and the settings, around the converted weights.
 
 
 _OWN = {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]", "mask_token": "[MASK]"}

@@ -1,4 +1,4 @@
-"""The checkpoints of RAG and of Fusion-in-Decoder."""
+"""The checkpoints of RAG and of Fusion-in-Decoder, and the steps that every conversion shares."""
 
 import os
 import tempfile

@@ -1,4 +1,4 @@
-"""What was read of a folder, what was left out, and why."""
+"""What is left out of a folder and why: the rules that decide it, and the account that the user gets."""
 
 import functools
 import os
@@ -14,9 +14,6 @@ from pathspec import GitIgnoreSpec
 
 from emdr2_hf.core.errors import InputError, LeftOutWarning, warn
 from emdr2_hf.core.words import counted, inert
-
-# What was read of a folder, what was left out, and why.
-
 
 _CAUSES_SHOWN, _NAMES_SHOWN = 20, 5
 

@@ -14,7 +14,7 @@ from emdr2_hf.core.words import uniform_question
 from emdr2_hf.data.text_files import require_question_length
 from emdr2_hf.storage.files import StrPath, require_format
 
-# The rows of a feedback file.
+# What askers say, and what the owner decides.
 
 
 # An asker says "right" or "wrong". The server notes "declined", and the owner has "listed" a question.
@@ -87,7 +87,7 @@ class Waiting:
         return sum(mark.count * (worth[mark.verdict] + bool(mark.words)) for mark in self.marks)
 
 
-# The feedback file: SQLite, shared by the server, the review page and learning.
+# The file and its tables.
 
 
 FORMAT_VERSION = 1

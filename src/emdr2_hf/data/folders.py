@@ -31,7 +31,7 @@ from emdr2_hf.data.records import TABLE_SUFFIXES, Record, file_rows, holds_quest
 from emdr2_hf.data.tables.cells import Columns, NoHeaderError, optional_text, required_text
 from emdr2_hf.storage.digests import long_text_digest
 
-# Records as passages: the columns that they need, and the layouts of well-known data sets.
+# One record as a passage, in a folder or not: the columns that it needs, and the layouts of well-known data sets.
 
 
 _USUAL = {
@@ -185,7 +185,7 @@ def _size(file: DocumentFile) -> int:
         return 0
 
 
-# The passages of a folder: the rows of its tables, and then its documents.
+# Which files are tables and which are documents, and what is kept of each.
 
 
 _TABLE = "doc_table"  # the file of a row whose table has a `file` column of its own

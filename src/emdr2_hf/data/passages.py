@@ -30,8 +30,6 @@ from emdr2_hf.data.records import (
 )
 from emdr2_hf.data.tables.arrow import as_dataset, build_dataset, without_empty_columns
 
-# Where passages came from, and how they were read.
-
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Origin:
@@ -98,9 +96,6 @@ def _exists(name: str) -> bool:
 
 def _resolved(path: Path) -> Path:
     return Path(os.path.realpath(path))  # Path.resolve raises at a loop of links
-
-
-# Loading passages.
 
 
 @dataclass(frozen=True)

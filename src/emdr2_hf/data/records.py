@@ -35,7 +35,8 @@ from emdr2_hf.data.text_files import (
 )
 from emdr2_hf.storage.files import StrPath
 
-# JSON Lines, JSON lists and SQuAD's layout, read a value at a time.
+# JSON Lines, JSON lists and SQuAD's layout, read a value at a time by the standard library's decoder. Streaming parsers
+# such as ijson give no line numbers, refuse the NaN that Python writes, and do not keep a number's spelling.
 
 
 _BLOCK = 2**20
@@ -336,7 +337,7 @@ def _chosen(source: str, loaded: Any, split: str) -> datasets.Dataset:
     return loaded[split]
 
 
-# Any source as a stream of records, each with its place for error messages.
+# Telling the kinds of source apart, and giving their columns our names.
 
 
 Source: TypeAlias = StrPath | Dataset | Iterable[Any]

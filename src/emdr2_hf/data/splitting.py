@@ -1,4 +1,4 @@
-"""Cutting text: into sentences, and documents into passages."""
+"""Cutting text: into sentences, and documents into passages along their outlines."""
 
 import bisect
 import json

@@ -58,7 +58,7 @@ def size_of(place: str, value: Any, depth: int = 0) -> int:
     return sum(size_of(place, item, depth + 1) for item in (value.values() if isinstance(value, dict) else value))
 
 
-# A file's bytes and text, whatever its compression, encoding and line ends.
+# Reading, whatever the compression, the encoding and the line ends.
 
 
 _BLOCK, _JUDGED_BY = 2**20, 2**23  # bytes

@@ -1,4 +1,4 @@
-"""The pieces of Markdown that readers write. What goes in comes out of the parser as the same text."""
+"""The pieces of Markdown and plain text that readers write. What goes in comes out of the parser as the same text."""
 
 import html
 import re
@@ -7,9 +7,6 @@ from collections.abc import Iterable
 from string import ascii_lowercase
 
 import yaml
-
-# The pieces of Markdown that readers write.
-
 
 VERBATIM = "paragraph"  # the language of a fenced block that holds prose
 TICKED, UNTICKED = "[x]", "[ ]"

@@ -94,7 +94,7 @@ def _stop_words(language: str, tokens: str) -> frozenset[str]:
     return frozenset(terms[0] for terms in spellings if len(terms) == 1)
 
 
-# BM25 over an inverted index. It holds counts and not scores, so that an edit need read only the new passages.
+# The inverted index. It holds counts and not scores, so that an edit need read only the new passages.
 
 
 _K1, _B = 0.9, 0.4  # as is usual for passages

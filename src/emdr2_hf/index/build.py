@@ -60,7 +60,7 @@ def size_text(size: float) -> str:
     return f"{size / unit:,.1f} {name}"
 
 
-# Building an index: embedding the passages a block at a time, and training an approximate index on request.
+# The build itself.
 
 
 BLOCK_ROWS = 512

@@ -133,7 +133,7 @@ def _patterns(saved: Sequence[str] | None) -> tuple[str, ...] | None:
     return None if saved is None else tuple(saved)
 
 
-# The passages of an index, apart from their vectors. A corpus never changes, so refreshed indexes share it.
+# The passages. A corpus never changes, so refreshed indexes share it.
 
 
 _REACH = 2  # a hit is padded with at most this many neighbours

@@ -62,7 +62,7 @@ def quieten_training(part: Any) -> None:
         part.pq.cp.min_points_per_centroid = 1
 
 
-# Everything that touches faiss, which is imported on first use.
+# Importing faiss, and making, filling and saving its indexes.
 
 
 _MAX_TRAINING_ROWS = 65_536

@@ -230,7 +230,7 @@ def require_index_folder(folder: Path) -> None:
         raise InputError(f"{folder} is not an index but holds {clashes[0]}, which would be overwritten.")
 
 
-# Passages with their vectors.
+# The public view.
 
 
 class PassageIndex:

@@ -37,7 +37,7 @@ from emdr2_hf.index.matching import (
     within,
 )
 
-# A corpus in which the passages of one source are new.
+# One step: a corpus in which the passages of one source are new.
 
 
 # The columns that splitting adds: to every document, and to those that need them.
@@ -119,7 +119,7 @@ def _with_columns_in_order(passages: pa.Table, loaded: Loaded) -> pa.Table:
     return passages.select(sorted(passages.column_names, key=place))
 
 
-# An index's passages as a sync changes them, one source after another. Nothing is embedded here.
+# Which sources to read, and what to do when one has moved or cannot be read.
 
 
 @dataclass(frozen=True, kw_only=True)

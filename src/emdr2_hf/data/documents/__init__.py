@@ -1,1 +1,1 @@
-"""Documents: each format becomes Markdown, and Markdown becomes plain text with an outline."""
+"""Documents: `readers` has a reader for each format, which writes Markdown, and `parsing` makes plain text of that."""

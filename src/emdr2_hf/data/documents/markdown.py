@@ -1,4 +1,4 @@
-"""Plain text, and the dialects of Markdown."""
+"""Markdown's syntax: its parser, and the readers that bring its dialects and plain text to what that understands."""
 
 import functools
 import re
@@ -18,7 +18,7 @@ from emdr2_hf.data import writing
 from emdr2_hf.data.text_files import NESTING, TextFile, require_row_size
 from emdr2_hf.data.writing import TEMPLATE_TAG, without_tags
 
-# The parser of Markdown: CommonMark with GitHub's tables.
+# The parser: CommonMark with GitHub's tables.
 
 
 class _Parser(MarkdownIt):
@@ -300,7 +300,7 @@ def _words(name: str, texts: list[str]) -> str:
     return (prose or texts or [""])[-1]
 
 
-# Plain text, and the dialects of Markdown.
+# The readers of .txt, .md and .mdx files.
 
 
 _WITHIN_A_PARAGRAPH = r"(?:[^<>{}\n]|\n(?![ \t]*\n)|\{(?:[^{}]|\{[^{}]*\})*\})*"

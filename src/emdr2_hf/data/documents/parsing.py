@@ -1,4 +1,7 @@
-"""Markdown as plain text, with the outline that splitting follows."""
+"""Markdown as plain text, with the outline that splitting follows.
+
+`parse`, at the end, takes the parser's tokens through each step: obey any HTML, read the lines, and join the blocks.
+"""
 
 import bisect
 import html
@@ -358,7 +361,7 @@ def _row(markdowns: list[str], width: int, source: Source) -> tuple[str, list[Li
     return f"| {' | '.join(texts)} |", links
 
 
-# Markdown as plain text, with the outline that splitting follows.
+# The blocks written out as one text, in sections.
 
 
 _LEAD_IN = 120  # characters; so short a paragraph before a list, a table or code introduces it

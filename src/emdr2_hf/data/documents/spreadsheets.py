@@ -201,7 +201,7 @@ def _is_amount(cell: Cell) -> bool:
     return bool(_NUMBER.fullmatch(cell.text)) and not _YEAR.fullmatch(cell.text)
 
 
-# Workbooks and CSV files that are not tables of passages, as Markdown.
+# Writing those parts out.
 
 
 _SECRET = re.compile(r"(?i)(pass(wd|word|phrase)|(api|access|auth|private|secret)[ _-]?(key|token))(s|[ _-]?hash)?")

@@ -1,4 +1,4 @@
-"""An Excel workbook's cells, as Excel shows them."""
+"""An Excel workbook's visible sheets, with their cells as Excel shows them."""
 
 import operator
 import re
@@ -30,7 +30,7 @@ from emdr2_hf.data.tables.cells import TITLE_ROWS, Cell, Columns, Line, NoHeader
 from emdr2_hf.data.text_files import open_zip
 from emdr2_hf.data.writing import raised
 
-# Values as Excel shows them. IronCalc lays out digits and dates, but gets much of a whole format wrong.
+# Formats of numbers and dates. IronCalc lays out digits and dates, but gets much of a whole format wrong.
 
 
 _ESCAPED = r'"[^"]*"|[\\_*].|\[[^]]*\]'  # quoted text, a literal character, padding, or a colour or currency

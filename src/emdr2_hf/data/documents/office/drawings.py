@@ -238,7 +238,7 @@ def _number(text: str, code: str, epoch: int, formats: CellFormats) -> str:
     return formats.shown(from_excel(number + epoch) if is_date else number, code)
 
 
-# Charts and SmartArt, which Word and PowerPoint store alike, in parts of their own.
+# Finding a chart or SmartArt, each of which is in a part of its own.
 
 
 GRAPHICS = ("chart", "relIds")  # the elements that refer to such a part

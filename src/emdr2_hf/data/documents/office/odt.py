@@ -1,4 +1,4 @@
-"""OpenDocument text."""
+"""OpenDocument text as Markdown."""
 
 import posixpath
 import re
@@ -36,7 +36,7 @@ from emdr2_hf.data.documents.office.package import (
 from emdr2_hf.data.text_files import NESTING
 from emdr2_hf.data.writing import numeral
 
-# The styles of an OpenDocument text, and the numbers that they give to its lists and headings.
+# Styles, and the numbers that they give to lists and headings.
 
 
 _LONGEST_AFFIX = 50
@@ -100,7 +100,7 @@ class Count:
         return (prefix + ".".join(filter(None, numerals)) + suffix).strip()
 
 
-# What stands inside a paragraph of an OpenDocument text.
+# What stands inside a paragraph.
 
 
 _NEVER_SHOWN = {
@@ -182,7 +182,7 @@ def _run(text: str, properties: dict[str, str]) -> Run:
     return Run(html, "" if target.startswith("#") else target, struck, shift)
 
 
-# OpenDocument text.
+# The whole document: its margins, paragraphs, lists, tables and drawings.
 
 
 _MOST_REPEATS = 1000

@@ -266,7 +266,7 @@ def html_cell(html: str, rows: int = 1, columns: int = 1) -> str:
 
 
 def html_table(rows: Iterable[Iterable[str]]) -> str:
-    """Each row is made of what `cell` gives."""
+    """Each row is made of what `html_cell` gives."""
     return "<table>" + "".join(f"<tr>{''.join(row)}</tr>" for row in rows) + "</table>"
 
 

@@ -1,4 +1,4 @@
-"""PowerPoint presentations."""
+"""PowerPoint presentations as Markdown."""
 
 import re
 import sys
@@ -283,7 +283,7 @@ def _label(number: int, scheme: str) -> str:
     return pattern.format(numeral(number, first))
 
 
-# PowerPoint presentations.
+# The whole presentation, slide by slide.
 
 
 def read_pptx(path: Path) -> str:

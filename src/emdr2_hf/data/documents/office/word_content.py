@@ -30,7 +30,7 @@ from emdr2_hf.data.documents.office.package import (
 )
 from emdr2_hf.data.documents.office.word_styles import Styles
 
-# New elements for a Word document.
+# New elements.
 
 
 def new(name: str, *children: Element, val: str | None = None) -> Element:
@@ -59,7 +59,7 @@ def new_link(target: str, *children: Element) -> Element:
     return link
 
 
-# Takes out of a Word document what its pages do not show, with all tracked changes accepted.
+# Taking out what the pages do not show, with all tracked changes accepted.
 
 
 _CONTENT = ("t", "sym", "drawing", "pict", "object", "ffData", "footnoteReference", "endnoteReference")
@@ -264,7 +264,7 @@ def _unstored_value(field: _Field, package: Package) -> str:
     return ""
 
 
-# Rewrites what mammoth would drop or misread in a Word document as plain runs and paragraphs.
+# All the steps in order, and the rewriting of what mammoth would drop or misread as plain runs and paragraphs.
 
 
 HTML_STYLE = "emdr2-html"  # of a paragraph whose text is finished HTML

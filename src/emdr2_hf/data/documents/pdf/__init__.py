@@ -1,8 +1,8 @@
 """PDF, which has characters at places on pages, and no lines, columns, paragraphs or headings.
 
-PDFium is asked in `loading`, `drawings`, `characters`, `visibility` and `annotations`. The other modules arrange what
-it found: runs of characters become `phrases`, which lose their `running` lines and `footnotes`, are ordered by
-`columns` and `rows`, and are joined into `paragraphs`.
+`loading` asks PDFium for each page: `characters` joins them into runs and phrases, and `visibility` keeps those that
+can be seen. Then `columns` puts the phrases in the order of reading, and `paragraphs` takes out running lines, places
+footnotes and joins the rest. `layout` has the types that they share.
 """
 
 import re

@@ -1,4 +1,4 @@
-"""A page's characters as phrases."""
+"""A page's characters, joined into runs as they are drawn, and into phrases as they stand."""
 
 import ctypes
 import math
@@ -24,9 +24,6 @@ from emdr2_hf.data.documents.pdf.layout import (
     runs_right_to_left,
     turned,
 )
-
-# A page's characters as runs.
-
 
 _WORD = re.compile("[^ \t\r\n\xa0\u2000-\u200b\u3000\x02]+\x02?|\x02")  # PDFium gives a line's last hyphen as \x02
 _LETTER = re.compile("[^ ][\udc00-\udfff]?")

@@ -1,4 +1,4 @@
-"""A page's text in the order of reading."""
+"""A page's text in the order of reading. Distances are given as shares of the type's size."""
 
 import math
 import re
@@ -22,7 +22,7 @@ from emdr2_hf.data.documents.pdf.layout import (
     runs_right_to_left,
 )
 
-# Whether text side by side is columns of prose, or a table. Distances are given as shares of the type's size.
+# Whether text side by side is columns of prose, or a table.
 
 
 FULL_STOP = re.compile(r"[.!?:。][\"'\u201d\u2019)\]]*$")
@@ -120,7 +120,7 @@ def _fills_a_column(lines: list[Phrase], size: float) -> bool:
     return statistics.median(widths) > max(WIDE * size, 0.75 * max(widths)) and len(labels) < len(lines) / 3
 
 
-# A page as regions in the order of reading. Distances are given as shares of the type's size.
+# A page as regions.
 #
 # A gutter is an upright strip without text. It parts two columns, or lies in a table.
 

@@ -112,7 +112,7 @@ def unbroken(text: str) -> str:
     return _BROKEN_WORD.sub(word, text).replace(HYPHEN, "-")
 
 
-# What stands on a page, and where.
+# Boxes, the text in them, and the page.
 
 
 UNREADABLE = "\ufffd"

@@ -1,4 +1,4 @@
-"""A file as pages of phrases, with their annotations."""
+"""A file as pages of phrases, with their links, strikes and the values of their fields."""
 
 import bisect
 import ctypes
@@ -193,7 +193,7 @@ def _stands_over(label: Phrase, value: Phrase) -> bool:
     return near and not label.is_field
 
 
-# A file as pages of phrases.
+# Opening the file, and putting each page together.
 
 
 _PDFIUM = threading.Lock()  # the library is not made for threads

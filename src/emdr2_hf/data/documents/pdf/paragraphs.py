@@ -1,4 +1,4 @@
-"""Pages as paragraphs and headings."""
+"""Pages as paragraphs and headings, without their running lines, and with footnotes where their marks are."""
 
 import re
 import statistics
@@ -215,7 +215,7 @@ def _note(start: Phrase, holder: Phrase, phrases: list[Phrase], marks: set[str])
     return lines
 
 
-# Pages as paragraphs and headings.
+# Joining lines into paragraphs, within a page and across its end.
 
 _DOUBLE_SPACED = 2.6  # of the type's size, the most from one line of a paragraph to the next
 _LONGEST_HEADING, _SHORTEST_WRAPPED = 150, 20  # characters

@@ -1,1 +1,1 @@
-"""Steps that bring a parsed HTML page to what a browser shows of it."""
+"""HTML. `styles` applies a page's CSS, `shown` reduces the page to what a browser shows, and `pages` writes that."""

@@ -102,7 +102,7 @@ def _fill(mark: LexborNode, content: str) -> None:
         mark.decompose()
 
 
-# HTML as Markdown.
+# Pages and fragments, through markdownify.
 
 
 _Library: Any = MarkdownConverter  # its type stubs lack the methods that we extend

@@ -171,7 +171,7 @@ def _alphabetic(number: int) -> str:
     return letters
 
 
-# A page with only what it shows, in the few tags that Markdown has a form for.
+# The steps over a whole page.
 
 
 _NEVER_SHOWN = "script, style, template, noscript, noembed, noframes, datalist, rp, title, video, audio"
