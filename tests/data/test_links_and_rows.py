@@ -86,7 +86,7 @@ def test_an_answer_gives_its_own_links_and_then_its_evidences():
 def test_links_and_rows_are_saved_with_an_index(make_model, tmp_path):
     (tmp_path / "docs").mkdir()
     (tmp_path / "docs/a.md").write_text("The fox fills in [this form](/form).")
-    (tmp_path / "docs/b.md").write_text(writing.rows([1, 2]) + writing.table([["owl"], ["eel"]]))
+    (tmp_path / "docs/b.md").write_text(writing.row_numbers([1, 2]) + writing.table([["owl"], ["eel"]]))
     model = make_model(passages=tmp_path / "docs", lexical="bm25")
     model.save_pretrained(tmp_path / "qa")
     model = type(model).from_pretrained(tmp_path / "qa")
@@ -100,7 +100,7 @@ def test_links_and_rows_are_saved_with_an_index(make_model, tmp_path):
 
 def test_a_passage_names_its_sheet_and_its_own_rows():
     name, numbers = "Boats --> & <oars>", [3, 4, 5, 9, 10, 11]
-    markdown = writing.sheet(name) + writing.heading(2, name) + writing.rows(numbers)
+    markdown = writing.sheet(name) + writing.heading(2, name) + writing.row_numbers(numbers)
     markdown += writing.table([[f"r{number:02}"] for number in numbers])
     markdown += writing.sheet("Notes") + writing.heading(2, "Notes") + writing.heading(3, "May") + "Shut."
     assert [(part.text, part.location) for part in split(document(markdown), room=25)] == [
@@ -113,7 +113,7 @@ def test_a_passage_names_its_sheet_and_its_own_rows():
 
 def test_a_wide_table_of_short_rows_loses_nothing():
     rows = [["h"] * 300, *([f"r{number}"] for number in range(2, 500))]
-    parts = split(document(writing.rows(range(1, 500)) + writing.table(rows)))
+    parts = split(document(writing.row_numbers(range(1, 500)) + writing.table(rows)))
     lines = [line for part in parts for line in part.text.splitlines()[1:]]
     assert lines == [f"| r{number} |" + "  |" * 299 for number in range(2, 500)]
     assert (parts[0].metadata["rows"][0], parts[-1].metadata["rows"][1]) == (1, 499)

@@ -114,7 +114,10 @@ def _write_encoder(
         folder, state_dict={k: v for k, v in tower.state_dict().items() if not k.startswith(PROJECTION)}
     )
     tokenizer.save_pretrained(folder)
-    kinds = ["Transformer", "Pooling", *["Dense"] * len(projection(tower)), *["Normalize"] * config.normalize]
+    kinds = ["Transformer", "Pooling"]
+    kinds += ["Dense" for _ in projection(tower)]
+    if config.normalize:
+        kinds.append("Normalize")
     modules = [
         {
             "idx": number,
@@ -140,7 +143,8 @@ def _write_encoder(
 
 
 def _write_dense(layer: Any, folder: Path) -> None:
-    linear, activation = layer.linear, type(layer.activation)
+    linear = layer.linear
+    activation = type(layer.activation)
     shape = {"in_features": linear.in_features, "out_features": linear.out_features, "bias": linear.bias is not None}
     folder.mkdir()
     write_json(folder / "config.json", shape | {"activation_function": f"torch.nn.{activation.__name__}"})

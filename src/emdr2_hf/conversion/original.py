@@ -34,7 +34,8 @@ from emdr2_hf.storage.files import StrPath, reading
 # Opening a checkpoint, without running anything that it names.
 
 
-_FILE, _LATEST = "model_optim_rng.pt", "latest_checkpointed_iteration.txt"
+_FILE = "model_optim_rng.pt"
+_LATEST = "latest_checkpointed_iteration.txt"
 _COMBINED = {"reader": "encoder/t5_model", "retriever": "retriever/biencoder_model"}
 _UNSUPPORTED = ("openai_gelu", "bias_gelu_fusion", "apply_residual_connection_post_layernorm")
 
@@ -74,7 +75,8 @@ def read_parts(source: StrPath) -> dict[str, Part]:
         if not trees:
             raise InputError(f"{file} holds neither a reader nor a retriever of the EMDR2 authors' code.")
         flags = dict(vars(saved.get("args", argparse.Namespace())))
-        if used := [name for name in _UNSUPPORTED if flags.get(name)]:
+        used = [name for name in _UNSUPPORTED if flags.get(name)]
+        if used:
             raise InputError(f"{file} was trained with {used[0]}, which the released models lack. It cannot convert.")
         # Their code looks at the version of a combined file only.
         version = saved.get("checkpoint_version", 0) if set(model or ()) & set(_COMBINED.values()) else 1
@@ -108,7 +110,8 @@ def _load(file: Path) -> Any:
         with torch.serialization.safe_globals(_ALLOWED):
             return torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
     except pickle.UnpicklingError as error:  # its message advises to load the file unsafely
-        if named := re.search(r"GLOBAL (\S+)", str(error)):
+        named = re.search(r"GLOBAL (\S+)", str(error))
+        if named:
             raise InputError(f"{file} would run {named[1]!r}, which no checkpoint needs. It is not opened.") from None
         raise InputError(f"{file} is damaged, or holds more than tensors and flags. It is not opened.") from None
     except OSError as error:
@@ -136,7 +139,8 @@ def _flattened(tree: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
 # The authors' tensors under the names of transformers' MegatronBERT and Blenderbot, which compute the same.
 
 
-_HEAD_WIDTH, _EPSILON = 64, 1e-5
+_HEAD_WIDTH = 64
+_EPSILON = 1e-5
 _WORDS = "language_model.embedding.word_embeddings.weight"
 _POSITIONS = "language_model.embedding.position_embeddings.weight"
 _TYPES = "language_model.embedding.tokentype_embeddings.weight"
@@ -173,10 +177,12 @@ class Network:
     """One of a part's networks. Each tensor is taken once, so that one which is left over shows."""
 
     def __init__(self, part: Part, prefix: str, heads: int | None) -> None:
-        self._part, self._prefix = part, prefix
+        self._part = part
+        self._prefix = prefix
         self._left = {name.removeprefix(prefix): t for name, t in part.tensors.items() if name.startswith(prefix)}
         self.rows, self.width = self._tensor(_WORDS).shape
-        self.positions, self.inner = len(self._tensor(_POSITIONS)), len(self._tensor(_FIRST_LAYER))
+        self.positions = len(self._tensor(_POSITIONS))
+        self.inner = len(self._tensor(_FIRST_LAYER))
         self.epsilon: float = part.flags.get("layernorm_epsilon", _EPSILON)
         self.heads: int = part.flags.get("num_attention_heads") or heads or 0
         if not self.heads and self.width % _HEAD_WIDTH:
@@ -233,12 +239,14 @@ class Network:
         GenerationConfig(**tokens).save_pretrained(folder)
 
     def _stack(self, half: str, names: Names, layers: str, last_norm: str) -> dict[str, Tensor]:
-        weights, depth = {}, self._depth(half)
+        weights = {}
+        depth = self._depth(half)
         for kind in ("weight", "bias"):
             weights[f"{last_norm}.{kind}"] = self._take(f"language_model.{half}.final_layernorm.{kind}")
             for layer in range(depth):
                 for theirs, ours in names.items():
-                    packed, count = self._take(f"language_model.{half}.layers.{layer}.{theirs}.{kind}"), len(ours)
+                    packed = self._take(f"language_model.{half}.layers.{layer}.{theirs}.{kind}")
+                    count = len(ours)
                     for n, name in enumerate(ours):
                         rows = packed[n::count] if self._part.interleaved else packed.chunk(count)[n]
                         weights[f"{layers}.{layer}.{name}.{kind}"] = rows
@@ -269,9 +277,11 @@ class Network:
 
 
 _OWN = {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]", "mask_token": "[MASK]"}
-_START, _END = "[BOS]", "[EOS]"
+_START = "[BOS]"
+_END = "[EOS]"
 _SENTINELS = [f"<extra_id_{n}>" for n in range(100)]
-_ROW_MULTIPLE, _LONGEST_WORD = 128, 200
+_ROW_MULTIPLE = 128
+_LONGEST_WORD = 200
 
 
 def convert_emdr2(
@@ -291,15 +301,18 @@ def convert_emdr2(
         >>> convert_emdr2("iter_0009896", "vocab.txt").save_pretrained("emdr2-nq")  # doctest: +SKIP
     """
     require_count("heads", 1 if heads is None else heads)
-    words, parts = _read_vocabulary(Path(vocab)), dict[str, Part]()
-    for place in [source] if isinstance(source, str | os.PathLike) else source:
+    words = _read_vocabulary(Path(vocab))
+    places = [source] if isinstance(source, str | os.PathLike) else source
+    parts: dict[str, Part] = {}
+    for place in places:
         for name, part in read_parts(place).items():
             if parts.setdefault(name, part) is not part:
                 raise InputError(f"{parts[name].file} and {part.file} both hold a {name}. Name one of each part.")
     if not parts:
         raise InputError("Name a checkpoint to convert.")
     with scratch_folder() as folder:
-        towers, reader = [folder / "query_model", folder / "context_model"], folder / "reader"
+        towers = [folder / "query_model", folder / "context_model"]
+        reader = folder / "reader"
         ranks = _write_towers(parts["retriever"], heads, words, towers) if "retriever" in parts else {}
         reads = _write_reader(parts["reader"], heads, words, reader) if "reader" in parts else {}
         if not reads:
@@ -340,7 +353,8 @@ def _write_reader(part: Part, heads: int | None, words: list[str], folder: Path)
 def _read_vocabulary(file: Path) -> list[str]:
     with reading(file):
         words = [line.strip() for line in file.read_text("utf-8").removesuffix("\n").split("\n")]
-    if missing := [token for token in _OWN.values() if token not in words]:
+    missing = [token for token in _OWN.values() if token not in words]
+    if missing:
         raise InputError(f"{file} lacks {missing[0]}. The vocabulary is bert-base-uncased's vocab.txt.")
     return words
 
@@ -355,7 +369,8 @@ def _tokenizer(words: list[str], more: list[str], rows: int) -> PreTrainedTokeni
         )
     ids = {piece: n for n, piece in enumerate(pieces)}
     tokenizer = Tokenizer(models.WordPiece(ids, unk_token="[UNK]", max_input_chars_per_word=_LONGEST_WORD))
-    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
+    tokenizer.normalizer = normalizers.BertNormalizer()
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     tokenizer.decoder = decoders.WordPiece()
     marks = [(token, ids[token]) for token in ("[CLS]", "[SEP]")]
     tokenizer.post_processor = processors.TemplateProcessing("[CLS] $A [SEP]", "[CLS] $A [SEP] $B:0 [SEP]:0", marks)

@@ -59,7 +59,8 @@ def convert_rag(source: StrPath, passage_encoder: StrPath, *, kind: str | None =
         >>> model = convert_rag("facebook/rag-token-nq", "facebook/dpr-ctx_encoder-single-nq-base")  # doctest: +SKIP
     """
     name = os.fspath(source)
-    if (config := load_config(name, {})).model_type != "rag":
+    config = load_config(name, {})
+    if config.model_type != "rag":
         raise InputError(f"{name} is a {config.model_type} model, not a RAG one.")
     kind = kind or next((key for key in _KINDS if _KINDS[key][0] in (config.architectures or ())), None)
     if kind is None:
@@ -112,7 +113,8 @@ def convert_fid(source: StrPath, *, tokenizer: StrPath | None = None) -> EMDR2Fi
         >>> convert_fid("nq_reader_base").save_pretrained("fid-nq")  # doctest: +SKIP
     """
     name = os.fspath(source)
-    if (kind := load_config(name, {}).model_type) not in ("t5", "mt5"):
+    kind = load_config(name, {}).model_type
+    if kind not in ("t5", "mt5"):
         raise InputError(f"{name} is a {kind} model, and a FiD reader is a T5.")
     try:
         tokens = load_tokenizer(os.fspath(tokenizer or name), {})
@@ -121,7 +123,8 @@ def convert_fid(source: StrPath, *, tokenizer: StrPath | None = None) -> EMDR2Fi
             raise
         tokens = load_tokenizer(_T5_TOKENIZER, {})
     backbone = load_reader_weights(name)
-    if len(tokens) > (rows := backbone.config.vocab_size):
+    rows = backbone.config.vocab_size
+    if len(tokens) > rows:
         raise InputError(f"{name} has {rows:,} embeddings, too few for {len(tokens):,} tokens. Name its tokenizer.")
     with scratch_folder() as folder:
         backbone.save_pretrained(folder)

@@ -15,7 +15,8 @@ from pathspec import GitIgnoreSpec
 from emdr2_hf.core.errors import InputError, LeftOutWarning, warn
 from emdr2_hf.core.words import counted, inert
 
-_CAUSES_SHOWN, _NAMES_SHOWN = 20, 5
+_CAUSES_SHOWN = 20
+_NAMES_SHOWN = 5
 
 
 class Why(Enum):
@@ -80,7 +81,8 @@ class Account:
         """Warn of all that is not read. Hidden files are too common for that."""
         if self.unreadable:
             warn(f"{printable(self.place)}: skipped {self._failures()}")
-        if lines := self._omissions([why for why in _NOTABLE if why is not Why.HIDDEN]):
+        lines = self._omissions([why for why in _NOTABLE if why is not Why.HIDDEN])
+        if lines:
             warn(_indented(f"{printable(self.place)}: left out", lines), LeftOutWarning)
 
     def nothing_read(self) -> InputError:
@@ -158,7 +160,8 @@ class Rules:
     def against(self, name: Path) -> Why | None:
         """Why to leave out an entry, given by its path within a root whose folders on the way there are read."""
         path = self._root / name
-        if why := against_any_reading(path):
+        why = against_any_reading(path)
+        if why:
             return why
         excluded = self._excluded.check_file(_as_matched(path, self._root)).include if self._excluded else None
         if excluded:
@@ -213,15 +216,16 @@ def against_any_reading(path: Path) -> Why | None:
 
 def exclusions(exclude: str | Iterable[str], folder: Path) -> tuple[str, ...]:
     """The user's patterns. One that is the path of something in the folder, as a shell completes it, means that too."""
+    given = [exclude] if isinstance(exclude, str | os.PathLike) else exclude
     patterns = []
-    for pattern in map(os.fspath, [exclude] if isinstance(exclude, str | os.PathLike) else exclude):
+    for pattern in map(os.fspath, given):
         patterns.append(pattern)
         path = Path(pattern).parent.resolve() / Path(pattern).name
         if pattern.startswith("./"):
             patterns.append(pattern.removeprefix("."))
         if os.path.lexists(path) and folder.resolve() in path.parents:
             patterns.append(exactly(path.relative_to(folder.resolve())))
-    _compiled(patterns)
+    _compiled(patterns)  # which refuses what is no pattern
     return tuple(patterns)
 
 
@@ -239,7 +243,8 @@ def _compiled(patterns: Sequence[str]) -> GitIgnoreSpec:
 
 def _gitignore(folder: Path) -> GitIgnoreSpec:
     """Like git, this passes over a line that is no pattern."""
-    file, spec = folder / ".gitignore", GitIgnoreSpec([])
+    file = folder / ".gitignore"
+    spec = GitIgnoreSpec([])
     lines = file.read_text("utf-8-sig", "surrogateescape").splitlines() if file.is_file() else []
     for line in lines:
         with suppress(InputError):

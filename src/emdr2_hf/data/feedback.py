@@ -91,7 +91,8 @@ class Waiting:
 
 
 FORMAT_VERSION = 1
-MOST_WAITING, MOST_WAITING_CHARACTERS = 50_000, 50_000_000  # different marks, and all their text
+MOST_WAITING = 50_000  # different marks
+MOST_WAITING_CHARACTERS = 50_000_000  # of all their text
 LONGEST_TEXT = 20_000  # characters, of an answer or of selected words
 _APPLICATION = 0x454D4452  # "EMDR", in the file's header
 _PATIENCE = 30  # seconds to wait for another process's write

@@ -28,7 +28,7 @@ from emdr2_hf.data.documents.readers import (
     suffix,
 )
 from emdr2_hf.data.records import TABLE_SUFFIXES, Record, file_rows, holds_questions, named_records
-from emdr2_hf.data.tables.cells import Columns, NoHeaderError, optional_text, required_text
+from emdr2_hf.data.tables.cells import Columns, NoHeaderError, may_name_a_secret, optional_text, required_text
 from emdr2_hf.storage.digests import long_text_digest
 
 # One record as a passage, in a folder or not: the columns that it needs, and the layouts of well-known data sets.
@@ -61,7 +61,8 @@ class PassageRows:
 
     def of(self, records: Iterable[Record]) -> Iterator[Record]:
         for place, record in records:
-            if (row := self._in_our_layout(place, record)) is not None:
+            row = self._in_our_layout(place, record)
+            if row is not None:
                 yield place, clean_passage(place, row, None)
 
     def _in_our_layout(self, place: str, row: dict[str, Any]) -> dict[str, Any] | None:
@@ -74,7 +75,8 @@ class PassageRows:
 
     def _paragraph_of_squad(self, place: str, row: dict[str, Any]) -> dict[str, Any] | None:
         """The Hub's layout repeats a paragraph for each of its questions."""
-        title, text = optional_text(place, row, "title"), required_text(place, row, "text")
+        title = optional_text(place, row, "title")
+        text = required_text(place, row, "text")
         key = long_text_digest(f"{title}\0{text}")
         if key in self._seen and "qas" not in row:
             return None
@@ -105,7 +107,8 @@ def _passage_of_flashrag(place: str, row: dict[str, Any]) -> dict[str, Any]:
 
 
 # Starting the processes takes about as long as reading so much does.
-_FILES_FOR_ALL_CORES, _BYTES_FOR_ALL_CORES = 500, 2_000_000
+_FILES_FOR_ALL_CORES = 500
+_BYTES_FOR_ALL_CORES = 2_000_000
 _TURNS_OF_A_PROCESS = 100
 _NEW_DIGEST: Any = xxhash.xxh3_64  # it has hashlib's methods, but not its type
 
@@ -146,9 +149,13 @@ def read_documents(files: list[DocumentFile]) -> Iterator[Document | InputError]
 
     pool = loky.ProcessPoolExecutor(processes)
     try:
-        results = pool.map(_read_elsewhere, shared, chunksize=1 + len(shared) // (_TURNS_OF_A_PROCESS * processes))
+        files_per_turn = 1 + len(shared) // (_TURNS_OF_A_PROCESS * processes)
+        results = pool.map(_read_elsewhere, shared, chunksize=files_per_turn)
         for file in files:
-            row, remarks = next(results) if is_our_own(file.reader) else (_read(file), [])
+            if not is_our_own(file.reader):
+                yield _read(file)
+                continue
+            row, remarks = next(results)
             for message, category in remarks:
                 warn(message, category)
             yield row
@@ -192,9 +199,6 @@ _TABLE = "doc_table"  # the file of a row whose table has a `file` column of its
 _PAGE_SUFFIXES = (".md", ".markdown", ".mdx", ".rst", ".html", ".htm")
 _PICTURE_SUFFIX = re.compile(r"\.(?i:png|jpe?g|gif|svg|webp)\b")
 _PICTURE = re.compile(rf"(?<![\w%@.-])[\w%@.-]+{_PICTURE_SUFFIX.pattern}")
-_SECRET = re.compile(
-    r"(?i)pass(wd|word|phrase)|pwd|secret(?!ar)|credential|^authorization$|(api|access|private)[\W_]?key|token$"
-)
 _DESCRIBES_A_TEXT = re.compile(
     r"(?i)id|title|text|doc_id|file|url|source|section|topic|category|tags?|lang(uage)?|date|year|version|product|"
     r"team|department"
@@ -243,12 +247,14 @@ def _table_passages(
 ) -> Iterator[Record]:
     found = file_rows(path, rows.columns)
     head = list(islice(found, 2))
-    if why := _against_table(path, head, rows.columns, beside_documents):
+    why = _against_table(path, head, rows.columns, beside_documents)
+    if why:
         account.left_out[name] = why
         return
     for place, row in rows.of(named_records(chain(head, found), rows.columns)):
         kept = _searchable(row, rows.columns.origin("text"), account)
-        yield place, kept | {_TABLE if "file" in kept else "file": name}
+        file_column = _TABLE if "file" in kept else "file"
+        yield place, kept | {file_column: name}
     account.tables.append(name)
 
 
@@ -319,7 +325,7 @@ def _searchable(row: dict[str, Any], text_column: str | None, account: Account) 
     kept = {}
     for column, value in row.items():
         meant_for_us = text_column == "text" or _DESCRIBES_A_TEXT.fullmatch(column)
-        if meant_for_us and _is_flat(value) and not _SECRET.search(column):
+        if meant_for_us and _is_flat(value) and not may_name_a_secret(column):
             kept[column] = value
         else:
             account.left_out_columns[column] += 1

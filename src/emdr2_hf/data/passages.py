@@ -181,7 +181,8 @@ def read_passages(
 
     ids = _Ids(origin.first_id)
     passages = build_dataset(describe(source), (row for _, row in ids.given_to(records())))
-    if suspects := ids.suspects():
+    suspects = ids.suspects()
+    if suspects:
         with warnings.catch_warnings(action="ignore"):
             places = ((place, row["id"]) for place, row in _Ids(origin.first_id).given_to(records()))
             for _, error in _repeated_ids(places, suspects):
@@ -190,7 +191,8 @@ def read_passages(
 
 
 def _read_folder(folder: Path, origin: Origin, part: Path, known: Mapping[str, str]) -> Loaded:
-    account, ids = Account(str(folder)), _Ids(origin.first_id)
+    account = Account(str(folder))
+    ids = _Ids(origin.first_id)
     files = files_in(folder, Rules(folder, origin.exclude or ()).against, account, part)
 
     def rows() -> Iterator[dict[str, Any]]:
@@ -201,7 +203,8 @@ def _read_folder(folder: Path, origin: Origin, part: Path, known: Mapping[str, s
 
     passages = build_dataset(str(folder), rows(), mixed=True)
     loaded = Loaded(passages, np.array(ids.numbered, bool), origin, account).without_unreadable()
-    if suspects := ids.suspects():
+    suspects = ids.suspects()
+    if suspects:
         places = zip(files_of(loaded.table).to_pylist(), loaded.table["id"].to_pylist(), strict=True)
         for name, error in _repeated_ids(places, suspects):
             if name not in account.unreadable:
@@ -215,7 +218,8 @@ class _Ids:
 
     def __init__(self, first: int) -> None:
         self.numbered = bytearray()
-        self._first, self._hashes = first, array("q")
+        self._first = first
+        self._hashes = array("q")
 
     def given_to(self, records: Iterable[Record]) -> Iterator[Record]:
         for number, (place, row) in enumerate(records, self._first):

@@ -1,8 +1,8 @@
 """Loading questions and their gold answers."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from datasets import Dataset
@@ -58,9 +58,9 @@ def read_questions(
 
     The questions that are marked so go to `unanswerable`, and without that list they are skipped with a warning.
     """
-    aside, asked = [] if unanswerable is None else unanswerable, dict[str, tuple[str, str]]()
-    kinds = Counter[bool]()  # how many cells of answers spell a list, and how many do not
-    doubtful: dict[int, str] = {}  # cells such as [0, 1], by row
+    aside = [] if unanswerable is None else unanswerable
+    asked: dict[str, tuple[str, str]] = {}  # for each id, its first place and its question
+    cells = _AnswerCells()
 
     def rows() -> Iterator[dict[str, Any]]:
         for place, row in _records(source, question_columns(columns)):
@@ -72,12 +72,9 @@ def read_questions(
                 first, text = asked.setdefault(question["id"], (place, question["question"]))
                 if text != question["question"]:  # TriviaQA repeats a question, with its id, for each kind of evidence
                     raise InputError(f"{place}: the id {question['id']!r} was already used at {first}.")
-            listed = parse_list(cell) if isinstance(cell := row["answers"], str) else None
-            if listed and not {"'", '"'} & set(cell):
-                doubtful[kinds.total()] = cell
-            kinds[listed is not None] += 1
+            cells.add(row["answers"])
             yield question | {"place": place}
-        if aside and not kinds:
+        if aside and not cells.count:
             raise InputError(f"{describe(source)}: every question is marked as unanswerable. Add some with answers.")
 
     try:
@@ -85,10 +82,35 @@ def read_questions(
     finally:
         if unanswerable is None:
             report_skipped(source, aside)
-    if doubtful and kinds[False] and kinds[True] - len(doubtful) < kinds[False]:  # the column is not one of lists
-        mended = ({**row, "answers": [doubtful[n]]} if n in doubtful else row for n, row in enumerate(questions))
+    misread = cells.misread_as_lists()
+    if misread:
+        mended = ({**row, "answers": [misread[n]]} if n in misread else row for n, row in enumerate(questions))
         return build_dataset(describe(source), mended)
     return questions
+
+
+class _AnswerCells:
+    """A cell such as [0, 1] may be a list of answers or one answer. The rest of its column decides."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._lists = 0
+        self._others = 0
+        self._doubtful: dict[int, str] = {}
+
+    def add(self, cell: Any) -> None:
+        items = parse_list(cell) if isinstance(cell, str) else None
+        if items is None:
+            self._others += 1
+        elif items and "'" not in cell and '"' not in cell:
+            self._doubtful[self.count] = cell
+        else:
+            self._lists += 1
+        self.count += 1
+
+    def misread_as_lists(self) -> dict[int, str]:
+        """By their rows."""
+        return self._doubtful if self._lists < self._others else {}
 
 
 def report_skipped(source: Source, unanswerable: list[dict[str, Any]]) -> None:
@@ -102,12 +124,16 @@ def question_columns(chosen: Mapping[str, str] | None) -> Columns:
 
 def clean_contexts(place: str, contexts: Any) -> list[dict[str, Any]]:
     """Pre-retrieved passages, each with the same keys."""
-    contexts = parse_list(contexts) if isinstance(contexts, str) else [] if contexts is None else contexts
+    if contexts is None:
+        return []
+    if isinstance(contexts, str):
+        contexts = parse_list(contexts)
     if not isinstance(contexts, list) or not all(isinstance(context, dict | str) for context in contexts):
         raise InputError(f"{place}: ctxs must be a list of passages, each with a text.")
     cleaned = []
     for number, context in enumerate(contexts):
-        where, row = f"{place}, passage {number + 1}", {"text": context} if isinstance(context, str) else context
+        where = f"{place}, passage {number + 1}"
+        row = {"text": context} if isinstance(context, str) else context
         identifier = optional_text(where, row, "id") or optional_text(where, row, "passage_id") or str(number)
         cleaned.append(
             {"id": identifier, "text": required_text(where, row, "text")}
@@ -137,7 +163,8 @@ def _kind(row: dict[str, Any]) -> dict[str, str]:
 
 
 def _question_text(place: str, row: dict[str, Any]) -> str:
-    require_question_length(f"{place}: the question", text := required_text(place, row, "question"))
+    text = required_text(place, row, "question")
+    require_question_length(f"{place}: the question", text)
     return text
 
 
@@ -145,25 +172,43 @@ def _question(place: str, row: dict[str, Any]) -> dict[str, Any]:
     text = _question_text(place, row)
     if "answers" not in row:
         raise InputError(f"{place}: no 'answers' column. The columns are: {', '.join(row):.200}.")
-    value, target = row["answers"], optional_text(place, row, "target")
+    value = row["answers"]
+    target = optional_text(place, row, "target")
     if isinstance(value, dict):
         value = {str(key).lower(): item for key, item in value.items()}
         if "value" in value:  # TriviaQA: the answer that a person wrote, and its other names
-            target, aliases = target or optional_text(place, value, "value"), value.get("aliases")
+            target = target or optional_text(place, value, "value")
+            aliases = value.get("aliases")
             value = [value["value"], *(aliases if isinstance(aliases, list) else [aliases])]
         else:
             value = value.get("text", [value])
     question: dict[str, Any] = {"question": text, "answers": _answers(place, value)}
-    question |= {name: found for name, found in (("id", optional_text(place, row, "id")), ("target", target)) if found}
-    # Other layouts have a whole text, or a record, under these names.
-    row = row | {"document": row.get("document") or row.get("file")}
-    labels = {name: row[name] for name in ("passage_id", "document", "yes_no") if type(row.get(name)) in (str, int)}
-    question |= {name: text for name, value in labels.items() if 0 < len(text := str(value).strip()) <= _LONGEST_ID}
+    identifier = optional_text(place, row, "id")
+    if identifier:
+        question["id"] = identifier
+    if target:
+        question["target"] = target
+    question |= _labels(row)
     question |= _kind(row)
     if question.get("kind") == "yesno" and row.get("phrases") not in (None, "", [], "[]"):
         question["phrases"] = _answers(place, row["phrases"])
-    question |= {"generated": True} if str(row.get("generated")).lower() == "true" else {}
-    return question | ({"ctxs": clean_contexts(place, row["ctxs"])} if "ctxs" in row else {})
+    if str(row.get("generated")).lower() == "true":
+        question["generated"] = True
+    if "ctxs" in row:
+        question["ctxs"] = clean_contexts(place, row["ctxs"])
+    return question
+
+
+def _labels(row: dict[str, Any]) -> dict[str, str]:
+    """Other layouts have a whole text, or a record, under these names. Those are left out."""
+    row = row | {"document": row.get("document") or row.get("file")}
+    labels = {}
+    for name in ("passage_id", "document", "yes_no"):
+        if type(row.get(name)) in (str, int):
+            label = str(row[name]).strip()
+            if 0 < len(label) <= _LONGEST_ID:
+                labels[name] = label
+    return labels
 
 
 def _answers(place: str, value: Any) -> list[str]:
@@ -175,24 +220,24 @@ def _answers(place: str, value: Any) -> list[str]:
     items = value if isinstance(value, list | tuple) else [value]
     # SQuAD has "text". KILT has "answer", and entries with only a source.
     found = (item.get("text", item.get("answer")) if isinstance(item, dict) else item for item in items)
-    answers = [
-        text for text in dict.fromkeys(as_text(place, "an answer", a) for a in found if a is not None) if text.strip()
-    ]
+    texts = [as_text(place, "an answer", answer) for answer in found if answer is not None]
+    answers = [text for text in dict.fromkeys(texts) if text.strip()]
     if not answers:
         raise InputError(f"{place}: the question has no answer.")
     return answers
 
 
 def _number(place: str, name: str, value: Any) -> float | None:
-    try:
-        if value is None or math.isfinite(number := float(value)):
-            return None if value is None else number
-    except (TypeError, ValueError, OverflowError):
-        pass
+    if value is None:
+        return None
+    with suppress(TypeError, ValueError, OverflowError):
+        number = float(value)
+        if math.isfinite(number):
+            return number
     raise InputError(f"{place}: the {name} must be a finite number, not {value!r:.60}.")
 
 
-def load_labelled(source: Source, warn: Callable[[str], None]) -> Dataset:
+def load_labelled(source: Source, report: Callable[[str], None]) -> Dataset:
     """DPR's training JSON, as a `question` and `passages`: the positive, then the hard negatives."""
     skipped = 0
 
@@ -201,17 +246,15 @@ def load_labelled(source: Source, warn: Callable[[str], None]) -> Dataset:
         for place, record in read_records(source):
             if "positive_ctxs" not in record:
                 raise InputError(f"{place}: no 'positive_ctxs'. DPR training needs DPR's training JSON.")
-            positives, negatives = (
-                clean_contexts(place, record.get(f"{k}_ctxs")) for k in ("positive", "hard_negative")
-            )
-            skipped += not positives
+            positives = clean_contexts(place, record["positive_ctxs"])
+            negatives = clean_contexts(place, record.get("hard_negative_ctxs"))
             if positives:
-                question = required_text(place, record, "question")
-                require_question_length(f"{place}: the question", question)
-                yield {"question": question, "passages": [positives[0], *negatives]}
+                yield {"question": _question_text(place, record), "passages": [positives[0], *negatives]}
+            else:
+                skipped += 1
 
     dataset = build_dataset(describe(source), rows())
     if skipped:
         share = counted(skipped, "question that has", "questions that have")
-        warn(f"{describe(source)}: skipped {share} no positive passage.")
+        report(f"{describe(source)}: skipped {share} no positive passage.")
     return dataset

@@ -35,6 +35,10 @@ from emdr2_hf.data.text_files import (
 )
 from emdr2_hf.storage.files import StrPath
 
+Source: TypeAlias = StrPath | Dataset | Iterable[Any]
+Rows = Iterator[tuple[str, Any]]  # as the source has them, each after its place
+Record = tuple[str, dict[str, Any]]  # a place, and a row with our names for its columns
+
 # JSON Lines, JSON lists and SQuAD's layout, read a value at a time by the standard library's decoder. Streaming parsers
 # such as ijson give no line numbers, refuse the NaN that Python writes, and do not keep a number's spelling.
 
@@ -46,18 +50,20 @@ _BEGINNING_OF_ROWS = re.compile(r'\s*(?:\[\s*)?\{\s*"|\s*\[\s*"(?:[^"\\]|\\.)*(?
 
 
 def is_json(file: TextFile, may_be_prose: bool) -> bool:
-    return (_BEGINNING_OF_ROWS if may_be_prose else _BEGINNING).match(file.read(4096)) is not None
+    beginning = _BEGINNING_OF_ROWS if may_be_prose else _BEGINNING
+    return beginning.match(file.read(4096)) is not None
 
 
-def read_json_rows(file: TextFile, columns: Columns) -> Iterator[tuple[str, Any]]:
+def read_json_rows(file: TextFile, columns: Columns) -> Rows:
     with file.open() as opened:
         stream = _Stream(opened, str(file.path))
-        while character := stream.peek():
-            for place, value in _items(stream) if character == "[" else [stream.value()]:
+        for character in iter(stream.peek, ""):
+            values = _items(stream) if character == "[" else [stream.value()]
+            for place, value in values:
                 yield from _unwrapped(place, value, columns)
 
 
-def _items(stream: "_Stream") -> Iterator[tuple[str, Any]]:
+def _items(stream: "_Stream") -> Rows:
     stream.take("[")
     number = 0
     while stream.peek() != "]":
@@ -69,7 +75,7 @@ def _items(stream: "_Stream") -> Iterator[tuple[str, Any]]:
     stream.take("]")
 
 
-def _unwrapped(place: str, value: Any, columns: Columns) -> Iterator[tuple[str, Any]]:
+def _unwrapped(place: str, value: Any, columns: Columns) -> Rows:
     """The rows of `{"data": [...]}`. For SQuAD, these are its paragraphs: `title`, `context` and `qas`."""
     rows = value.get("data", value.get("Data")) if isinstance(value, dict) else None
     if not isinstance(rows, list) or columns.has_main(value):
@@ -91,8 +97,11 @@ class _Stream:
     """JSON values from a file, of which only the present block is held."""
 
     def __init__(self, file: IO[str], name: str) -> None:
-        self._file, self._name = file, name
-        self._text, self._position, self._line = "", 0, 1
+        self._file = file
+        self._name = name
+        self._text = ""
+        self._position = 0
+        self._line = 1
         self._decoder = json.JSONDecoder(parse_float=TypedFloat, object_pairs_hook=self._object)
 
     @property
@@ -101,12 +110,14 @@ class _Stream:
 
     def peek(self) -> str:
         """The next character that is not white space; "" at the end."""
-        while (found := _VISIBLE.search(self._text, self._position)) is None:
+        while True:
+            found = _VISIBLE.search(self._text, self._position)
+            if found:
+                self._advance(found.start())
+                return found[0]
             self._advance(len(self._text))
             if not self._read_more():
                 return ""
-        self._advance(found.start())
-        return found[0]
 
     def take(self, character: str) -> None:
         if self.peek() != character:
@@ -136,7 +147,8 @@ class _Stream:
             return place, value
 
     def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(row := dict(pairs)) < len(pairs):
+        row = dict(pairs)
+        if len(row) < len(pairs):
             require_distinct(self._place, [name for name, _ in pairs])
         return row
 
@@ -148,18 +160,21 @@ class _Stream:
         held = len(self._text) - self._position
         require_row_size(self._place, held)
         more = self._file.read(max(_BLOCK, min(held, ROW_CHARACTERS + 1 - held)))
-        self._text, self._position = self._text[self._position :] + more, 0
+        self._text = self._text[self._position :] + more
+        self._position = 0
         return bool(more)
 
 
 # Parquet files, Excel workbooks and feedback files.
 
 
-def read_parquet(path: Path, file: IO[bytes], columns: Columns) -> Iterator[tuple[str, Any]]:
+def read_parquet(path: Path, file: IO[bytes], columns: Columns) -> Rows:
     try:
         metadata = parquet.read_metadata(file)
         require_unpacked_size(path, sum(metadata.row_group(n).total_byte_size for n in range(metadata.num_row_groups)))
-        schema, number, size = metadata.schema.to_arrow_schema(), 0, 0
+        schema = metadata.schema.to_arrow_schema()
+        number = 0
+        size = 0
         require_distinct(str(path), schema.names)
         # As dictionaries, repeated texts take their full size only a few rows at a time.
         texts = [field.name for field in schema if field.type in (pa.string(), pa.large_string())]
@@ -167,14 +182,15 @@ def read_parquet(path: Path, file: IO[bytes], columns: Columns) -> Iterator[tupl
         for batch in table.iter_batches(1024, use_threads=False):
             for row in (row for start in range(0, len(batch), 16) for row in batch.slice(start, 16).to_pylist()):
                 number += 1
-                size += size_of(place := f"{path}, row {number}", row)
+                place = f"{path}, row {number}"
+                size += size_of(place, row)
                 require_unpacked_size(path, size)
                 yield place, row
     except pa.ArrowException as error:
         raise InputError(f"{path} is a damaged or cut-off Parquet file: {error}") from None
 
 
-def read_feedback(path: Path, file: IO[bytes], columns: Columns) -> Iterator[tuple[str, Any]]:
+def read_feedback(path: Path, file: IO[bytes], columns: Columns) -> Rows:
     """The reviewed questions of a feedback file. What only askers have said is never read."""
     reviews = FeedbackFile(path).reviews()
     if columns.main != "question":
@@ -184,7 +200,7 @@ def read_feedback(path: Path, file: IO[bytes], columns: Columns) -> Iterator[tup
     return ((f"{path}, review {number}", review.as_question()) for number, review in enumerate(reviews, 1))
 
 
-def read_workbook(path: Path, file: IO[bytes], columns: Columns) -> Iterator[tuple[str, Any]]:
+def read_workbook(path: Path, file: IO[bytes], columns: Columns) -> Rows:
     from emdr2_hf.data.tables.workbooks import workbook_rows  # openpyxl takes a while to import
 
     return workbook_rows(path, file, columns)
@@ -193,7 +209,6 @@ def read_workbook(path: Path, file: IO[bytes], columns: Columns) -> Iterator[tup
 # The rows of one file. A table is judged by its content, and a document by its suffix.
 
 
-Rows = Iterator[tuple[str, Any]]
 _NAMED_FOR_QUESTIONS = re.compile(r"(?i)(?<![a-z])(?<!asked.)(questions|train|dev|test|eval)(?![a-z])")
 _BINARY_READERS = {b"PAR1": read_parquet, b"PK\x03\x04": read_workbook, b"SQLi": read_feedback}
 
@@ -225,12 +240,15 @@ def holds_questions(path: Path) -> bool:
 def _table_rows(path: Path, columns: Columns, may_be_prose: bool) -> Rows:
     with open_bytes(path) as file:
         reader = _BINARY_READERS.get(file.read(4))
+        is_compressed = hasattr(file, "fileobj")
     if reader:
-        with tempfile.TemporaryFile() if hasattr(file, "fileobj") else path.open("rb") as unpacked:
-            if unpacked.writable():
+        with tempfile.TemporaryFile() if is_compressed else path.open("rb") as unpacked:
+            if is_compressed:
                 unpacked.writelines(blocks(path))
             yield from reader(path, unpacked, columns)
-    elif is_json(text := TextFile(path), may_be_prose):
+        return
+    text = TextFile(path)
+    if is_json(text, may_be_prose):
         yield from read_json_rows(text, columns)
     else:
         yield from read_delimited(text, columns, may_be_prose)
@@ -252,12 +270,14 @@ def files_in(
         path = root / name
         try:
             with readable(path):
-                if name != WHOLE_FOLDER and (why := against(name)):
+                why = None if name == WHOLE_FOLDER else against(name)
+                if why:
                     account.left_out[name_of(name)] = why
                 elif path.is_file():
                     yield name_of(name), path
                 elif path.is_dir():
-                    for entry in (name / child for child in sorted(os.listdir(path), key=os.path.normcase)):  # noqa: PTH208
+                    for child in sorted(os.listdir(path), key=os.path.normcase):  # noqa: PTH208
+                        entry = name / child
                         if part == WHOLE_FOLDER or entry.is_relative_to(part) or part.is_relative_to(entry):
                             yield from walk(entry)
                 else:
@@ -295,9 +315,8 @@ _FILE_NAME = re.compile(
 
 
 def is_saved_dataset(path: Path) -> bool:
-    return (path / "dataset_dict.json").is_file() or all(
-        (path / f"{n}.json").is_file() for n in ("state", "dataset_info")
-    )
+    has_splits = (path / "dataset_dict.json").is_file()
+    return has_splits or ((path / "state.json").is_file() and (path / "dataset_info.json").is_file())
 
 
 def is_on_the_hub(source: str) -> bool:
@@ -333,15 +352,12 @@ def _chosen(source: str, loaded: Any, split: str) -> datasets.Dataset:
         return loaded
     if not split and len(loaded) > 1:
         raise InputError(f"{source} has the splits {', '.join(loaded)}. Name one, as in {source}:{next(iter(loaded))}.")
-    require_known("split", split := split or next(iter(loaded)), loaded)
+    split = split or next(iter(loaded))
+    require_known("split", split, loaded)
     return loaded[split]
 
 
 # Telling the kinds of source apart, and giving their columns our names.
-
-
-Source: TypeAlias = StrPath | Dataset | Iterable[Any]
-Record = tuple[str, dict[str, Any]]
 
 
 def describe(source: Source) -> str:
@@ -389,13 +405,15 @@ def _rows(source: Source, columns: Columns) -> Rows:
         if not os.fspath(source) or len(os.fspath(source)) > 1000 or "\n" in os.fspath(source):
             raise InputError(f"{source!r:.60} is not the name of a file. Give texts as a list, even if there is one.")
         readers = readable_suffixes() if columns.main == "text" else {}
-        if (path := Path(source).expanduser()).is_file():
+        path = Path(source).expanduser()
+        if path.is_file():
             return file_rows(path, columns, readers.get(suffix(path)))
         if is_folder(path):
             return table_rows(path, columns)
         if path.exists() and not path.is_dir():
             raise InputError(f"{path} is a pipe or a device. Save its content to a file first.")
-        prefix, source = f"{os.fspath(source)}, ", open_dataset(os.path.expanduser(source))  # noqa: PTH111
+        prefix = f"{os.fspath(source)}, "
+        source = open_dataset(os.path.expanduser(source))  # noqa: PTH111
     if isinstance(source, Mapping | bytes) or not isinstance(source, Iterable):
         raise InputError(
             f"Expected a file name, a Dataset, a DataFrame or a list of rows, not a {type(source).__name__}."

@@ -219,7 +219,8 @@ def split_documents(passages: pa.Table, fullness: Fullness) -> pa.Table:
     batches = (_split_batch(passages, start, parts, filled) for start in range(0, len(passages), BATCH_ROWS))
     table = join_tables("the split passages", batches).data.table
     counts = pc.value_counts(table["id"])
-    if repeated := counts.field("values").filter(pc.greater(counts.field("counts"), 1)).to_pylist():
+    repeated = counts.field("values").filter(pc.greater(counts.field("counts"), 1)).to_pylist()
+    if repeated:
         raise InputError(f"A part of a split document would get the id {repeated[0]!r}, which another passage has.")
     return table
 
@@ -249,9 +250,12 @@ class _Cutter:
     """Cuts one section, or a text that has none."""
 
     def __init__(self, title: str, text: str, section: Section | None, fullness: Fullness) -> None:
-        self.section, self._text, self._fullness = section, text, fullness
-        self._own = own = section or Section(0, len(text))
-        self.title = " > ".join(filter(None, [title * own.titled, *own.headings]))
+        self.section = section
+        self._text = text
+        self._fullness = fullness
+        self._own = section or Section(0, len(text))
+        titles = [title, *self._own.headings] if self._own.titled else self._own.headings
+        self.title = " > ".join(filter(None, titles))
         self._headers: dict[int, float] = {}  # the share of each table's, by the table's start
 
     @property
@@ -281,7 +285,9 @@ class _Cutter:
     def _units(self, span: Span, share: float) -> Iterator[tuple[Span, float]]:
         """The largest paragraphs, lists, items and rows that fit."""
         cuts = self._own.cuts
-        inside = cuts[bisect.bisect(cuts, span[0], key=_first) : bisect.bisect_left(cuts, span[1], key=_first)]
+        first = bisect.bisect(cuts, span[0], key=itemgetter(0))
+        last = bisect.bisect_left(cuts, span[1], key=itemgetter(0))
+        inside = cuts[first:last]
         if share <= 1 or not inside:
             yield from prose_parts(self._text, span, share, self._measure)
             return
@@ -304,7 +310,8 @@ class _Cutter:
 
     def _fitting(self, groups: list[list[Span]]) -> list[Span]:
         """With some tokenizers, a whole has more tokens than its pieces."""
-        spans, fitting = [(group[0][0], group[-1][1]) for group in groups], []
+        spans = [(group[0][0], group[-1][1]) for group in groups]
+        fitting = []
         for group, span, share in zip(groups, spans, self._measure(spans), strict=True):
             half = len(group) // 2
             fitting += self._fitting([group[:half], group[half:]]) if share > 1 and half else [span]
@@ -326,11 +333,7 @@ class _Cutter:
 
     def _table_at(self, offset: int) -> tuple[int, int, int]:
         tables = self._own.tables
-        return tables[bisect.bisect(tables, offset, key=_first) - 1] if tables else (0, 0, 0)
-
-
-def _first(entry: tuple[int, ...]) -> int:
-    return entry[0]
+        return tables[bisect.bisect(tables, offset, key=itemgetter(0)) - 1] if tables else (0, 0, 0)
 
 
 def _shares(fullness: Fullness, titles: list[str], texts: list[str]) -> list[float]:
@@ -347,7 +350,8 @@ def _shares(fullness: Fullness, titles: list[str], texts: list[str]) -> list[flo
 def _split_batch(passages: pa.Table, start: int, parts: dict[int, list[_Part]], filled: set[str]) -> pa.Table:
     """`filled` names the columns to which some part gives a value."""
     batch = passages.slice(start, BATCH_ROWS)
-    sources, rows = [], list[dict[str, Any]]()
+    sources = []
+    rows = list[dict[str, Any]]()
     known = [name for name in batch.column_names if name in ("id", "title", "text", "doc_id") or name in filled]
     for row, record in enumerate(batch.select(known).to_pylist()):
         own = parts.get(start + row) or [_Part(record["title"], (0, len(record["text"])))]

@@ -21,7 +21,8 @@ from emdr2_hf.core.words import counted
 QUESTION_CHARACTERS = 10_000
 ROW_CHARACTERS = 100_000_000  # a SQuAD file counts as one row
 NESTING = 32
-_EXPANSION, _ALWAYS_UNPACKED = 100, 256_000_000
+_EXPANSION = 100
+_ALWAYS_UNPACKED = 256_000_000
 
 
 def require_question_length(place: str, question: str) -> None:
@@ -55,13 +56,15 @@ def size_of(place: str, value: Any, depth: int = 0) -> int:
         return 1
     if depth >= NESTING:
         raise too_deep(place)
-    return sum(size_of(place, item, depth + 1) for item in (value.values() if isinstance(value, dict) else value))
+    items = value.values() if isinstance(value, dict) else value
+    return sum(size_of(place, item, depth + 1) for item in items)
 
 
 # Reading, whatever the compression, the encoding and the line ends.
 
 
-_BLOCK, _JUDGED_BY = 2**20, 2**23  # bytes
+_BLOCK = 2**20  # bytes
+_JUDGED_BY = 2**23  # bytes
 _UNICODE = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 _WINDOWS = [*(f"cp{n}" for n in range(1250, 1258)), "cp932", "gb18030", "cp949", "big5"]
 # What sets a terminal's colours and cursor, its title or a link, and its character set.
@@ -77,7 +80,7 @@ def open_bytes(path: Path) -> IO[bytes]:
 
 def blocks(path: Path) -> Iterator[bytes]:
     with open_bytes(path) as file:
-        while block := file.read(_BLOCK):
+        for block in iter(lambda: file.read(_BLOCK), b""):
             require_unpacked_size(path, file.tell(), getattr(file, "fileobj", file).tell())
             yield block
 
@@ -106,7 +109,8 @@ def decoded(data: bytes, encoding: str, place: str) -> str:
     """By a declared encoding, as a browser reads it."""
     text = str(webencodings.decode(data, encoding)[0])
     require_row_size(place, len(text))
-    if invalid := text.count("\ufffd"):
+    invalid = text.count("\ufffd")
+    if invalid:
         warn(f"{place}: {counted(invalid, 'character')} cannot be read as {encoding}.")
     return text
 
@@ -122,11 +126,13 @@ class TextFile:
         head = b"".join(block for n, block in enumerate(blocks(path)) if n * _BLOCK < _JUDGED_BY)
         head = re.sub(_TERMINAL_CODE.encode(), b"", head)  # or a log with colours counts as binary
         found = chardet.detect(head, max_bytes=_JUDGED_BY, include_encodings=_UNICODE + _WINDOWS, compat_names=False)
-        if (encoding := found["encoding"]) is None:
+        encoding = found["encoding"]
+        if encoding is None:
             raise InputError(f"{path} is not text, Parquet or xlsx. Save it as one of these, such as UTF-8 CSV.")
         if encoding not in _UNICODE:
             warn(f"{path} is not UTF-8, and was read as {encoding}.")
-        self.path, self._encoding = path, encoding.replace("ascii", "utf-8")
+        self.path = path
+        self._encoding = encoding.replace("ascii", "utf-8")
 
     def open(self) -> IO[str]:
         return io.TextIOWrapper(open_bytes(self.path), encoding=self._encoding)

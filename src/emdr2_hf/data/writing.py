@@ -9,7 +9,8 @@ from string import ascii_lowercase
 import yaml
 
 VERBATIM = "paragraph"  # the language of a fenced block that holds prose
-TICKED, UNTICKED = "[x]", "[ ]"
+TICKED = "[x]"
+UNTICKED = "[ ]"
 
 
 def titled(title: str, markdown: str) -> str:
@@ -55,7 +56,8 @@ def item(label: str, markdown: str) -> str:
 
 def table(rows: list[list[str]]) -> str:
     """The cells are inline Markdown. The first row is the header, and is as wide as the widest."""
-    if not (width := max(map(len, rows), default=0)):
+    width = max(map(len, rows), default=0)
+    if not width:
         return ""
     lines = [rows[0] + [""] * (width - len(rows[0])), ["-"] * width, *rows[1:]]
     cells = ([re.sub(r"(?<!\\)\|", r"\|", " ".join(cell.split())) for cell in line] for line in lines)
@@ -72,7 +74,7 @@ def sheet(name: str) -> str:
     return f"<!-- sheet {html.escape(' '.join(name.split()))} -->\n\n"
 
 
-def rows(numbers: Iterable[int]) -> str:
+def row_numbers(numbers: Iterable[int]) -> str:
     """The lines of the table that follows, from its header on, are these rows of a sheet. A paragraph is one row."""
     return f"<!-- rows {' '.join(map(str, numbers))} -->\n\n"
 
@@ -158,5 +160,7 @@ def without_tags(address: str) -> str:
 def _path(tag: re.Match[str]) -> str:
     """The path that a tag names, or else the tag."""
     quoted = re.match(r"\{[{%][-<%]?\s*(?:\w+\s+)?([\"'])(.*?)\1", tag[0])
+    if quoted:
+        return quoted[2]
     bare = re.fullmatch(r"\{%-?\s*(?:link|post_url)\s+(\S+)\s*-?%\}", tag[0])
-    return quoted[2] if quoted else bare[1] if bare else tag[0]
+    return bare[1] if bare else tag[0]

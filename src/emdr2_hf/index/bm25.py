@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
-from itertools import chain, islice, pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +19,7 @@ from emdr2_hf.core.errors import warn
 from emdr2_hf.core.validation import require_known
 from emdr2_hf.core.words import UNSPACED, with_file_name
 from emdr2_hf.data.splitting import sentence_spans
-from emdr2_hf.data.tables.arrow import read_table, write_tables
+from emdr2_hf.data.tables.arrow import batched, read_table, write_tables
 
 # Text as the terms that BM25 counts.
 
@@ -69,7 +69,8 @@ def _spelled(word: str) -> list[str]:
     """Without case and Latin accents. A run without spaces gives its pairs of characters, and its Han characters."""
     word = unicodedata.normalize("NFKD", word).casefold()
     word = unicodedata.normalize("NFC", _ACCENTS.sub("", word)).translate(_STROKED)
-    if len(characters := _RUN.findall(word)) < 2:
+    characters = _RUN.findall(word)
+    if len(characters) < 2:
         return [word]
     return [*map("".join, pairwise(characters)), *regex.findall(r"\p{Han}", word)]
 
@@ -97,7 +98,9 @@ def _stop_words(language: str, tokens: str) -> frozenset[str]:
 # The inverted index. It holds counts and not scores, so that an edit need read only the new passages.
 
 
-_K1, _B = 0.9, 0.4  # as is usual for passages
+# As is usual for passages.
+_K1 = 0.9
+_B = 0.4
 _AT_ONCE = 5000  # passages
 _Entries = tuple[np.ndarray, np.ndarray, np.ndarray]  # terms, the units that hold them, and how often
 
@@ -111,8 +114,11 @@ class Keywords:
     with_file_names: bool = False
 
     def __str__(self) -> str:
-        units = "sentences" if self.by_sentence else "named passages" if self.with_file_names else "passages"
-        return f"{units}/{self.analysis}"
+        if self.by_sentence:
+            return f"sentences/{self.analysis}"
+        if self.with_file_names:
+            return f"named passages/{self.analysis}"
+        return f"passages/{self.analysis}"
 
     def units(self, title: str, text: str, file: object = None) -> list[str]:
         if not self.by_sentence:
@@ -132,13 +138,17 @@ class Postings:
     @classmethod
     def of(cls, kind: Keywords, passages: Iterable[tuple[str, ...]]) -> "Postings":
         """`passages` are titles, texts and any files."""
-        parts, lengths, sizes, rest = list[_Entries](), list[int](), [0], iter(passages)
-        while batch := [kind.units(*passage) for passage in islice(rest, _AT_ONCE)]:
+        parts: list[_Entries] = []
+        lengths: list[int] = []
+        sizes = [0]  # how many units each passage has, after a zero for the first one's start
+        for batch in batched((kind.units(*passage) for passage in passages), _AT_ONCE):
             found = kind.analysis.terms(chain.from_iterable(batch))
-            terms, own = np.fromiter(chain.from_iterable(found), np.uint64), list(map(len, found))
+            terms = np.fromiter(chain.from_iterable(found), np.uint64)
+            own = list(map(len, found))
             units = np.repeat(np.arange(len(lengths), len(lengths) + len(own), dtype=np.uint32), own)
             order = np.argsort(terms, kind="stable")
-            terms, units = terms[order], units[order]
+            terms = terms[order]
+            units = units[order]
             starts = np.flatnonzero(_changes(terms) | _changes(units))
             counts = np.minimum(np.diff(starts, append=len(terms)), 2**16 - 1).astype(np.uint16)
             parts.append((terms[starts], units[starts], counts))
@@ -154,13 +164,16 @@ class Postings:
         for postings, places, rows in origins:
             sizes[places] = np.diff(postings.firsts)[rows]
         firsts = np.concatenate([[0], np.cumsum(sizes)])
-        parts, lengths = [], np.zeros(firsts[-1], np.uint32)
+        parts = []
+        lengths = np.zeros(firsts[-1], np.uint32)
         for postings, places, rows in origins:
             targets = np.flatnonzero(np.repeat(places, sizes))
             units = targets + np.repeat(postings.firsts[rows] - firsts[:-1][places], sizes[places])
             moved = np.full(len(postings.lengths), -1)
-            moved[units], lengths[targets] = targets, postings.lengths[units]
-            kept = (owners := moved[postings.units]) >= 0
+            moved[units] = targets
+            lengths[targets] = postings.lengths[units]
+            owners = moved[postings.units]
+            kept = owners >= 0
             terms = np.repeat(postings.terms, np.diff(postings.starts))
             parts.append((terms[kept], owners[kept].astype(np.uint32), postings.counts[kept]))
         return self._merged(parts, lengths, firsts)
@@ -171,7 +184,8 @@ class Postings:
         terms, units, counts = (np.concatenate(column) for column in zip(*parts, strict=True))
         parts.clear()
         order = np.argsort(terms, kind="stable")
-        starts = np.flatnonzero(_changes(terms := terms[order]))
+        terms = terms[order]
+        starts = np.flatnonzero(_changes(terms))
         return cls(terms[starts], np.append(starts, len(terms)), units[order], counts[order], lengths, firsts)
 
 
@@ -179,17 +193,21 @@ class BM25:
     """Lucene's variant. A passage has the score of its best unit."""
 
     def __init__(self, kind: Keywords, postings: Postings) -> None:
-        self._kind, self._postings = kind, postings
+        self._kind = kind
+        self._postings = postings
         self._mean_length = float(postings.lengths.mean())
 
     def scores(self, question: str) -> np.ndarray:
         """A score for every passage."""
-        own, (wanted,) = self._postings, self._kind.analysis.terms([question])
-        scores, terms = np.zeros(len(own.lengths), np.float32), np.array(wanted, np.uint64)
+        own = self._postings
+        (wanted,) = self._kind.analysis.terms([question])
+        scores = np.zeros(len(own.lengths), np.float32)
+        terms = np.array(wanted, np.uint64)
         for term, place in zip(terms, np.searchsorted(own.terms, terms), strict=True):
             if place < len(own.terms) and own.terms[place] == term:
                 entries = slice(own.starts[place], own.starts[place + 1])
-                units, counts = own.units[entries], own.counts[entries]
+                units = own.units[entries]
+                counts = own.counts[entries]
                 rarity = np.log1p((len(scores) - len(units) + 0.5) / (len(units) + 0.5))
                 damping = _K1 * (1 - _B + _B * own.lengths[units] / self._mean_length)
                 scores[units] += (rarity * counts / (counts + damping)).astype(np.float32)
@@ -203,7 +221,8 @@ def write_postings(path: Path, digest: str, indexes: dict[str, Postings]) -> Non
         | {key: pa.LargeListArray.from_arrays([0, len(array)], array) for key, array in vars(postings).items()}
         for name, postings in indexes.items()
     ]
-    write_tables(path, tables := list(map(pa.table, rows)), tables[0].schema)
+    tables = [pa.table(row) for row in rows]
+    write_tables(path, tables, tables[0].schema)
 
 
 def read_postings(path: Path, digest: str) -> dict[str, Postings]:

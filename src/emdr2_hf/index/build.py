@@ -35,16 +35,19 @@ def check_resources(count: int, ram: int, disk: int, folder: Path | None) -> Non
     """Log the needs of a long build, and refuse one that cannot fit."""
     needs = f"Indexing {count:,} passages needs about {size_text(ram)} of RAM"
     needs += f" and {size_text(disk)} of disk." if folder else "."
-    if ram > (free_ram := available_ram()):
+    free_ram = available_ram()
+    if ram > free_ram:
         raise InputError(
             f"{needs} Only {size_text(free_ram)} of RAM is available. Store the vectors as float16 (dtype), "
             'or build a compressed index (factory "ivfpq") into a folder.'
         )
-    if folder and disk > (free_disk := shutil.disk_usage(folder).free):
-        raise InputError(
-            f"{needs} Only {size_text(free_disk)} is free in {folder}. Store the vectors as float16 (dtype), "
-            "or choose another folder."
-        )
+    if folder:
+        free_disk = shutil.disk_usage(folder).free
+        if disk > free_disk:
+            raise InputError(
+                f"{needs} Only {size_text(free_disk)} is free in {folder}. Store the vectors as float16 (dtype), "
+                "or choose another folder."
+            )
     if count >= _LONG_BUILD:
         logging.getLogger(__name__).warning(needs)
 
@@ -56,8 +59,11 @@ def available_ram() -> int:
 
 
 def size_text(size: float) -> str:
-    unit, name = (1e9, "GB") if size >= 1e9 else (1e6, "MB") if size >= 1e6 else (1e3, "kB")
-    return f"{size / unit:,.1f} {name}"
+    if size >= 1e9:
+        return f"{size / 1e9:,.1f} GB"
+    if size >= 1e6:
+        return f"{size / 1e6:,.1f} MB"
+    return f"{size / 1e3:,.1f} kB"
 
 
 # The build itself.
@@ -117,7 +123,9 @@ def build_index(
         splitting=corpus.splitting,
     )
     vector_bytes = manifest.count * manifest.width * np.dtype(dtype).itemsize
-    approximate, ram, disk = None, vector_bytes, vector_bytes + (0 if passages_file else corpus.table.nbytes)
+    ram = vector_bytes
+    disk = vector_bytes if passages_file else vector_bytes + corpus.table.nbytes
+    approximate = None
     if factory:
         factory = faiss_search.factory_string(factory, *manifest.shape)
         approximate = faiss_search.new_index(factory, manifest.width, search_parameters)
@@ -125,7 +133,8 @@ def build_index(
             faiss_search.require_vectors(approximate)
         size = manifest.count * faiss_search.bytes_per_vector(approximate, factory)
         sample = 4 * manifest.width * faiss_search.training_rows(approximate, manifest.count)
-        ram, disk = size + sample + (0 if path else vector_bytes), disk + size
+        ram = size + sample + (0 if path else vector_bytes)
+        disk += size
 
     blocks = blocks_from or (lambda row: embed_rows(corpus.table, encoder, dtype, row, progress))
 
@@ -162,7 +171,8 @@ def embed_rows(
             block = passages.slice(start, BLOCK_ROWS)
             with np.errstate(over="ignore"):
                 vectors = encoder.embed(block["title"].to_pylist(), block["text"].to_pylist()).astype(dtype, copy=False)
-            if not (finite := np.isfinite(vectors).all(1)).all():
+            finite = np.isfinite(vectors).all(1)
+            if not finite.all():
                 raise InputError(
                     f"The vector of passage {block['id'][int(finite.argmin())].as_py()!r} is not finite in {dtype}. "
                     "The encoder has diverged or overflowed."
@@ -198,7 +208,8 @@ def _measure_recall(index: Any, vectors: Vectors, factory: str) -> float:
     sample = np.random.default_rng(1).choice(count, min(count, _RECALL_QUERIES), replace=False)
     queries = torch.from_numpy(vectors.array[sample]).float()
     depth = min(count, _RECALL_DEPTH + 1)
-    exact, found = (search(queries, depth)[1].tolist() for search in (ExactSearch(vectors.array), FaissSearch(index)))
+    exact = ExactSearch(vectors.array)(queries, depth)[1].tolist()
+    found = FaissSearch(index)(queries, depth)[1].tolist()
     hits = [row in got for own, rows, got in zip(sample, exact, found, strict=True) for row in rows if row != own]
     recall = sum(hits) / len(hits) if hits else 1.0
     if recall < _MINIMUM_RECALL:

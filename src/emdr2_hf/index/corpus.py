@@ -29,7 +29,8 @@ def corpus_digest(passages: pa.Table) -> str:
     """A digest of the ids, titles and texts in order, however the table is cut into chunks."""
     digest = xxhash.xxh3_128()
     for name in ("id", "title", "text"):
-        lengths, content = xxhash.xxh3_128(), xxhash.xxh3_128()
+        lengths = xxhash.xxh3_128()
+        content = xxhash.xxh3_128()
         for chunk in passages[name].cast(pa.string()).chunks:
             if len(chunk):
                 lengths.update(pc.binary_length(chunk).to_numpy().astype("<i8").tobytes())
@@ -69,7 +70,11 @@ class Sources:
 
     def holding(self, given: Origin) -> tuple[Origin | None, Path]:
         """The innermost source that `given` is, or is a part of; and that part."""
-        parts = [(origin, part) for origin in self.origins if (part := origin.part_at(given)) is not None]
+        parts = []
+        for origin in self.origins:
+            part = origin.part_at(given)
+            if part is not None:
+                parts.append((origin, part))
         return min(parts, key=lambda found: len(found[1].parts)) if parts else (None, Path())
 
     def take(self, rows: np.ndarray) -> "Sources":
@@ -158,7 +163,8 @@ class Corpus:
         self.table = table.replace_schema_metadata(notes)
         self.postings: dict[str, Postings] = {}  # by the name of their `Keywords`
         texts = self.table.select([name for name in ("text", "headings") if name in self.table.column_names])
-        self._rows, self._only_texts = as_dataset(self.table).data, as_dataset(texts).data
+        self._rows = as_dataset(self.table).data
+        self._only_texts = as_dataset(texts).data
         self._bm25: dict[Keywords, BM25] = {}
         self._lock = threading.Lock()
 
@@ -225,9 +231,11 @@ class Corpus:
         return np.flatnonzero(keep)
 
     def holds(self, name: str, values: list[Any]) -> np.ndarray:
-        column, owners = self.table[name], np.arange(len(self))
+        column = self.table[name]
+        owners = np.arange(len(self))
         if pa.types.is_list(column.type) or pa.types.is_large_list(column.type):
-            column, owners = pc.list_flatten(column), pc.list_parent_indices(column).to_numpy()
+            owners = pc.list_parent_indices(column).to_numpy()
+            column = pc.list_flatten(column)
         try:
             found = pc.is_in(column, pa.array(values).cast(column.type)).to_numpy()
         except (pa.ArrowException, OverflowError):
@@ -279,10 +287,8 @@ class Corpus:
 
     def _in_the_same_file(self, old: "Corpus", sources: np.ndarray) -> np.ndarray:
         """`sources`, with -1 for the passages whose file has been moved or renamed."""
-        before, now = (
-            table["file"].to_pylist() if "file" in table.column_names else [None] * len(table)
-            for table in (old.table, self.table)
-        )
+        before = _files(old.table)
+        now = _files(self.table)
         return np.array(
             [row if row >= 0 and before[row] == file else -1 for row, file in zip(sources, now, strict=True)]
         )
@@ -301,9 +307,12 @@ class Corpus:
             before, after = before[:1], after[:1]
         elif rule == "original" and len(before) == 1:
             before = []
-        kept = (sorted(takewhile(lambda other: other != excluded, rows)) for rows in (before, after))
-        first, second = (" ".join(records[other]["text"] for other in rows) for rows in kept)
-        return first, second
+
+        def text_of(rows: list[int]) -> str:
+            kept = takewhile(lambda other: other != excluded, rows)
+            return " ".join(records[other]["text"] for other in sorted(kept))
+
+        return text_of(before), text_of(after)
 
 
 def _noted(table: pa.Table, name: str) -> Any:
@@ -314,6 +323,10 @@ def _noted_sources(table: pa.Table) -> Sources:
     """Without a note, all the passages count as those of one source, whose place is not known."""
     noted = _noted(table, "sources")
     return Sources.from_published(noted) if noted else Sources.of(Origin(), len(table))
+
+
+def _files(table: pa.Table) -> list[Any]:
+    return table["file"].to_pylist() if "file" in table.column_names else [None] * len(table)
 
 
 def _searched_columns(table: pa.Table) -> pa.Table:

@@ -30,21 +30,27 @@ def next_id(index: IndexStore) -> int:
     """The first number that is free for a passage that comes without an id."""
     ids = pa.chunked_array([*index.corpus.table["id"].chunks, *index.corpus.table["doc_id"].chunks])
     numbers = ids.filter(pc.match_substring_regex(ids, r"^[0-9]{1,15}$")).cast(pa.int64())
-    return int(max(index.manifest.next_id, pc.max(numbers).as_py() + 1 if len(numbers) else 0))
+    past_the_highest = pc.max(numbers).as_py() + 1 if len(numbers) else 0
+    return int(max(index.manifest.next_id, past_the_highest))
 
 
 def require_new_ids(index: IndexStore, new: pa.Table) -> None:
     for known in index.corpus.table.select(["id", "doc_id"]).columns:
-        if taken := new["id"].filter(pc.is_in(new["id"], known)).to_pylist():
+        taken = new["id"].filter(pc.is_in(new["id"], known)).to_pylist()
+        if taken:
             raise InputError(f"The index already holds {taken[0]!r}. To replace a passage, remove it first.")
 
 
 def warn_of_copies(old: pa.Table, new: pa.Table) -> None:
     """A file's id is its path within what was indexed, so one file may come again under another id."""
     added = set(filter(None, files_held(new)))
-    names, held = {Path(file).name for file in added}, filter(None, set(files_held(old) if added else ()))
+    if not added:
+        return
+    names = {Path(file).name for file in added}
+    held = set(filter(None, files_held(old)))
     for name in sorted(file for file in held if Path(file).name in names):
-        if twin := next((f for f in sorted(added) if f.endswith(f"/{name}") or name.endswith(f"/{f}")), None):
+        twin = next((file for file in sorted(added) if file.endswith(f"/{name}") or name.endswith(f"/{file}")), None)
+        if twin:
             warn(
                 f"{twin!r} is added beside {name!r}. If they are one file, both versions will now be retrieved: "
                 "remove the old one, or use sync_passages(folder), which replaces what has changed."
@@ -105,7 +111,8 @@ def without_passages(index: IndexStore, ids: list[str]) -> Edit:
     corpus = index.corpus
     gone = corpus.holds("id", ids) | corpus.holds("doc_id", ids)
     found = {row[name] for row in corpus.records(np.flatnonzero(gone).tolist()) for name in ("id", "doc_id")}
-    if unknown := [key for key in ids if key not in found]:
+    unknown = [key for key in ids if key not in found]
+    if unknown:
         raise InputError(f"The index holds no passage or document {unknown[0]!r}. Nothing was removed.")
     return without_rows(corpus, gone), np.flatnonzero(~gone)
 
@@ -129,7 +136,8 @@ def edited(old: IndexStore, edit: Edit, kinds: list[Keywords], encoder: PassageE
         "splitting": corpus.splitting,
         "next_id": next_id(old),
     }
-    manifest, added = replace(old.manifest, **content), corpus.table.filter(pa.array(sources < 0))
+    manifest = replace(old.manifest, **content)
+    added = corpus.table.filter(pa.array(sources < 0))
     embedded = embed_rows(added, encoder, manifest.dtype, 0, progress=True) if encoder else ()
     new = chain.from_iterable(embedded)
 

@@ -151,12 +151,14 @@ def new_index(factory: str, width: int, search_parameters: str | None) -> Any:
         index = faiss.index_factory(width, factory, faiss.METRIC_INNER_PRODUCT)
     except RuntimeError as error:
         raise InputError(f"faiss cannot make a {factory!r} index of width {width}: {cause(error)}") from None
-    if problem := next(_search_problems(index), None):
+    problem = next(_search_problems(index), None)
+    if problem:
         raise InputError(f"A {factory!r} index cannot be used: {problem}. Choose hnsw, ivfpq or another factory.")
     for part in _parts(index):
         quieten_training(part)
     # faiss's own defaults, one list or 16 candidates, lose most of the neighbours.
-    if (inverted := faiss.try_extract_index_ivf(index)) is not None:
+    inverted = faiss.try_extract_index_ivf(index)
+    if inverted is not None:
         inverted.nprobe = min(inverted.nlist, max(16, inverted.nlist // 8))
     elif "HNSW" in factory:
         set_parameters(index, "efSearch=128")
@@ -215,7 +217,8 @@ def bytes_per_vector(index: Any, factory: str) -> int:
     except RuntimeError:
         code = 4 * index.d
     graph = re.match(r"(?:[^,]*,)*HNSW(\d*)", factory)
-    return int(code + 8 + (8 * int(graph[1] or 32) + 16 if graph else 0))
+    links = 8 * int(graph[1] or 32) + 16 if graph else 0
+    return int(code + 8 + links)
 
 
 def training_rows(index: Any, count: int) -> int:
@@ -229,7 +232,8 @@ def fill(index: Any, vectors: Vectors) -> None:
     """Train on a random sample, since a corpus's first rows are seldom typical of it, and add every vector."""
     count = len(vectors.array)
     try:
-        if rows := training_rows(index, count):
+        rows = training_rows(index, count)
+        if rows:
             sample = np.sort(np.random.default_rng(0).choice(count, rows, replace=False))
             index.train(vectors.array[sample].astype(np.float32, copy=False))
     except RuntimeError as error:
@@ -268,7 +272,8 @@ def emptied(index: Any) -> Any:
     """A copy with the same training and settings, and no vectors."""
     faiss = _faiss()
     copy = faiss.deserialize_index(faiss.serialize_index(index))
-    if (inverted := faiss.try_extract_index_ivf(copy)) is not None:
+    inverted = faiss.try_extract_index_ivf(copy)
+    if inverted is not None:
         inverted.make_direct_map(False)
     copy.reset()
     return copy

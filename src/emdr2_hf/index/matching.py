@@ -61,7 +61,8 @@ def same_passages(old: pa.Table, new: pa.Table, untouched: np.ndarray) -> np.nda
     def keys(table: pa.Table, rows: np.ndarray) -> Iterator[bytes]:
         return map(_digest, rows_of(table.select(["title", "text"]).take(rows), ["title", "text"]))
 
-    free, unknown = np.flatnonzero(_gone(old, untouched)), np.flatnonzero(untouched < 0)
+    free = np.flatnonzero(_gone(old, untouched))
+    unknown = np.flatnonzero(untouched < 0)
     rows = defaultdict[bytes, list[int]](list)
     for row, key in reversed(list(zip(free.tolist(), keys(old, free), strict=True))):
         rows[key].append(row)
@@ -78,7 +79,8 @@ def touched_documents(
     `among` marks the only old ones that count.
     """
     among = np.ones(len(old), bool) if among is None else among
-    lost, gained = _document_ids(old).filter(_gone(old, untouched) & among), _document_ids(new).filter(untouched < 0)
+    lost = _document_ids(old).filter(_gone(old, untouched) & among)
+    gained = _document_ids(new).filter(untouched < 0)
     names = pa.chunked_array([*lost.chunks, *gained.chunks], pa.string()).unique()
     before = np.asarray(pc.is_in(_document_ids(old), names)) & among
     after = np.asarray(pc.is_in(_document_ids(new), names)) & ((untouched < 0) | among[untouched])
@@ -87,23 +89,25 @@ def touched_documents(
 
 def differences(old: pa.Table, new: pa.Table) -> tuple[list[str], list[str], list[str]]:
     """The documents that were added, changed and removed."""
-    before, after = _documents(old, _compared_columns(old)), _documents(new, _compared_columns(new))
+    before = _documents(old, _compared_columns(old))
+    after = _documents(new, _compared_columns(new))
     added = [name for name in after if name not in before]
     changed = [name for name, digest in after.items() if before.get(name, digest) != digest]
     removed = [name for name in before if name not in after]
     return added, changed, removed
 
 
-def refuse_large_removal(place: str, old: pa.Table, new: pa.Table, count: int) -> None:
-    """`old` and `new` are passages of a source that had `count` documents. One that has only moved is no loss."""
-    before, after = _documents(old, ["text"]), _documents(new, ["text"])
+def refuse_large_removal(place: str, old: pa.Table, new: pa.Table, total: int) -> None:
+    """`old` and `new` are passages of a source that had `total` documents. One that has only moved is no loss."""
+    before = _documents(old, ["text"])
+    after = _documents(new, ["text"])
     arrived = {digest for name, digest in after.items() if name not in before}
     lost = [name for name, digest in before.items() if name not in after and digest not in arrived]
-    share = len(lost) / max(count, 1)
+    share = len(lost) / max(total, 1)
     if share > 1 / 2 or (share > 1 / 3 and len(lost) >= _MANY):
         listed = "".join(f"\n  {name}" for name in first_of(lost, _NAMES_SHOWN))
         raise InputError(
-            f"This would remove {len(lost):,} of the {counted(count, 'document')} from {place}:{listed}\n"
+            f"This would remove {len(lost):,} of the {counted(total, 'document')} from {place}:{listed}\n"
             "Nothing was changed. If they are meant to go, give --allow-removal or allow_removal=True."
         )
 
@@ -178,8 +182,10 @@ def with_free_ids(loaded: Loaded, taken: set[str]) -> pa.Table:
             new_ids[row["id"]] = next(numbers)
         elif row["id"] in taken and row["id"] == row.get("file"):
             new_ids[row["id"]] = _qualified(row["id"], loaded, taken)
-        elif clash := next((key for key in (row["id"], document_id(row)) if key in taken), None):
-            raise _clash(clash, loaded)
+        elif row["id"] in taken:
+            raise _clash(row["id"], loaded)
+        elif document_id(row) in taken:
+            raise _clash(document_id(row), loaded)
     for name in {"id", "doc_id"} & {*table.column_names}:
         values = [new_ids.get(key, key) for key in table[name].to_pylist()]
         table = table.set_column(table.column_names.index(name), name, pa.array(values, pa.string()))
@@ -324,7 +330,8 @@ def _lost_its_column(path: Path) -> InputError:
 
 
 _FEW_FILES = 2  # so few may be found in a folder by chance
-_ROWS_COMPARED, _CHARACTERS_COMPARED = 10, 40
+_ROWS_COMPARED = 10
+_CHARACTERS_COMPARED = 40
 
 
 def folder_above(path: Path, corpus: Corpus, own: np.ndarray) -> Path | None:
@@ -357,7 +364,8 @@ def resembles(loaded: Loaded, corpus: Corpus, origin: Origin) -> bool:
     for row in rows_of(held, ["id", "doc_id", "text"]):
         first_texts.setdefault(document_id(row), row["text"])
     texts = set(first_texts.values())
-    shared, is_proven = set(), False
+    shared = set()
+    is_proven = False
     for row, numbered in zip(rows_of(loaded.table, ["id", "doc_id", "text", "file"]), loaded.numbered, strict=True):
         name = document_id(row)
         same_text = name in first_texts and first_texts[name] in row["text"]

@@ -45,9 +45,8 @@ class ExactSearch:
     def __init__(self, vectors: np.ndarray, faiss_index: Any = None) -> None:
         self._matrices = {torch.device("cpu"): torch.from_numpy(vectors)}
         # faiss searches fp16 vectors one query at a time, without a matrix product.
-        self._faiss = (
-            FaissSearch(faiss_index, alone=False) if faiss_index is not None and vectors.dtype == np.float32 else None
-        )
+        uses_faiss = faiss_index is not None and vectors.dtype == np.float32
+        self._faiss = FaissSearch(faiss_index, alone=False) if uses_faiss else None
 
     def __call__(self, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
         matrix = self._matrix(queries.device)
@@ -75,7 +74,8 @@ class ExactSearch:
         scores = torch.cat([(matrix[hits].double() * part.double()[:, None]).sum(-1).float() for part, hits in pairs])
         scores, order = scores.sort(descending=True, stable=True)
         tied = scores[:, k - 1] == scores[:, -1]  # the tie may go on among rows that were not proposed
-        scores, rows = scores[:, :k], rows.gather(1, order[:, :k])
+        scores = scores[:, :k]
+        rows = rows.gather(1, order[:, :k])
         if depth < len(matrix) and tied.any():
             scores[tied], rows[tied] = self._search(matrix, queries[tied.to(queries.device)], k, 8 * spare)
         return scores, rows
@@ -102,12 +102,14 @@ class FaissSearch:
     """
 
     def __init__(self, faiss_index: Any, alone: bool = True) -> None:
-        self._index, self._alone = faiss_index, alone
+        self._index = faiss_index
+        self._alone = alone
         self._copies: dict[torch.device, Any] = {}
         self._lock = threading.Lock()  # an index on a GPU serves one thread at a time
 
     def __call__(self, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        matrix, found = queries.cpu().numpy(), None
+        matrix = queries.cpu().numpy()
+        found = None
         if queries.device.type == "cuda":
             with self._lock:
                 found = self._on_gpus(queries.device, matrix, k)
@@ -116,16 +118,20 @@ class FaissSearch:
 
     def placements(self, device: torch.device) -> list[list[int]]:
         """The sets of GPUs to try. A process that is one of several keeps to its own."""
-        count, shared = (
-            faiss_search.gpu_count(),
-            torch.distributed.is_available() and torch.distributed.is_initialized(),
-        )
-        return [[device.index or 0]] * (self._alone and count > 0) + [list(range(count))] * (count > 1 and not shared)
+        count = faiss_search.gpu_count()
+        is_one_of_several = torch.distributed.is_available() and torch.distributed.is_initialized()
+        placements = []
+        if self._alone and count > 0:
+            placements.append([device.index or 0])
+        if count > 1 and not is_one_of_several:
+            placements.append(list(range(count)))
+        return placements
 
     def _on_gpus(self, device: torch.device, matrix: np.ndarray, k: int) -> Any:
         if device not in self._copies:
             self._copies[device] = self._copy(device, matrix[:1])
-        if (copy := self._copies[device]) is None:
+        copy = self._copies[device]
+        if copy is None:
             return None
         if k > _GPU_DEPTH:
             warn(f"faiss finds at most {_GPU_DEPTH:,} hits on a GPU, so this search runs on the CPU.")

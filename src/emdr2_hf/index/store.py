@@ -226,8 +226,10 @@ def require_index_folder(folder: Path) -> None:
             Manifest.load(current(folder))
         except InputError as error:
             raise InputError(f"Will not overwrite {folder}. {error}") from None
-    elif clashes := [name for name in (*INDEX_FILES, SOURCES_FILE) if (folder / name).exists()]:
-        raise InputError(f"{folder} is not an index but holds {clashes[0]}, which would be overwritten.")
+        return
+    for name in (*INDEX_FILES, SOURCES_FILE):
+        if (folder / name).exists():
+            raise InputError(f"{folder} is not an index but holds {name}, which would be overwritten.")
 
 
 # The public view.
@@ -264,7 +266,8 @@ class PassageIndex:
 
         An exact index also has the `embeddings` column. An approximate one does not keep the full vectors.
         """
-        store, table = self.store, self.store.corpus.table
+        store = self.store
+        table = self.store.corpus.table
         dataset = as_dataset(table.append_column("embeddings", store.vectors.column()) if store.vectors else table)
         if store.faiss_index is not None:
             nothing = np.empty((0, store.manifest.width), np.float32)

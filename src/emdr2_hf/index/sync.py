@@ -63,7 +63,8 @@ def merged(old: Corpus, own: np.ndarray, renewed: np.ndarray, loaded: Loaded, sp
     kept = old.table.filter(stays & own)
     taken = ids_in(old.table.filter(stays & ~own)) | row_ids_in(kept)
     fresh = split(with_free_ids(loaded, taken), splitting)
-    source, source_rows = fresh.table, np.full(len(fresh), -1)
+    source = fresh.table
+    source_rows = np.full(len(fresh), -1)
     if len(kept):
         source = joined(fresh.table, without_empty_columns(kept))
         order = _order_of_files(source)
@@ -73,7 +74,8 @@ def merged(old: Corpus, own: np.ndarray, renewed: np.ndarray, loaded: Loaded, sp
     origin = replace(origin, digests=_digests(old, stays & own, loaded, origin))
 
     others = np.flatnonzero(stays & ~own)
-    before, after = np.split(others, [np.searchsorted(others, own.argmax() if own.any() else len(old))])
+    first_own = own.argmax() if own.any() else len(old)
+    before, after = np.split(others, [np.searchsorted(others, first_own)])
     table = _joined(old.table.take(before), source, old.table.take(after))
     sources = old.sources.take(before) + Sources.of(origin, len(source)) + old.sources.take(after)
 
@@ -153,7 +155,9 @@ class Draft:
         self.untouched = np.arange(len(corpus))
         self.accounts: list[Account] = []
         self.unreadable: dict[str, str] = {}
-        self._request, self._split, self._next_id = request, split, next_id
+        self._request = request
+        self._split = split
+        self._next_id = next_id
 
     def follow_all(self) -> None:
         """Read each source again. One that fails keeps its passages, and it is an error if all do."""
@@ -240,7 +244,8 @@ class Draft:
         for origin in self._origins:
             own = self.corpus.sources.rows_of(origin)
             is_lost = origin.place is None or origin.is_missing
-            if is_lost and given.path and (root := folder_above(given.path, self.corpus, own)):
+            root = folder_above(given.path, self.corpus, own) if is_lost and given.path else None
+            if root and given.path:
                 part = given.path.relative_to(root)
                 own = rows_from(root, self.corpus, origin)
                 return self._merge(self._read(root, origin, part), own, part)
@@ -284,14 +289,16 @@ class Draft:
 
     def _merge(self, loaded: Loaded, own: np.ndarray, part: Path = WHOLE_FOLDER) -> None:
         """Let what was read of `part` take the place of that part of the `own` passages."""
-        old, origin = self.corpus, loaded.origin
+        old = self.corpus
+        origin = loaded.origin
         if origin.exclude is None:
             raise InputError(
                 "This source was indexed with patterns to exclude, which are never published. Give them again, as "
                 "--exclude or exclude=, or give that option with none."
             )
         renewed = own & within(old, part) & ~of_unchanged_files(old, loaded)
-        if account := loaded.account:
+        account = loaded.account
+        if account:
             loaded, renewed = sparing_unreadable(loaded, old, own, renewed)
             loaded.reported(self._request.strict)
             self.accounts.append(account)
@@ -307,7 +314,8 @@ class Draft:
         gone = self.corpus.sources.rows_of(origin) & within(self.corpus, part)
         if not gone.any():
             raise InputError(f"{Path(str(origin.place), part)}: no such file or folder.")
-        self.corpus, self.untouched = without_rows(self.corpus, gone), self.untouched[~gone]
+        self.corpus = without_rows(self.corpus, gone)
+        self.untouched = self.untouched[~gone]
 
 
 def _moved(origin: Origin, given: Origin) -> Origin:

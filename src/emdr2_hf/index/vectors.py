@@ -68,7 +68,8 @@ def append_vectors(
 ) -> None:
     """Complete a .npy file. It keeps the whole `unit`s of rows that it has, and `blocks_from(row)` gives the rest."""
     done = rows_written(path, shape, dtype)
-    done -= done % unit if done < shape[0] else 0
+    if done < shape[0]:
+        done -= done % unit
     with path.open("r+b" if done else "wb") as file:
         np.lib.format.write_array_header_1_0(
             file, {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}

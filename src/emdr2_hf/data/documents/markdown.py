@@ -40,13 +40,15 @@ def _table_rule(state: StateBlock, first: int, end: int, silent: bool) -> bool:
         return False
     if silent:
         return True
-    parent, state.parentType = state.parentType, "table"
+    parent = state.parentType
+    state.parentType = "table"
     line = first + 2
     while line < end and not _ends_a_table(state, line, end):
         line += 1
     lines = [getLine(state, number) for number in (first, *range(first + 2, line))]
     state.push("table", "", 0).content = "\n".join(lines)
-    state.parentType, state.line = parent, line
+    state.parentType = parent
+    state.line = line
     return True
 
 
@@ -126,12 +128,14 @@ class _Loader(yaml.BaseLoader):
 
 
 def length(markdown: str) -> int:
-    return found.end() if (found := _BLOCK.match(markdown)) else 0
+    found = _BLOCK.match(markdown)
+    return found.end() if found else 0
 
 
 def separate(markdown: str, place: str) -> tuple[dict[str, str | list[str]], str]:
     """The settings that are a text or a list of texts, and the rest of the document."""
-    if not (found := _BLOCK.match(markdown)):
+    found = _BLOCK.match(markdown)
+    if not found:
         return {}, markdown
     try:
         settings = tomllib.loads(found["settings"]) if found[1] == "+++" else yaml.load(found["settings"], _Loader)
@@ -171,7 +175,8 @@ def with_notes_at_marks(markdown: str, place: str) -> str:
 
 class _Notes:
     def __init__(self, place: str, size: int) -> None:
-        self._place, self._size = place, size
+        self._place = place
+        self._size = size
         self._texts: dict[str, str] = {}
         self._used: set[str] = set()
 
@@ -193,10 +198,12 @@ class _Notes:
 
     def after_heading(self, found: re.Match[str]) -> str:
         """A heading titles passages and is not in them, so its marks get a paragraph."""
-        heading, marks = found[0], ""
+        heading = found[0]
+        marks = ""
         for mark in re.finditer(_MARK, heading):
             if mark["label"].casefold() in self._texts:
-                heading, marks = heading.replace(mark[0], ""), marks + mark[0]
+                heading = heading.replace(mark[0], "")
+                marks = marks + mark[0]
         return f"{heading}\n\n{marks}\n"
 
     def unused(self) -> str:
@@ -280,10 +287,12 @@ def _href(start: str) -> str:
 
 
 def _shown(tag: re.Match[str], closed: set[str], keeps_keywords: bool) -> str:
-    name, arguments = tag["name"], tag["arguments"]
+    name = tag["name"]
+    arguments = tag["arguments"]
     if not name.strip(".") or _KEYWORD.fullmatch(name):
         return tag[0] if keeps_keywords else labels(tag)
-    if named := labels(tag):
+    named = labels(tag)
+    if named:
         return named if name in closed else named.replace("\n\n", " ").strip()
     texts = [found["text"] for found in _QUOTED.finditer(arguments) if not found["named"]]
     if not texts and name not in closed and re.fullmatch(r"[\w\s#@-]+", arguments):

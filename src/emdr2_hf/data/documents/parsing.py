@@ -53,7 +53,8 @@ def line_html(tokens: Sequence[Token]) -> str:
     """A paragraph's or a cell's tokens as HTML, in which only real tags are tags."""
     closed = {_name(token.content) for token in tokens if token.type == "html_inline" and token.content[1] == "/"}
     styled = {_name(token.content) for token in tokens if token.type == "html_inline" and _STYLED.search(token.content)}
-    pieces, foreign = [], False
+    pieces = []
+    foreign = False
     for token in tokens:
         if token.type != "html_inline":
             pieces.append(_token_html(token))
@@ -160,7 +161,8 @@ class Source:
 def paragraph_text(token: Token, source: Source) -> tuple[str, list[Link]]:
     text, links = _read(token.children or [], source)
     if token.meta.get("struck") and text.strip():
-        text, links = f"~~{text}~~", moved(links, len("~~"))
+        text = f"~~{text}~~"
+        links = moved(links, len("~~"))
     lines = (re.sub(r"[ \t]{2,}", " ", line).strip() for line in text.split("\n"))
     return _respaced(text, links, "\n".join(filter(None, lines)))
 
@@ -193,10 +195,15 @@ def _read(tokens: Sequence[Token], source: Source) -> tuple[str, list[Link]]:
     if any(token.type == "html_inline" for token in tokens):
         markdown = fragment_markdown(line_html(tokens), source.place, source.sheets)
         tokens = PARSER.parseInline(markdown)[0].children or []
-    pieces, links, length, start, target = [], [], 0, 0, ""
+    pieces = []
+    links = []
+    length = 0
+    start = 0
+    target = ""
     for token in tokens:
         if token.type == "link_open":
-            start, target = length, link_target(str(token.attrs["href"]))
+            start = length
+            target = link_target(str(token.attrs["href"]))
         elif token.type == "link_close" and target:
             links.append((start, length, "", target))
             target = ""
@@ -256,29 +263,56 @@ def read_blocks(markdown: str, place: str, outer: int = 0) -> Iterator[Block]:
     source = Source(place)
     tokens, source.sheets = apply_block_styles(PARSER.parse(markdown, source.definitions))
     counts: list[int | None] = []  # for each open list, the number of its next item
-    marker, opens, nesting = "", False, outer
+    marker = ""
+    opens = False
+    nesting = outer
     for position, token in enumerate(tokens):
         kind = token.type.rpartition("_")[0] if token.nesting else token.type
-        nesting += token.nesting * (kind in _CONTAINERS)
+        if kind in _CONTAINERS:
+            nesting += token.nesting
         if nesting > NESTING:
             raise too_deep(place)
         if kind.endswith("_list"):
-            first = int(token.attrs.get("start", 1)) if kind == "ordered_list" else None
-            counts, opens = ([*counts, first], True) if token.nesting > 0 else (counts[:-1], False)
+            opens = token.nesting > 0
+            _enter_or_leave_list(token, counts)
         elif kind == "list_item":
-            number = counts[-1]
-            marker = "" if token.nesting < 0 else "- " if number is None else f"{number}. "
-            counts[-1] = number + 1 if number is not None and marker else number
-        elif kind == "html_block" and marker and (label := _LABEL.fullmatch(token.content)):
-            marker = f"{html.unescape(label[1])} "
+            marker = _next_marker(counts) if token.nesting > 0 else ""
+        elif kind == "html_block" and marker:
+            marker = _own_label(token.content) or marker
         for block in _leaves(tokens, position, source, bool(marker), nesting):
             if block.kind == "heading" and counts:
                 block.kind = "paragraph"
             if block.text.strip() or block.kind in ("heading", "mark"):
                 block.depth += len(counts)
-                block.marker, block.opens_list = marker or block.marker, opens or block.opens_list
-                marker, opens = "", False
+                block.marker = marker or block.marker
+                block.opens_list = opens or block.opens_list
+                marker = ""
+                opens = False
                 yield block
+
+
+def _enter_or_leave_list(token: Token, counts: list[int | None]) -> None:
+    if token.type == "ordered_list_open":
+        counts.append(int(token.attrs.get("start", 1)))
+    elif token.type == "bullet_list_open":
+        counts.append(None)
+    else:
+        counts.pop()
+
+
+def _next_marker(counts: list[int | None]) -> str:
+    """It counts the item in the innermost list."""
+    number = counts[-1]
+    if number is None:
+        return "- "
+    counts[-1] = number + 1
+    return f"{number}. "
+
+
+def _own_label(comment: str) -> str:
+    """The marker that `writing.item` has given to an item, if this is that comment."""
+    label = _LABEL.fullmatch(comment)
+    return f"{html.unescape(label[1])} " if label else ""
 
 
 def _leaves(tokens: list[Token], position: int, source: Source, item: bool, nesting: int) -> list[Block]:
@@ -289,8 +323,10 @@ def _leaves(tokens: list[Token], position: int, source: Source, item: bool, nest
     if token.type == "table":
         return [_table(token.content, _row_numbers(tokens, position), source)]
     if token.type in ("fence", "code_block"):
-        prose = token.info == VERBATIM
-        block = Block("paragraph" if prose else "code", token.content.strip(None if prose else "\n").rstrip())
+        if token.info == VERBATIM:
+            block = Block("paragraph", token.content.strip())
+        else:
+            block = Block("code", token.content.strip("\n").rstrip())
     elif token.type == "inline" and tokens[position - 1].type == "heading_open":
         return [_heading(token, int(tokens[position - 1].tag[1]), source)]
     elif token.type == "inline" and not (item and only_points_here(token)):
@@ -309,9 +345,11 @@ def _heading(token: Token, level: int, source: Source) -> Block:
 
 
 def _html(content: str, source: Source, nesting: int) -> list[Block]:
-    if page := _PAGE.fullmatch(content):
+    page = _PAGE.fullmatch(content)
+    if page:
         return [Block("mark", place={page[1]: int(page[2])})]
-    if sheet := _SHEET.fullmatch(content):
+    sheet = _SHEET.fullmatch(content)
+    if sheet:
         return [Block("mark", place={"sheet": html.unescape(sheet[1])})]
     if is_placeholder(content):
         return [Block("paragraph", content.strip())]
@@ -331,11 +369,14 @@ def _table(markdown: str, numbers: list[int], source: Source) -> Block:
     """Without its empty rows. With an empty header it is mere lines, since there is nothing to repeat."""
     sources = markdown.split("\n")
     width = len(cells(sources[0]))
-    table, lines, length = Block("table"), [], 0
+    table = Block("table")
+    lines = []
+    length = 0
     for index, line_source in enumerate(sources):
         line, links = _row(cells(line_source), width, source)
         if not line:
-            table.kind = table.kind if index else "code"
+            if index == 0:
+                table.kind = "code"
             continue
         if index < len(numbers):
             table.rows.append((length, length + len(line), numbers[index]))
@@ -349,7 +390,9 @@ def _table(markdown: str, numbers: list[int], source: Source) -> Block:
 
 def _row(markdowns: list[str], width: int, source: Source) -> tuple[str, list[Link]]:
     """Empty if all its cells are."""
-    texts, links, length = [], [], len("| ")
+    texts = []
+    links = []
+    length = len("| ")
     for markdown in markdowns[:width]:
         text, own = cell_text(markdown, source)
         texts.append(text)
@@ -377,7 +420,7 @@ class _Text:
 
     def write(self, text: str, gap: str = "\n\n") -> int:
         """Returns where the text starts."""
-        self.pieces.append(gap * bool(self.length) + text)
+        self.pieces.append(gap + text if self.length else text)
         self.length += len(self.pieces[-1])
         return self.length - len(text)
 
@@ -388,20 +431,21 @@ def parse(markdown: str, title: str, place: str) -> tuple[str, str, list[Section
     first = next((block for block in blocks if block.kind == "heading" and block.text), None)
     first = first if first and first.level == 1 else None
     named_by = first if first and (not title or first.text.casefold() in title.casefold()) else None
-    text, path, where = _Text(), list[Block](), dict[str, int | str]()
+    text = _Text()
+    path = list[Block]()
+    where = dict[str, int | str]()
     before: Block | None = None
     heading_links: list[Link] = []  # since the last text
     for block in blocks:
         if block.kind == "heading":
             path = [*(above for above in path if above.level < block.level), block]
-            text.write(block.text, "\n\n" * bool(block.text))
+            if block.text:
+                text.write(block.text)
             heading_links += block.links
         elif block.kind == "mark":
             where = block.place
         else:
-            indent = "  " * (block.depth - bool(block.marker))
-            gap = "\n" if before and block.depth and before.depth else "\n\n"
-            start = text.write(block.marker + block.text, gap + indent)
+            start = text.write(block.marker + block.text, _gap(before, block))
             if before is None:
                 headings = [above.text for above in path if above.text and above is not named_by]
                 titled = bool(title) or not path or path[0].level > 1 or path[0] is named_by
@@ -412,13 +456,26 @@ def parse(markdown: str, title: str, place: str) -> tuple[str, str, list[Section
     return title or (first.text if first else ""), "".join(text.pieces), text.sections
 
 
+def _gap(before: Block | None, block: Block) -> str:
+    """The line breaks before a block, and its indent. An item's marker takes the place of the last step of that."""
+    breaks = "\n" if before and block.depth and before.depth else "\n\n"
+    steps = block.depth - 1 if block.marker else block.depth
+    return breaks + "  " * steps
+
+
+def _rank_of_cut(before: Block, block: Block) -> int:
+    """0 between paragraphs, 1 after a lead-in, 2 between a list's items or a table's rows, and so on inwards."""
+    is_outside_lists = not block.depth or (block.opens_list and block.depth == 1)
+    if not is_outside_lists:
+        return 2 * block.depth if block.marker else 2 * block.depth + 1
+    starts_a_thing = block.opens_list if block.depth else block.kind != "paragraph"
+    is_lead_in = before.kind == "paragraph" and (len(before.text) < _LEAD_IN or before.text[-1] == ":")
+    return 1 if starts_a_thing and is_lead_in and not before.depth else 0
+
+
 def _extend(section: Section, block: Block, before: Block | None, start: int) -> None:
-    """Ranks: 0 between paragraphs, 1 after a lead-in, 2 between a list's items or a table's rows, and so on inwards."""
     if before:
-        starts_a_thing = block.opens_list if block.depth else block.kind != "paragraph"
-        led = starts_a_thing and before.kind == "paragraph" and (len(before.text) < _LEAD_IN or before.text[-1] == ":")
-        outside = not block.depth or (block.opens_list and block.depth == 1)
-        section.cuts.append((start, int(led and not before.depth) if outside else 2 * block.depth + (not block.marker)))
+        section.cuts.append((start, _rank_of_cut(before, block)))
     start += len(block.marker)
     section.end = start + len(block.text)
     section.links += moved(block.links, start)

@@ -87,12 +87,14 @@ def _columns_of(path: Path, name: str, reader: str) -> dict[str, Any]:
     from emdr2_hf.data.documents.parsing import parse
 
     try:
-        if not isinstance(markdown := document_readers.get(reader)(path), str):
+        markdown = document_readers.get(reader)(path)
+        if not isinstance(markdown, str):
             raise InputError(f"{path}: the reader of {reader} must return Markdown as a str, not {markdown!r:.60}.")
         require_row_size(str(path), len(markdown))
         settings, body = separate(markdown, str(path))
         given = next((settings.pop(key) for key in list(settings) if key.lower() == "title"), "")
-        title, text, sections = parse(body, " ".join(given.split() if isinstance(given, str) else given), str(path))
+        title_words = given.split() if isinstance(given, str) else given
+        title, text, sections = parse(body, " ".join(title_words), str(path))
         outline = packed(text, sections)
     except (InputError, OSError):
         raise

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from emdr2_hf.core.errors import warn
 from emdr2_hf.data import writing
-from emdr2_hf.data.tables.cells import Cell, Line
+from emdr2_hf.data.tables.cells import Cell, Line, names_a_secret
 from emdr2_hf.data.tables.delimited import delimited_lines
 from emdr2_hf.data.text_files import TextFile, read_bytes, require_row_size
 
@@ -61,7 +61,8 @@ def parts_of(lines: list[Line]) -> Iterator[Heading | Table | Line]:
                 header = _with_names_above(line, above)
                 yield from _finished(table)
                 yield from _with_title(above, is_first=table is None)
-                table, above = Table(header), []
+                table = Table(header)
+                above = []
             else:
                 above.append(line)
     yield from _finished(table)
@@ -158,7 +159,8 @@ def _with_names_above(header: Line, above: list[Line]) -> Line:
 def _joined(upper: Line, lower: Line) -> Line:
     """Two rows of a header as one. Where the upper has no merged cell, each of its names holds until the next."""
     has_merged = len(upper.own) < len(upper.cells)
-    names, over = {}, None
+    names = {}
+    over = None
     for column in sorted(upper.cells.keys() | lower.cells.keys()):
         over = upper.cells.get(column, None if has_merged else over)
         cells = [cell for cell in (over, lower.cells.get(column)) if cell]
@@ -204,9 +206,6 @@ def _is_amount(cell: Cell) -> bool:
 # Writing those parts out.
 
 
-_SECRET = re.compile(r"(?i)(pass(wd|word|phrase)|(api|access|auth|private|secret)[ _-]?(key|token))(s|[ _-]?hash)?")
-
-
 def read_spreadsheet(path: Path) -> str:
     """Each visible sheet is a section."""
     file = io.BytesIO(read_bytes(path))
@@ -217,7 +216,8 @@ def read_spreadsheet(path: Path) -> str:
     pieces = []
     with visible_sheets(path, file) as sheets:
         for sheet in sheets:
-            if body := _markdown(sheet.lines(), str(path)):
+            body = _markdown(sheet.lines(), str(path))
+            if body:
                 pieces += [writing.sheet(sheet.name), writing.heading(2, sheet.name), body]
     return "".join(pieces)
 
@@ -230,13 +230,14 @@ def _markdown(lines: Iterable[Line], place: str) -> str:
         elif isinstance(part, Heading):
             pieces.append(writing.heading(3, part.text))
         else:
-            pieces += [writing.rows([part.number]), _paragraph(part)]
+            pieces += [writing.row_numbers([part.number]), _paragraph(part)]
     return "".join(pieces)
 
 
 def _within_the_limit(lines: Iterable[Line], place: str) -> list[Line]:
     """A small file can show one long text in very many cells."""
-    kept, size = [], 0
+    kept = []
+    size = 0
     for line in lines:
         size += sum(len(cell.text) + 1 for cell in line.cells.values())
         require_row_size(place, size)
@@ -248,12 +249,12 @@ def _table(table: Table, place: str) -> str:
     lines = [table.header, *table.rows]
     columns = sorted({column for line in lines for column in line.cells})
     for column, name in table.header.cells.items():
-        if _SECRET.fullmatch(name.text.strip()):
+        if names_a_secret(name.text):
             columns.remove(column)
             warn(f"{place}: left out the column {name.text!r}, which may be private. Rename it to have it read.")
     require_row_size(place, 3 * len(columns) * len(lines))
     cells = [[_inline(line.cells[column]) if column in line.cells else "" for column in columns] for line in lines]
-    return writing.rows(line.number for line in lines) + writing.table(cells)
+    return writing.row_numbers(line.number for line in lines) + writing.table(cells)
 
 
 def _paragraph(line: Line) -> str:

@@ -52,7 +52,8 @@ def read_epub(path: Path) -> str:
     headings = {name: chapter.css_first(_HEADING) for name, chapter in chapters.items()}
     level = statistics.mode([int(str(heading.tag)[1]) for heading in headings.values() if heading] or [1])
     unheaded = {name for name, heading in headings.items() if not heading}
-    pieces, size = [], 0
+    pieces = []
+    size = 0
     for name, chapter in chapters.items():
         markdown = pages.content_markdown(chapter.body, str(path))
         if name in unheaded and names.get(name) and markdown.strip():
@@ -82,7 +83,8 @@ def _resolved(file: str, address: str | None) -> str:
 
 class _Book:
     def __init__(self, path: Path) -> None:
-        self._path, self._zip = path, open_zip(path, io.BytesIO(read_bytes(path)))
+        self._path = path
+        self._zip = open_zip(path, io.BytesIO(read_bytes(path)))
         self._files = set(self._zip.namelist())
         self._root = self._xml("META-INF/container.xml").findall(".//{*}rootfile")[0].attrib["full-path"]
         self._package = self._xml(self._root)
@@ -94,7 +96,8 @@ class _Book:
         """By their files' names, without the table of contents."""
         spine = dict.fromkeys(entry.get("idref") for entry in self._package.findall("{*}spine/{*}itemref"))
         locked = self._encrypted()
-        chapters, unread = {}, 0
+        chapters = {}
+        unread = 0
         for item in (self._items.get(key, ElementTree.Element("item")) for key in spine):
             name = self._file(item)
             if name in locked:
@@ -117,7 +120,8 @@ class _Book:
                     names.setdefault(_resolved(file, link.attributes.get("href")), link.text())
             elif file in self._files and item.get("media-type") == "application/x-dtbncx+xml":
                 for point in self._page(file).css("navpoint"):
-                    content, label = point.css_first("content"), point.css_first("text")
+                    content = point.css_first("content")
+                    label = point.css_first("text")
                     if content and label:
                         names.setdefault(_resolved(file, content.attributes.get("src")), label.text())
         return names
@@ -206,7 +210,8 @@ def read_notebook(path: Path) -> str:
     notebook = json.loads(TextFile(path).read())
     if not isinstance(notebook, dict) or "cells" not in notebook:
         raise InputError(f"{path} is no notebook of format 4. Open it in Jupyter and save it.")
-    pieces, unread = [], 0
+    pieces = []
+    unread = 0
     for cell in notebook["cells"]:
         hidden = _hidden_parts(cell)
         if not hidden & {"cell", "input"}:
@@ -227,7 +232,8 @@ def _hidden_parts(cell: dict[str, Any]) -> set[str]:
     metadata = cell.get("metadata", {})
     parts = set()
     for tag in metadata.get("tags", []):
-        if found := re.fullmatch(r"(?:remove|hide|hidden)d?(?:[-_](cell|input|output)s?)?", tag):
+        found = re.fullmatch(r"(?:remove|hide|hidden)d?(?:[-_](cell|input|output)s?)?", tag)
+        if found:
             parts.add(found[1] or "cell")
     if metadata.get("jupyter", {}).get("source_hidden") or metadata.get("hide_input"):
         parts.add("input")
@@ -286,8 +292,8 @@ def _parsed(text: str, core: Any, nodes: Any) -> Any:
     """Sphinx's own roles and directives, which docutils does not know, leave their text."""
     tree = core.publish_doctree(text, settings_overrides=_SETTINGS | {"line_length_limit": len(text) + 10_000})
     for node in list(tree.findall(nodes.problematic)):
-        shown = re.sub(r"(?s)^:[\w:.-]+:`[~!]?(.*?)\s*(<[^<>]*>)?`$", r"\1", node.astext())
-        node.parent.replace(node, nodes.Text(shown))
+        words = re.sub(r"(?s)^:[\w:.-]+:`[~!]?(.*?)\s*(<[^<>]*>)?`$", r"\1", node.astext())
+        node.parent.replace(node, nodes.Text(words))
     for message in list(tree.findall(nodes.system_message)):
         refused = [block.astext() for block in message.findall(nodes.literal_block) if message["level"] > 2]
         message.parent.replace(message, [node for source in refused for node in _content(source, core, nodes)])
@@ -295,11 +301,13 @@ def _parsed(text: str, core: Any, nodes: Any) -> Any:
 
 
 def _content(source: str, core: Any, nodes: Any) -> list[Any]:
-    if not (directive := re.match(r"\.\. +([\w:-]+)::(.*)", source)):
+    directive = re.match(r"\.\. +([\w:-]+)::(.*)", source)
+    if not directive:
         return [nodes.literal_block(text=source)]
-    name, body = directive[1], textwrap.dedent(source[directive.end() :])
-    if "code" in name or name in ("doctest", "raw"):
-        return [nodes.literal_block(text=re.sub(r"\A(\n:[\w-]+:.*)*", "", body))] * (name != "raw")
-    if name in ("toctree", "include", "literalinclude", "index"):
+    name = directive[1]
+    body = textwrap.dedent(source[directive.end() :])
+    if "code" in name or name == "doctest":
+        return [nodes.literal_block(text=re.sub(r"\A(\n:[\w-]+:.*)*", "", body))]
+    if name in ("raw", "toctree", "include", "literalinclude", "index"):
         return []
     return list(_parsed(f"{directive[2].strip()}\n\n{body}", core, nodes).children)

@@ -46,7 +46,8 @@ def build_dataset(name: str, rows: Iterable[dict[str, Any]], mixed: bool = False
 
     `mixed` rows come from several files, which need not agree on a column's type. It is then held as text.
     """
-    return join_tables(name, _batches(name, iter(rows), mixed))
+    tables = (rows_table(name, batch, mixed) for batch in batched(rows, BATCH_ROWS))
+    return join_tables(name, tables)
 
 
 def join_tables(name: str, batches: Iterator[pa.Table]) -> Dataset:
@@ -54,7 +55,8 @@ def join_tables(name: str, batches: Iterator[pa.Table]) -> Dataset:
     if first is None:
         raise InputError(f"No rows found in {name}.")
     try:
-        if (second := next(batches, None)) is None:
+        second = next(batches, None)
+        if second is None:
             return as_dataset(first)
         # A later batch may bring a new column or a wider type, so the schema is known only at the end.
         parts = [_spill([batch], batch.schema) for batch in chain([first, second], batches)]
@@ -92,6 +94,11 @@ def rows_table(name: str, rows: list[dict[str, Any]], mixed: bool = False) -> pa
                 raise InputError(f"{name}: the values of column {column!r} are not of one type ({error}).") from None
             columns[column] = _text_array(values, as_lists=any(isinstance(value, list) for value in values))
     return pa.table(columns)
+
+
+def batched(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
+    rest = iter(items)
+    return iter(lambda: list(islice(rest, size)), [])
 
 
 def rows_of(table: pa.Table, names: list[str]) -> Iterator[dict[str, Any]]:
@@ -152,11 +159,6 @@ def _text(value: Any) -> str | None:
         return None
     text = json.dumps(value, default=str, ensure_ascii=False) if isinstance(value, bool | dict | list) else str(value)
     return text.encode(errors="backslashreplace").decode()
-
-
-def _batches(name: str, rows: Iterator[dict[str, Any]], mixed: bool) -> Iterator[pa.Table]:
-    while batch := list(islice(rows, BATCH_ROWS)):
-        yield rows_table(name, batch, mixed)
 
 
 def _array(values: list[Any]) -> pa.Array:

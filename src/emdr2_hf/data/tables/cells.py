@@ -103,6 +103,12 @@ def parse_list(cell: str) -> list[Any] | None:
 
 
 Usual = Mapping[str, Sequence[str]]
+_HINT_OF_A_SECRET = re.compile(
+    r"(?i)pass(wd|word|phrase)|pwd|secret(?!ar)|credential|^authorization$|(api|access|private)[\W_]?key|token$"
+)
+_NAME_OF_A_SECRET = re.compile(
+    r"(?i)(pass(wd|word|phrase)|(api|access|auth|private|secret)[ _-]?(key|token))(s|[ _-]?hash)?"
+)
 
 
 class Columns:
@@ -113,7 +119,8 @@ class Columns:
             raise InputError(f'columns must map our names to yours, as in {{"text": "body"}}, not {chosen!r:.60}.')
         for name in chosen or ():
             require_known("column to name", name, usual)
-        self._usual, self._chosen = usual, dict(chosen or {})
+        self._usual = usual
+        self._chosen = dict(chosen or {})
         self.main = next(iter(usual), "text")
         self._last: tuple[tuple[Any, ...], list[str]] = ((), [])
 
@@ -139,7 +146,8 @@ class Columns:
         return _key(given[ours.index(name)]) if name in ours and name not in self._chosen else None
 
     def named(self, place: str, row: Mapping[Any, Any]) -> dict[str, Any]:
-        if (names := tuple(row)) != self._last[0]:
+        names = tuple(row)
+        if names != self._last[0]:
             self._last = names, self._renamed(place, [str(name).strip() for name in names])
         return dict(zip(self._last[1], row.values(), strict=True))
 
@@ -185,6 +193,16 @@ def column_pairs(pairs: Sequence[str] | None) -> dict[str, str] | None:
     return {pair.partition("=")[0]: pair.partition("=")[2] for pair in pairs} if pairs else None
 
 
+def may_name_a_secret(column: str) -> bool:
+    """For a column beside a passage's text. Leaving it out loses only a filter, so a hint is enough."""
+    return bool(_HINT_OF_A_SECRET.search(column))
+
+
+def names_a_secret(column: str) -> bool:
+    """For a column of a spreadsheet that is read as a document. Leaving it out loses text, so its whole name counts."""
+    return bool(_NAME_OF_A_SECRET.fullmatch(column.strip()))
+
+
 def _key(name: Any) -> str:
     return "_".join(str(name).lower().split())
 
@@ -216,16 +234,23 @@ def find_header(rows: list[list[str]], columns: Columns) -> Header | None:
     named = [(number, cells) for number, cells in enumerate(rows) if columns.has_main(cells)]
     if columns.main == "text" and not columns.main_is_named:
         named = [(number, cells) for number, cells in named if not _is_data(cells, rows[:number], columns)]
+    if not named:
+        return _implied_header(rows) if columns.main == "question" else None
     # A title that happens to be a column's name stands alone in its row, above a wider header.
     wide = [(number, cells) for number, cells in named if _width(cells) > 1]
-    for number, cells in enumerate(rows if columns.main == "question" and not named else ()):
-        # DPR's question files have no header: a question, and a list of answers.
+    number, names = (wide or named)[0]
+    return Header(number, number + 1, names)
+
+
+def _implied_header(rows: list[list[str]]) -> Header | None:
+    """DPR's question files have none: each row is a question, and a list of answers."""
+    for number, cells in enumerate(rows):
         kinds = ["question" if parse_list(cell) is None else "answers" for cell in cells[:2]]
         if len(set(kinds)) == 2:
             return Header(number, number, kinds + [""] * len(cells[2:]))
         if filled(cells[1:]):  # no title, but a row that is wrong
             break
-    return next((Header(number, number + 1, cells) for number, cells in wide or named), None)
+    return None
 
 
 def find_table(rows: list[list[str]], columns: Columns) -> Header | None:
@@ -263,9 +288,11 @@ def filled(cells: list[str]) -> bool:
 def grid_records(rows: Iterable[Row], columns: Columns, ragged: bool = False) -> Iterator[tuple[str, dict[str, str]]]:
     """A `ragged` grid leaves out the empty cells at the end of a row."""
     rest = ((place, cells) for place, cells in rows if filled(cells))
-    if not (head := list(islice(rest, TITLE_ROWS))):
+    head = list(islice(rest, TITLE_ROWS))
+    if not head:
         return
-    if (found := find_table([cells for _, cells in head], columns)) is None:
+    found = find_table([cells for _, cells in head], columns)
+    if found is None:
         raise NoHeaderError.at(head[0], columns)
     top, start, header = found
     if top:
@@ -279,7 +306,5 @@ def grid_records(rows: Iterable[Row], columns: Columns, ragged: bool = False) ->
         if cells == header and len(header) > 1:
             raise InputError(f"{place}: the header is repeated.")
         cells = cells + [""] * (len(names) - len(cells))
-        yield (
-            place,
-            {name: cell for name, given, cell in zip(names, header, cells, strict=False) if given.strip() or cell},
-        )
+        record = {name: cell for name, given, cell in zip(names, header, cells, strict=False) if given.strip() or cell}
+        yield place, record

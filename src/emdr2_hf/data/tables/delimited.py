@@ -32,21 +32,20 @@ _QUOTED_CELL = re.compile(r'"[^"]*(?:""[^"]*)*"')
 def read_delimited(file: TextFile, columns: Columns, may_be_prose: bool = False) -> Iterator[tuple[str, Any]]:
     """Prose may hold a line that looks like a header, so there one counts only at the top, or between tabs."""
     csv.field_size_limit(max(csv.field_size_limit(), ROW_CHARACTERS))
-    head = list(
-        islice(((n, line) for n, line in enumerate(file.lines()) if line.strip(f" \n{_DELIMITERS}")), TITLE_ROWS)
-    )
+    filled_lines = ((n, line) for n, line in enumerate(file.lines()) if line.strip(f" \n{_DELIMITERS}"))
+    head = list(islice(filled_lines, TITLE_ROWS))
     layouts = []
     for delimiter in _DELIMITERS:
         rows = [_cells(line, delimiter) for _, line in head]
-        if found := find_header(rows, columns):
-            top, _, header = found
-            if (
-                not may_be_prose
-                or (len(header) > 1 and (top == 0 or delimiter == "\t"))
-                or (top, header) == (0, ["text"])
-            ):
-                spaced = len(header) > 1 and all(cell.startswith(" ") for cell in rows[top][1:])
-                layouts.append((len(header), head[top][0], delimiter, spaced))
+        found = find_header(rows, columns)
+        if found is None:
+            continue
+        top, _, header = found
+        is_wide = len(header) > 1
+        is_unlike_prose = (is_wide and (top == 0 or delimiter == "\t")) or (top == 0 and header == ["text"])
+        if is_unlike_prose or not may_be_prose:
+            spaced = is_wide and all(cell.startswith(" ") for cell in rows[top][1:])
+            layouts.append((len(header), head[top][0], delimiter, spaced))
     if not layouts and may_be_prose:
         raise NoHeaderError
     if not layouts:  # for the error's sake
@@ -90,8 +89,11 @@ def delimited_lines(file: TextFile) -> Iterator[Line]:
     hint = _SEPARATOR_HINT.fullmatch(head[0]) if head else None
     delimiter = hint[1] if hint else max("\t;|,", key=lambda mark: _commonest_width(head, mark)[1])
     quoting = _uses_quoting(file, delimiter, 0, _commonest_width(head, delimiter)[0])
+    rows = _rows(file, delimiter, 0, quoting)
+    if hint:
+        rows = islice(rows, 1, None)
     after_gap = False
-    for number, (_, texts) in enumerate(islice(_rows(file, delimiter, 0, quoting), bool(hint), None), 1):
+    for number, (_, texts) in enumerate(rows, 1):
         cells = {column: Cell(text.strip()) for column, text in enumerate(texts, 1) if text.strip()}
         if cells:
             yield Line(number, cells, after_gap)
@@ -115,7 +117,8 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 def _rows(file: TextFile, delimiter: str, first: int, quoting: bool, spaced: bool = False) -> Iterator[Row]:
     """A title above the line `first` is free text, whose quotation marks need not pair up."""
-    lines, line = file.lines(), first + 1
+    lines = file.lines()
+    line = first + 1
     for number, text in enumerate(islice(lines, first), 1):
         yield f"{file.path}, line {number}", _cells(text, delimiter)
     reader = csv.reader(

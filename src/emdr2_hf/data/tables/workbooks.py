@@ -21,6 +21,7 @@ import openpyxl
 from openpyxl.cell.rich_text import CellRichText
 from openpyxl.packaging.relationship import get_dependents, get_rels_path
 from openpyxl.utils import coordinate_to_tuple, range_boundaries
+from openpyxl.utils.datetime import to_excel
 from openpyxl.utils.escape import unescape
 
 from emdr2_hf.core.errors import InputError, warn
@@ -63,7 +64,8 @@ class CellFormats:
         return self._time(value, sections[0]) if sections[0] else ""
 
     def _number(self, number: float, section: str) -> str:
-        parts, codes = _NUMBER.fullmatch(section), re.sub(_ESCAPED, "", section)
+        parts = _NUMBER.fullmatch(section)
+        codes = re.sub(_ESCAPED, "", section)
         if parts is None or section == "General" or re.search("(?i)@|yy|dd|h:m", codes):  # of a text or a date
             return _general(number)
         percent = 100 if "%" in codes else 1
@@ -75,7 +77,8 @@ class CellFormats:
     def _digits(self, size: Decimal, form: str) -> str:
         if form == "General":
             return _general(float(size))
-        if fraction := _FRACTION.fullmatch(form):
+        fraction = _FRACTION.fullmatch(form)
+        if fraction:
             return _fraction(Fraction(size), fraction)
         decimals = re.search(r"\.([0#?]+)", form)
         places = len(decimals[1]) if decimals else 0
@@ -86,8 +89,6 @@ class CellFormats:
         return _general(float(size)) if text == "#VALUE!" else text
 
     def _time(self, value: Any, form: str) -> str:
-        from openpyxl.utils.datetime import to_excel
-
         plain = str(value).removesuffix(" 00:00:00")
         if _PLAIN_TIME.search(form):
             return plain
@@ -115,7 +116,9 @@ def _section_for(number: float, sections: list[str]) -> tuple[float, str]:
         return number, "General"
     if number < 0 and len(sections) > 1 and sections[1] != "@":
         return -number, sections[1]
-    return number, sections[2 if number == 0 and len(sections) > 2 and sections[2] != "@" else 0]
+    if number == 0 and len(sections) > 2 and sections[2] != "@":
+        return number, sections[2]
+    return number, sections[0]
 
 
 def _literal(form: str, text: str = "") -> str:
@@ -151,7 +154,8 @@ def _general(number: float) -> str:
 
 
 Place = tuple[int, int]  # a row and a column, counted from 1
-_LAST_ROW, _LAST_COLUMN = 2**20, 2**14
+_LAST_ROW = 2**20
+_LAST_COLUMN = 2**14
 _LINK_FORMULA = re.compile(r'(?i)HYPERLINK\("([^"]+)"\s*[,)]')
 
 
@@ -176,7 +180,8 @@ class Layout:
 
 def read_layout(xml: IO[bytes], targets: dict[str, str], zero_is_unsaved: bool) -> Layout:
     """`targets` has the addresses that the sheet refers to, by their ids."""
-    layout, row = Layout(), 0
+    layout = Layout()
+    row = 0
     for _, element in ElementTree.iterparse(xml):
         tag = element.tag.rpartition("}")[2]
         if tag == "row":
@@ -208,7 +213,8 @@ def _note_row(layout: Layout, row: int, element: Any, zero_is_unsaved: bool) -> 
             layout.styled_texts[row, column] = CellRichText.from_tree(parts["is"])
         if "f" not in parts:
             continue
-        if link := _LINK_FORMULA.match(parts["f"].text or ""):
+        link = _LINK_FORMULA.match(parts["f"].text or "")
+        if link:
             layout.links[row, column] = link[1]
         is_saved = "v" in parts and (parts["v"].text or cell.get("t") == "str")
         is_placeholder = zero_is_unsaved and is_saved and parts["v"].text == "0"
@@ -221,7 +227,8 @@ def _note_link(layout: Layout, element: Any, targets: dict[str, str]) -> None:
     """One without an id leads to a cell of the workbook."""
     identifier = next((value for name, value in element.items() if name.endswith("}id")), None)
     if identifier in targets:
-        area, anchor = _area(element.get("ref")), element.get("location")
+        area = _area(element.get("ref"))
+        anchor = element.get("location")
         layout.links[area.top, area.left] = f"{targets[identifier]}#{anchor}" if anchor else targets[identifier]
 
 
@@ -245,7 +252,8 @@ class Sheet:
 
     def __init__(self, sheet: Any, package: zipfile.ZipFile) -> None:
         self.name: str = sheet.title
-        self._sheet, self._formats = sheet, CellFormats()
+        self._sheet = sheet
+        self._formats = CellFormats()
         related = _related(package, sheet_part(sheet))
         with package.open(sheet_part(sheet)) as xml:
             self.layout = read_layout(
@@ -269,8 +277,9 @@ class Sheet:
             if number in self.layout.hidden_rows:
                 continue
             cells = {column: cell for column, cell in own.items() if column not in self.layout.hidden_columns}
-            for area, cell in covering.items() if own else ():
-                cells |= self._spread(area, cell)
+            if own:
+                for area, cell in covering.items():
+                    cells |= self._spread(area, cell)
             if cells:
                 yield Line(number, dict(sorted(cells.items())), after_gap)
             after_gap = not (cells or covering)
@@ -329,13 +338,17 @@ def visible_sheets(path: Path, file: IO[bytes]) -> Iterator[list[Sheet]]:
 def _report(path: Path, package: zipfile.ZipFile, sheets: list[Sheet], hidden: list[str]) -> None:
     if hidden:
         warn(f"{path}: skipped {counted(len(hidden), 'hidden sheet')}: {', '.join(map(repr, hidden)):.200}.")
-    if rows := sum(len(sheet.layout.hidden_rows) for sheet in sheets):
+    rows = sum(len(sheet.layout.hidden_rows) for sheet in sheets)
+    if rows:
         warn(f"{path}: skipped {counted(rows, 'row')} that Excel hides or filters out.")
-    if formulas := sum(len(sheet.layout.uncomputed) for sheet in sheets):
+    formulas = sum(len(sheet.layout.uncomputed) for sheet in sheets)
+    if formulas:
         warn(f"{path}: cannot read {counted(formulas, 'formula')} without a saved value. Save the file in Excel first.")
-    if boxes := sum(sheet.text_boxes for sheet in sheets):
+    boxes = sum(sheet.text_boxes for sheet in sheets)
+    if boxes:
         warn(f"{path}: cannot read {counted(boxes, 'text box', 'text boxes')}.")
-    if charts := sum(bool(re.fullmatch(r"xl/charts/chart\w*\.xml", name)) for name in package.namelist()):
+    charts = sum(bool(re.fullmatch(r"xl/charts/chart\w*\.xml", name)) for name in package.namelist())
+    if charts:
         warn(f"{path}: skipped {counted(charts, 'chart')}. A chart's data is read where visible cells hold it.")
 
 
@@ -370,8 +383,8 @@ def _text_boxes(package: zipfile.ZipFile, related: list[Any]) -> int:
 def workbook_rows(path: Path, file: IO[bytes], columns: Columns) -> Iterator[tuple[str, Any]]:
     """The rows of every visible sheet that has a header."""
     with visible_sheets(path, file) as sheets:
-        heads = {sheet: head for sheet in sheets if (head := list(islice(_rows(path, sheet), TITLE_ROWS)))}
-        headers = {sheet: find_table([cells for _, cells in head], columns) for sheet, head in heads.items()}
+        heads = {sheet: list(islice(_rows(path, sheet), TITLE_ROWS)) for sheet in sheets}
+        headers = {sheet: find_table([cells for _, cells in head], columns) for sheet, head in heads.items() if head}
         others = [sheet for sheet, header in headers.items() if header is None]
         # Beside sheets of another kind, one that is headed "Contents" does not make this a table of passages.
         is_sure = any(columns.is_sure_of(header.names) for header in headers.values() if header)

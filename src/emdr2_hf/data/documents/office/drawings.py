@@ -6,6 +6,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from html import escape
 
+from openpyxl.styles.numbers import is_date_format
+from openpyxl.utils.datetime import from_excel
+
 from emdr2_hf.data.documents.office.package import (
     GAP,
     Element,
@@ -50,7 +53,8 @@ def _equation_text(element: Element | None) -> str:
 
 def _sequence(element: Element) -> str:
     """A space keeps a fraction or an exponent from running into its neighbour."""
-    text, after_a_run = "", True
+    text = ""
+    after_a_run = True
     for child in element:
         piece = _equation_text(child)
         if not piece:
@@ -213,9 +217,8 @@ def _points(data: Element | None, epoch: int) -> dict[int, str]:
     for point in find_all(levels[0] if levels else data, ".//pt"):
         text = point.findtext("{*}v") or ""
         if name_of(point.getparent()).startswith("num"):
-            text = _number(
-                text, attribute(point, "formatCode", "" if code is None else code.text or ""), epoch, formats
-            )
+            series_code = "" if code is None else code.text or ""
+            text = _number(text, attribute(point, "formatCode", series_code), epoch, formats)
         points[integer(attribute(point, "idx"))] = escape(text)
     for level in levels[1:]:  # such as years over quarters; each holds until the next
         names = {integer(attribute(point, "idx")): point.findtext("{*}v") or "" for point in find_all(level, "pt")}
@@ -228,9 +231,6 @@ def _points(data: Element | None, epoch: int) -> dict[int, str]:
 
 def _number(text: str, code: str, epoch: int, formats: CellFormats) -> str:
     """Dates and percentages are stored as plain numbers."""
-    from openpyxl.styles.numbers import is_date_format
-    from openpyxl.utils.datetime import from_excel
-
     if not re.fullmatch(r"-?[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]+)?", text):
         return text
     number = float(text)

@@ -131,19 +131,26 @@ def runs_of(element: Element, styles: Styles, inherited: dict[str, str]) -> Iter
     if shown and element.text:
         yield _run(element.text, properties)
     for child in element:
-        name = name_of(child)
-        if is_hidden(child):
-            pass
-        elif name == "note" or ("drawing" in child.tag and name != "a"):
-            yield from [child] if shown else []
-        elif name in _FIXED or name == "fieldmark":
-            yield from [_run(_FIXED.get(name) or _form_field(child), properties)] if shown else []
-        elif name == "ruby-text":
-            yield from [Run(f"({escape(child.text or '')})")] if shown else []
-        else:
-            yield from runs_of(child, styles, properties)
+        if not is_hidden(child):
+            yield from _runs_of_child(child, styles, properties, shown)
         if shown and child.tail:
             yield _run(child.tail, properties)
+
+
+def _runs_of_child(child: Element, styles: Styles, properties: dict[str, str], shown: bool) -> Iterator[Run | Element]:
+    """Where the parent's text is not `shown`, a span in it may still have a style that is."""
+    name = name_of(child)
+    if name == "note" or ("drawing" in child.tag and name != "a"):
+        if shown:
+            yield child
+    elif name in _FIXED or name == "fieldmark":
+        if shown:
+            yield _run(_FIXED.get(name) or _form_field(child), properties)
+    elif name == "ruby-text":
+        if shown:
+            yield Run(f"({escape(child.text or '')})")
+    else:
+        yield from runs_of(child, styles, properties)
 
 
 def control_text(control: Element | None) -> str:
@@ -193,7 +200,8 @@ def read_odt(path: Path) -> str:
     package = Package(path)
     if b"encryption-data" in package.read("META-INF/manifest.xml"):
         raise InputError(f"{path} has a password.")
-    shared, content = package.xml("styles.xml"), package.xml("content.xml")
+    shared = package.xml("styles.xml")
+    content = package.xml("content.xml")
     body = find(content, "body/text")
     if body is None:
         raise InputError(f"{path} holds no OpenDocument text.")
@@ -211,7 +219,9 @@ def _margins(package: Package, shared: Element, content: Element) -> str:
     reader = _Reader(package, Styles(shared), shared)
     lines: dict[str, list[str]] = {"header": [], "footer": []}
     for page in pages:
-        for margin in page if attribute(page, "name") in used else []:
+        if attribute(page, "name") not in used:
+            continue
+        for margin in page:
             kind = name_of(margin).partition("-")[0]
             if kind in lines and not is_hidden(margin):
                 lines[kind] += [_as_line(reader.block(child)) for child in margin]
@@ -279,7 +289,8 @@ class _Reader:
 
     def _line(self, paragraph: Element, notes_follow: bool) -> tuple[str, str]:
         """Its own words, and the blocks that follow it. A note takes the place of its mark."""
-        runs, after = [], ""
+        runs = []
+        after = ""
         for piece in runs_of(paragraph, self._styles, {}):
             if isinstance(piece, Run):
                 runs.append(piece)

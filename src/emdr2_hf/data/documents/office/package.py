@@ -153,9 +153,9 @@ class Package:
         """A part in which each id of a relationship is replaced by its target: an address, or a part's name."""
         root = self.xml(name)
         targets = {key: target for key, _, target in self._relationships(name)}
-        for attribute in map(qualified, ("r:id", "r:dm")):
-            for element in root.iterfind(f".//*[@{attribute}]"):
-                element.set(attribute, targets.get(element.get(attribute), ""))
+        for reference in map(qualified, ("r:id", "r:dm")):
+            for element in root.iterfind(f".//*[@{reference}]"):
+                element.set(reference, targets.get(element.get(reference), ""))
         return root
 
     def title(self) -> str:

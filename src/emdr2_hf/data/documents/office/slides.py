@@ -70,7 +70,8 @@ def in_reading_order(boxes: list[Box]) -> list[Box]:
 
 
 def _parts(boxes: list[Box]) -> list[list[Box]]:
-    rows, columns = _rows(boxes), _columns(boxes)
+    rows = _rows(boxes)
+    columns = _columns(boxes)
     if len(rows) == 1 and len(columns) == 1:  # they overlap
         return [boxes[:1], boxes[1:]]
     if len(rows) == 1:  # a box is often far taller than its text, and then only the tops show a grid
@@ -97,7 +98,8 @@ def _reads_downwards(rows: list[list[Box]], columns: list[list[Box]]) -> bool:
     """Headings over their texts differ down a column, and labels beside their values differ along a row."""
     if all(len(row) == 1 for row in rows):
         return False
-    along, down = _variety(rows), _variety(columns)
+    along = _variety(rows)
+    down = _variety(columns)
     if along != down:
         return down > along
     return _gap(columns, lambda box: box.across) >= _gap(rows, lambda box: box.down)
@@ -212,13 +214,15 @@ def _span(frame: Element | None, axis: str, offset: str = "off", extent: str = "
 
 
 def _resized(span: Span, like: Span) -> Span:
-    middle, half = (span.start + span.end) / 2, (like.end - like.start) / 2
+    middle = (span.start + span.end) / 2
+    half = (like.end - like.start) / 2
     return Span(middle - half, middle + half)
 
 
 def _moved(span: Span, frame: Element | None, axis: str, flip: str) -> Span:
     """A group maps the area of its members onto its own."""
-    outer, inner = _span(frame, axis), _span(frame, axis, "chOff", "chExt")
+    outer = _span(frame, axis)
+    inner = _span(frame, axis, "chOff", "chExt")
     if inner.end == inner.start:
         return span
     if is_true(frame, flip):
@@ -251,7 +255,8 @@ def paragraphs(
         if bullet is None or name_of(bullet) == "buNone":
             yield Paragraph(html)
         elif name_of(bullet) == "buAutoNum":
-            scheme, start = attribute(bullet, "type"), integer(attribute(bullet, "startAt"), 1)
+            scheme = attribute(bullet, "type")
+            start = integer(attribute(bullet, "startAt"), 1)
             number = before[1] + 1 if before and before[0] == (scheme, start) else start
             counts[level] = ((scheme, start), number)
             yield Paragraph(html, level, _label(number, scheme))
@@ -391,7 +396,8 @@ class _Reader:
     def _cells(self, row: Element) -> Iterator[str]:
         for cell in find_all(row, "tc"):
             if not is_true(cell, "hMerge") and not is_true(cell, "vMerge"):
-                rows, columns = integer(attribute(cell, "rowSpan"), 1), integer(attribute(cell, "gridSpan"), 1)
+                rows = integer(attribute(cell, "rowSpan"), 1)
+                columns = integer(attribute(cell, "gridSpan"), 1)
                 yield html_cell(self.line(find(cell, "txBody")), rows, columns)
 
     def _address(self, link: Element | None) -> str:

@@ -140,7 +140,8 @@ class _Document:
         self._set_roles(part)
         notes = {attribute(note, "id"): note for note in part}
         for mark in reversed(descendants(self._body, f"{kind}Reference")):
-            run, paragraph = mark.getparent(), next(mark.iterancestors("{*}p"))
+            run = mark.getparent()
+            paragraph = next(mark.iterancestors("{*}p"))
             note = notes.pop(attribute(mark, "id"), None)
             if is_true(mark, "customMarkFollows"):
                 run[:] = []

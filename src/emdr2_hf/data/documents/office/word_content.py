@@ -112,7 +112,8 @@ def _restart_merged_cells(row: Element) -> None:
 
 
 def _by_column(row: Element | None) -> dict[int, Element]:
-    cells, column = {}, 0
+    cells = {}
+    column = 0
     for cell in find_all(row, "tc"):
         cells[column] = cell
         column += integer(value(cell, "tcPr/gridSpan"), 1)
@@ -249,7 +250,8 @@ def _show(piece: Element, fields: list[_Field], in_margin: bool) -> None:
 
 
 def _unstored_value(field: _Field, package: Package) -> str:
-    box, choices = find(field.form, "checkBox"), find(field.form, "ddList")
+    box = find(field.form, "checkBox")
+    choices = find(field.form, "ddList")
     if box is not None:
         state = find(box, "checked")
         return check_box(is_on(find(box, "default") if state is None else state))

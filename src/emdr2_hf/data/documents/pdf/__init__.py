@@ -32,7 +32,8 @@ def read_pdf(path: Path) -> str:
         pieces.append(writing.mark("page", number))
         pieces.extend(paragraph.markdown() for paragraph in paragraphs)
     markdown = unbroken("".join(pieces))
-    if count := markdown.count(UNREADABLE):
+    count = markdown.count(UNREADABLE)
+    if count:
         warn(f"{path}: {counted(count, 'character')} could not be read, since a font does not say what it draws.")
     return writing.titled("" if _NO_TITLE.fullmatch(title) else title, markdown)
 

@@ -37,7 +37,9 @@ class Characters:
     """In the order of drawing, with the spaces and line ends that PDFium adds."""
 
     def __init__(self, page: Any) -> None:
-        self._x, self._y, self._rect = ctypes.c_double(), ctypes.c_double(), raw.FS_RECTF()
+        self._x = ctypes.c_double()
+        self._y = ctypes.c_double()
+        self._rect = raw.FS_RECTF()
         self._sides = [ctypes.c_double() for _ in range(4)]
         self._styles: dict[bytes, tuple[float, int]] = {}
         self._load(page)
@@ -52,13 +54,15 @@ class Characters:
 
     def runs(self) -> Iterator[tuple[Run, bytes]]:
         """Each with the address of its text object. A run ends at a wide gap, and at a blank to be filled in."""
-        run, owner = None, b""
+        run = None
+        owner = b""
         for start, end, address in self._pieces():
             if run and address == owner and self._extend(run, start, end):
                 continue
             if run:
                 yield self._finished(run), owner
-            run, owner = self._run(start, end, address), address
+            run = self._run(start, end, address)
+            owner = address
         if run:
             yield self._finished(run), owner
 
@@ -95,7 +99,8 @@ class Characters:
         last = b""
         for found in _WORD.finditer(self._text):
             start, end = found.span()
-            before, last = last, self._address(end - 1)
+            before = last
+            last = self._address(end - 1)
             if last == before or end - start == 1 or last == self._address(start):
                 yield start, end, last
                 continue
@@ -128,7 +133,8 @@ class Characters:
         if self._text[run.end - 1] == "_" or not 0 <= self._x.value - run.right < _WIDEST_SPACE * run.size:
             return False
         raw.FPDFText_GetLooseCharBox(self._handle, end - 1, self._rect)
-        run.right, run.end = self._rect.right, end
+        run.right = self._rect.right
+        run.end = end
         return True
 
     def _finished(self, run: Run) -> Run:
@@ -167,7 +173,8 @@ def phrases_of(runs: list[Run]) -> list[Phrase]:
     """They come in the order of drawing. Going from left to right, each joins the line that ends just before it."""
     _raise_initials(runs)
     returns = [(one, other) for one, other in pairwise(runs) if _is_line_feed(one, other)]
-    ends, starts = {one for one, _ in returns}, {other for _, other in returns}
+    ends = {one for one, _ in returns}
+    starts = {other for _, other in returns}
     lines: list[_Line] = []
     strips: dict[int, list[_Line]] = defaultdict(list)
     for run in sorted(runs, key=lambda run: run.left):
@@ -198,13 +205,16 @@ def _raise_initials(runs: list[Run]) -> None:
     for letter, rest in pairwise(runs):
         large = letter.size > 2 * rest.size and len(letter.text) == 1 and letter.text.isupper()
         if large and letter.base + rest.size < rest.base < letter.top and abs(rest.left - letter.right) < rest.size:
-            letter.base, letter.size, letter.right = rest.base, rest.size, rest.left
+            letter.base = rest.base
+            letter.size = rest.size
+            letter.right = rest.left
             rest.after_space = rest.after_space and rest.order != letter.end
 
 
 class _Line:
     def __init__(self, run: Run) -> None:
-        self.runs, self.right = [run], run.right
+        self.runs = [run]
+        self.right = run.right
         self.anchor = run  # the last run that is neither raised nor lowered
 
     def takes(self, run: Run, widest_gap: float) -> bool:
@@ -222,7 +232,8 @@ class _Line:
             self.anchor = run
 
     def phrase(self) -> Phrase:
-        runs, left = self.runs, self.runs[0].left
+        runs = self.runs
+        left = self.runs[0].left
         if runs_right_to_left(runs):  # PDFium has put them in the order of reading
             runs = sorted(runs, key=lambda run: run.order)
         spans = _spans(runs)

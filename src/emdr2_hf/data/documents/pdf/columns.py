@@ -26,7 +26,8 @@ from emdr2_hf.data.documents.pdf.layout import (
 
 
 FULL_STOP = re.compile(r"[.!?:。][\"'\u201d\u2019)\]]*$")
-NARROWEST, WIDE = 7, 14  # a column's lines
+NARROWEST = 7  # the width of a column's lines
+WIDE = 14
 TALLEST_CELL = 8  # lines
 PARAGRAPH_GAP = 0.7
 _PUNCTUATION = re.compile(r"[^\W\d][.,;!?](?:\s|$)|[。、\uff0c\u060c]")
@@ -44,7 +45,8 @@ def runs_on(above: Phrase, below: Phrase) -> bool:
 
 def are_columns(left: list[Phrase], right: list[Phrase], size: float) -> bool:
     """The text decides. Where it leaves a doubt, so does the order of drawing."""
-    ends, starts = [row[-1] for row in rows(left)], [row[0] for row in rows(right)]
+    ends = [row[-1] for row in rows(left)]
+    starts = [row[0] for row in rows(right)]
     if len(ends) < 2 or _are_table_rows(turns(left, right)):
         return False
     drawn_apart = are_drawn_apart(left, right)
@@ -97,7 +99,8 @@ def _unpaired(own: list[Phrase], others: list[Phrase]) -> int:
 
 def _paragraphs_begin_together(left: list[Phrase], right: list[Phrase]) -> bool:
     """As the cells of a table's rows do."""
-    own, others = _after_gaps(left), _after_gaps(right)
+    own = _after_gaps(left)
+    others = _after_gaps(right)
     return len(own) >= 2 and not _unpaired(own, others) and len(others) < 2 * len(own)
 
 
@@ -142,7 +145,8 @@ def regions(phrases: list[Phrase], page: Page) -> Iterator[list[Phrase]]:
     waiting = [phrases]
     while waiting:
         region = waiting.pop()
-        if parts := _parted(region, page):
+        parts = _parted(region, page)
+        if parts:
             waiting.extend(part for part in reversed(parts) if part)
         else:
             yield region
@@ -150,7 +154,8 @@ def regions(phrases: list[Phrase], page: Page) -> Iterator[list[Phrase]]:
 
 def _parted(phrases: list[Phrase], page: Page) -> list[list[Phrase]]:
     """At the tallest gutter between columns: what is above, both sides, and what is below."""
-    bands, size = _bands(phrases), body_size(phrases)
+    bands = _bands(phrases)
+    size = body_size(phrases)
     first_end = min(phrase.right for phrase in phrases)
     edges = sorted({math.floor(phrase.left) for phrase in phrases if phrase.left > first_end})
     gutters = [gutter for edge in edges for gutter in _gutters(bands, edge, size, page)]
@@ -311,7 +316,8 @@ def lines_of(region: list[Phrase], page: Page) -> Iterator[Line]:
             for row in rows(phrases):
                 row = _with_empty_cells(row, above)
                 above = row
-                yield _line([[phrase] for phrase in (row[::-1] if runs_right_to_left(row) else row)])
+                as_read = row[::-1] if runs_right_to_left(row) else row
+                yield _line([[phrase] for phrase in as_read])
         elif max(map(len, band)) <= TALLEST_CELL:
             yield _line(band)
         else:
@@ -352,7 +358,8 @@ def _begins_a_row(stacks: list[_Stack], phrase: Phrase) -> bool:
     """Whether it reaches back under the cell before the last."""
     if len(stacks) < 2:
         return False
-    before, last = stacks[-2][-1], stacks[-1][-1]
+    before = stacks[-2][-1]
+    last = stacks[-1][-1]
     return abs(before.base - last.base) < 0.6 * last.size and phrase.left < before.right <= last.left
 
 

@@ -46,7 +46,8 @@ def append(spans: list[Span], gap: str, following: list[Span]) -> None:
 
 
 def cut(spans: list[Span], offset: int) -> tuple[list[Span], list[Span]]:
-    head, tail = [], []
+    head = []
+    tail = []
     for span in spans:
         if offset > 0:
             head.append(span._replace(text=span.text[:offset]))

@@ -36,14 +36,18 @@ class Annotations:
 
 
 def annotations_of(page: Any, form: Any) -> Annotations:
-    found, bounds = Annotations(), Box(*page.get_bbox())
+    found = Annotations()
+    bounds = Box(*page.get_bbox())
     for number in range(raw.FPDFPage_GetAnnotCount(page)):
         annotation = raw.FPDFPage_GetAnnot(page, number)
-        kind, box = raw.FPDFAnnot_GetSubtype(annotation), _rectangle(annotation)
+        kind = raw.FPDFAnnot_GetSubtype(annotation)
+        box = _rectangle(annotation)
         if raw.FPDFAnnot_GetFlags(annotation) & _HIDDEN or not box.area or not box.overlaps(bounds):
             pass
-        elif kind == raw.FPDF_ANNOT_LINK and (target := _target(page.pdf, annotation)):
-            found.marks.extend((part, target) for part in _parts(annotation))
+        elif kind == raw.FPDF_ANNOT_LINK:
+            target = _target(page.pdf, annotation)
+            if target:
+                found.marks.extend((part, target) for part in _parts(annotation))
         elif kind == raw.FPDF_ANNOT_STRIKEOUT:
             found.marks.extend((part, "") for part in _parts(annotation))
         elif kind == raw.FPDF_ANNOT_FREETEXT:
@@ -90,7 +94,8 @@ def _rectangle(annotation: Any) -> Box:
 
 def _parts(annotation: Any) -> list[Box]:
     """One that spans several lines has a box for each."""
-    boxes, quad = [], raw.FS_QUADPOINTSF()
+    boxes = []
+    quad = raw.FS_QUADPOINTSF()
     for number in range(raw.FPDFAnnot_CountAttachmentPoints(annotation)):
         raw.FPDFAnnot_GetAttachmentPoints(annotation, number, quad)
         boxes.append(around([(quad.x1, quad.y1), (quad.x2, quad.y2), (quad.x3, quad.y3), (quad.x4, quad.y4)]))
@@ -100,7 +105,9 @@ def _parts(annotation: Any) -> list[Box]:
 # Which letters a line strikes out, and which belong to a link.
 
 
-_LOWEST, _HIGHEST = 0.17, 0.55  # of the type's size above the baseline, where a line strikes through
+# Of the type's size above the baseline, where a line strikes through.
+_LOWEST = 0.17
+_HIGHEST = 0.55
 _OVERHANG = 1.5  # of the type's size; a line that reaches further past the runs belongs to a chart or a table
 
 
@@ -154,9 +161,11 @@ _FARTHEST_LABEL = 15  # of the type's size
 
 def field_runs(values: list[tuple[Box, str]], runs: list[Run], angle: int) -> list[Run]:
     """Each value is one line. That of a tall field stands level with its label, or else at its top."""
-    found, size = [], body_size(runs)
+    found = []
+    size = body_size(runs)
     for place, value in values:
-        box, text = place.turned(angle), " ".join(value.split())
+        box = place.turned(angle)
+        text = " ".join(value.split())
         base = box.top - min(box.height / 2, 1.2 * size) - 0.3 * size
         if box.height > 2.4 * size:
             beside = [run for run in runs if box.bottom < run.base < box.top]
@@ -172,12 +181,14 @@ def with_labels_above(phrases: list[Phrase]) -> list[Phrase]:
     """In a lone row of nothing but values, each moves up behind the label that stands over it."""
     if not any(phrase.is_field for phrase in phrases):
         return phrases
-    downwards, moved = rows(phrases), set()
+    downwards = rows(phrases)
+    moved = set()
     for above, row, below in zip(downwards, downwards[1:], [*downwards[2:], []], strict=False):
         if not _only_values(row) or _only_values(below):
             continue
         for value in row:
-            if label := next((label for label in above if _stands_over(label, value)), None):
+            label = next((phrase for phrase in above if _stands_over(phrase, value)), None)
+            if label:
                 label.spans += after(" ", value.spans)
                 label.text = plain(label.spans)
                 moved.add(value)
@@ -201,7 +212,8 @@ _PDFIUM = threading.Lock()  # the library is not made for threads
 
 def load(path: Path) -> tuple[str, list[Page]]:
     """The title that the file states, and its pages."""
-    pages, size = [], 0
+    pages = []
+    size = 0
     with _PDFIUM, closing(pdfium.PdfDocument(read_bytes(path))) as document, ExitStack() as stack:
         if document.get_formtype() == raw.FORMTYPE_XFA_FULL:
             warn(f"{path} is an XFA form, whose fields cannot be read. Print it to a new PDF.")
@@ -221,7 +233,9 @@ def load(path: Path) -> tuple[str, list[Page]]:
 
 def _page(page: Any, form: Any) -> Page:
     box = Box(*page.get_bbox())
-    characters, drawings, annotations = Characters(page), Drawings(page), annotations_of(page, form)
+    characters = Characters(page)
+    drawings = Drawings(page)
+    annotations = annotations_of(page, form)
     by_angle: dict[int, list[Run]] = {characters.angle: []}
     for run in shown_runs(page, characters, drawings):
         by_angle.setdefault(run.angle, []).append(run)

@@ -198,7 +198,8 @@ def _note(start: Phrase, holder: Phrase, phrases: list[Phrase], marks: set[str])
     first = [start]
     if _MARK.fullmatch(start.text.rstrip(".)")) and beside:  # the mark stands before an indented note
         first.append(min(beside, key=lambda other: other.left))
-    size, right = first[-1].size, first[-1].right
+    size = first[-1].size
+    right = first[-1].right
     if _MARK.fullmatch(first[-1].text) or not (size < _SMALLER * holder.size or start.spans[0].raised):
         return []
     lower = [other for other in phrases if other.base < first[-1].bottom and other not in first]
@@ -218,7 +219,8 @@ def _note(start: Phrase, holder: Phrase, phrases: list[Phrase], marks: set[str])
 # Joining lines into paragraphs, within a page and across its end.
 
 _DOUBLE_SPACED = 2.6  # of the type's size, the most from one line of a paragraph to the next
-_LONGEST_HEADING, _SHORTEST_WRAPPED = 150, 20  # characters
+_LONGEST_HEADING = 150  # characters
+_SHORTEST_WRAPPED = 20  # characters
 
 
 @dataclass
@@ -234,7 +236,8 @@ class Paragraph:
 
 
 def paragraphs_by_page(pages: list[Page], body: float) -> list[list[Paragraph]]:
-    page_lines, page_notes = [], []
+    page_lines = []
+    page_notes = []
     for page in pages:
         phrases, notes = take_notes([phrase for phrase in page.phrases if phrase.angle == page.angle])
         page_lines.append(_lines(page, phrases))

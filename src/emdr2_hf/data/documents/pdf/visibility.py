@@ -78,8 +78,10 @@ class Drawings:
                 self.areas.append(Area(box, min(_colour(handle)[:3])))
 
     def _add_text(self, handle: Any, group: _Group | None) -> None:
-        colour, layers = _colour(handle), _layers(handle)
-        mode, clip = raw.FPDFTextObj_GetTextRenderMode(handle), raw.FPDFPageObj_GetClipPath(handle)
+        colour = _colour(handle)
+        layers = _layers(handle)
+        mode = raw.FPDFTextObj_GetTextRenderMode(handle)
+        clip = raw.FPDFPageObj_GetClipPath(handle)
         key = (colour, mode, layers, group and group.address, _identity(clip), len(self.areas))
         if key not in self._alike:
             lightness = 255 - (255 - min(colour[:3])) * colour[3] // 255
@@ -127,7 +129,9 @@ def _identity(clip: Any) -> bytes:
 
 def _inside(clip: Any) -> Box | None:
     """What the boxes of its paths have in common."""
-    boxes, x, y = [], ctypes.c_float(), ctypes.c_float()
+    boxes = []
+    x = ctypes.c_float()
+    y = ctypes.c_float()
     for path in range(raw.FPDFClipPath_CountPaths(clip)):
         points = []
         for number in range(raw.FPDFClipPath_CountPathSegments(clip, path)):
@@ -167,9 +171,11 @@ def _layers(handle: Any) -> tuple[bytes, ...]:
 
 _LONGEST_SIDE = 2000  # pixels; a smaller page has one for each point
 _FAINTEST = 8  # of 255, the least change that can be seen
-_DARK, _LIGHT = 160, 200  # of 255
+_DARK = 160  # of 255
+_LIGHT = 200  # of 255
 _TINY = 2  # points
-_SMALLEST_SCAN, _WHOLE_PAGE = 0.1, 0.6  # of a page's area
+_SMALLEST_SCAN = 0.1  # of a page's area
+_WHOLE_PAGE = 0.6  # of a page's area
 
 
 def is_picture(page: Box, drawings: Drawings) -> bool:
@@ -237,7 +243,8 @@ def _recognized(
     if shown and sum(box.area for box in pictures) < _SMALLEST_SCAN * page.area:
         return []
     filled = is_picture(page, drawings)
-    unseen, seen = [], 0
+    unseen = []
+    seen = 0
     for coat, words in coats.items():
         for word in words:
             if not any(inks[word].overlaps(box) for box in pictures):
@@ -283,7 +290,8 @@ class _Canvas:
     """The page in pixels, without its rotation. They count from its upper left corner."""
 
     def __init__(self, page: Any) -> None:
-        self._page, self._box = page, Box(*page.get_bbox())
+        self._page = page
+        self._box = Box(*page.get_bbox())
         scale = min(1, _LONGEST_SIDE / max(self._box.width, self._box.height))
         self._width, self._height = math.ceil(scale * self._box.width), math.ceil(scale * self._box.height)
         self._across, self._down = self._width / self._box.width, self._height / self._box.height

@@ -38,7 +38,7 @@ _WAYS_BACK = (
     ".reversefootnote, span.label:has(.fn-bracket), span.backrefs, a[href^='#footnote-ref'], a[href^='#endnote-ref'], "
     "a[href^='#fnref']"
 )
-_HEADING_TAGS = ("h1", "h2", "h3", "h4", "h5", "h6")
+_HEADINGS = ("h1", "h2", "h3", "h4", "h5", "h6")
 
 
 def move_notes(pages: Mapping[str, LexborHTMLParser], place: str) -> None:
@@ -96,7 +96,7 @@ def _fill(mark: LexborNode, content: str) -> None:
     """A heading's note follows the heading, which titles passages and is not in them."""
     mark.inner_html = content
     mark.attrs[NOTE] = ""
-    heading = next((ancestor for ancestor in _ancestors(mark) if ancestor.tag in _HEADING_TAGS), None)
+    heading = next((ancestor for ancestor in _ancestors(mark) if ancestor.tag in _HEADINGS), None)
     if heading:
         heading.insert_after(mark)
         mark.decompose()
@@ -107,7 +107,6 @@ def _fill(mark: LexborNode, content: str) -> None:
 
 _Library: Any = MarkdownConverter  # its type stubs lack the methods that we extend
 _WIDEST_SPAN = 1000  # as in browsers
-_HEADINGS = ["h1", "h2", "h3", "h4", "h5", "h6"]
 _BLOCKS = [*_HEADINGS, "p", "div", "li", "table", "pre", "blockquote", "section", "article", "figure", "dl", "hr"]
 _BLOCKS += ["address", "aside", "details", "header", "footer", "center", "form", "fieldset"]
 _STRUCK = {"del", "s", "strike"}
@@ -150,7 +149,8 @@ def content_markdown(content: LexborNode | None, place: str) -> str:
     """Of a page from which what is unseen has been removed."""
     if content is None:
         return ""
-    if unread := shown.simplify(content):
+    unread = shown.simplify(content)
+    if unread:
         warn(f"{place}: skipped {counted(unread, 'embedded frame or drawing', 'embedded frames or drawings')}.")
     return str(_Converter(place).convert(content.html or ""))
 
@@ -161,7 +161,8 @@ class _Converter(_Library):
     def __init__(self, place: str) -> None:
         plain = ["b", "strong", "i", "em", "tr", *_STRUCK]
         super().__init__(heading_style="atx", escape_misc=True, strip=plain)
-        self._place, self._size = place, 0
+        self._place = place
+        self._size = 0
 
     def convert_soup(self, soup: Any) -> Any:
         for table in soup.find_all("table"):
@@ -252,7 +253,8 @@ class _Converter(_Library):
             for cell in _cells(row):
                 while column in grid[number]:
                     column += 1
-                own, width = cell.get("data-markdown", ""), _span(cell, "colspan")
+                own = cell.get("data-markdown", "")
+                width = _span(cell, "colspan")
                 for line in grid[number : number + _span(cell, "rowspan")]:
                     self._size += width * (len(own) + 32)
                     require_row_size(self._place, self._size)

@@ -129,7 +129,8 @@ def label_items(content: LexborNode) -> None:
         if owner:
             owned.setdefault(owner.mem_id, (owner, []))[1].append(item)
     for owner, items in owned.values():
-        if kind := _type(owner, "1" if owner.tag == "ol" else ""):
+        kind = _type(owner, "1" if owner.tag == "ol" else "")
+        if kind:
             _count(owner, items, kind)
 
 

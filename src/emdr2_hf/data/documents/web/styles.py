@@ -20,7 +20,8 @@ _PROPERTIES = re.compile(
     r"position|left|top|text-indent|transform|transition.*|animation.*|.*background-clip|"
     r"text-decoration(-line)?|vertical-align|list-style(-type)?"
 )
-_SCREEN_WIDTH, _EM = 1280, 16  # pixels
+_SCREEN_WIDTH = 1280  # pixels
+_EM = 16  # pixels
 _POINTED_AT = r":(?:hover|focus(?:-within|-visible)?|checked|target)\b|\[open\]|\[aria-expanded=\"?true\"?\]"
 _OPEN_CLASS = r"\.(?:is-)?(?:active|open|expanded|selected)(?![\w-])"
 _ANY_ELEMENT = ":nth-child(n)"
@@ -106,8 +107,9 @@ def _rules(nodes: list[Any]) -> Iterator[Rule]:
     for node in nodes:
         if node.type == "qualified-rule":
             declarations = _declarations(node.content)
-            for selector in _selectors(node.prelude) if declarations else []:
-                yield Rule(selector, _specificity(selector), declarations)
+            if declarations:
+                for selector in _selectors(node.prelude):
+                    yield Rule(selector, _specificity(selector), declarations)
         elif node.type == "at-rule" and node.content and _applies(node):
             yield from _rules(tinycss2.parse_rule_list(node.content, skip_comments=True))
 
@@ -217,7 +219,8 @@ def _hidden(page: LexborHTMLParser, own_styles: dict[int, Style], readable: set[
     gone: set[int] = set()
     blanked: dict[int, frozenset[str]] = {}  # the inherited properties by which an element's text is not drawn
     for node in _nodes(page):
-        key, parent = node.mem_id, node.parent.mem_id if node.parent else 0
+        key = node.mem_id
+        parent = node.parent.mem_id if node.parent else 0
         style = {} if key in readable else own_styles.get(key, {})
         if parent in gone or (style and _hides_all(node, style)):
             gone.add(key)
@@ -284,7 +287,8 @@ def _mark(node: LexborNode, style: Style) -> None:
     elif node.tag == "span" and "font-size" in style and re.fullmatch(r"-0?\.[3-9]\d*em", style.get("top", "")):
         node.attrs[SHOWN_AS] = "sup"  # as in LibreOffice's books
     counter = style.get("list-style-type") or style.get("list-style", "")
-    if node.tag in ("ol", "ul", "li") and (found := re.search(r"(lower|upper)-(alpha|latin|roman)|decimal", counter)):
+    found = re.search(r"(lower|upper)-(alpha|latin|roman)|decimal", counter)
+    if found and node.tag in ("ol", "ul", "li"):
         letter = {"roman": "i", None: "1"}.get(found[2], "a")
         node.attrs["type"] = letter.upper() if found[1] == "upper" else letter
     for name in ("style", "hidden"):
