@@ -10,7 +10,7 @@ import pytest
 from emdr2_hf import Answer, Passage, load_passages
 from emdr2_hf.data import writing
 from emdr2_hf.data.documents.parsing import parse
-from emdr2_hf.data.splitting import OUTLINE, packed, split_documents, without_outlines
+from emdr2_hf.data.splitting import OUTLINE, pack_outline, split_documents, without_outlines
 from emdr2_hf.readers.citing import quote_of, sentences_of
 from emdr2_hf.readers.wording import answer_text
 from emdr2_hf.serving import routes
@@ -18,7 +18,9 @@ from emdr2_hf.serving import routes
 
 def document(markdown):
     title, text, sections = parse(markdown, "Prices", "a")
-    return pa.table({"id": ["a"], "file": ["a"], "title": [title], "text": [text], OUTLINE: [packed(text, sections)]})
+    return pa.table(
+        {"id": ["a"], "file": ["a"], "title": [title], "text": [text], OUTLINE: [pack_outline(text, sections)]}
+    )
 
 
 def split(table, room=10**6):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from emdr2_hf import InputError
 from emdr2_hf.data.documents.parsing import parse
-from emdr2_hf.data.splitting import OUTLINE, packed, split_documents
+from emdr2_hf.data.splitting import OUTLINE, pack_outline, split_documents
 from tiny import PASSAGES
 
 PIECES = ["The fox runs. ", "Dr. Owl left! ", "word ", "北京是首都。", "x" * 45, "\n\n", "\n", "  ", "é😀", "\r\n"]
@@ -60,7 +60,7 @@ def test_a_fact_at_the_end_of_a_long_document_is_retrieved(make_model, filler):
 
 def split_markdown(markdown, room):
     title, text, sections = parse(markdown, "", "a.md")
-    table = pa.table({"id": ["a.md"], "title": [title], "text": [text], OUTLINE: [packed(text, sections)]})
+    table = pa.table({"id": ["a.md"], "title": [title], "text": [text], OUTLINE: [pack_outline(text, sections)]})
     return text, split_documents(table, lambda _, parts: [len(part) / room for part in parts]).to_pylist()
 
 

@@ -34,7 +34,7 @@ from emdr2_hf.storage.files import StrPath, reading
 # Opening a checkpoint, without running anything that it names.
 
 
-_FILE = "model_optim_rng.pt"
+_CHECKPOINT_FILE = "model_optim_rng.pt"
 _LATEST = "latest_checkpointed_iteration.txt"
 _COMBINED = {"reader": "encoder/t5_model", "retriever": "retriever/biencoder_model"}
 _UNSUPPORTED = ("openai_gelu", "bias_gelu_fusion", "apply_residual_connection_post_layernorm")
@@ -56,7 +56,7 @@ _ALLOWED: list[Any] = [
 
 
 @dataclass(frozen=True)
-class Part:
+class _Part:
     """A checkpoint's reader or retriever."""
 
     file: Path
@@ -65,10 +65,10 @@ class Part:
     interleaved: bool  # whether the rows of queries, keys and values alternate, or come in blocks
 
 
-def read_parts(source: StrPath) -> dict[str, Part]:
+def _read_parts(source: StrPath) -> dict[str, _Part]:
     """The "reader", the "retriever", or both."""
     file = _checkpoint_file(Path(source))
-    saved = _load(file)
+    saved = _load_safely(file)
     with reading(file):
         model = saved.get("model") if isinstance(saved, Mapping) else None
         trees = _trees(model) if isinstance(model, Mapping) else {}
@@ -82,7 +82,7 @@ def read_parts(source: StrPath) -> dict[str, Part]:
         version = saved.get("checkpoint_version", 0) if set(model or ()) & set(_COMBINED.values()) else 1
         if version not in (0, 1):
             raise InputError(f"{file} has checkpoint_version {version!r:.20}, and the authors' code writes 0 or 1.")
-        return {name: Part(file, dict(_flattened(tree)), flags, version == 1) for name, tree in trees.items()}
+        return {name: _Part(file, dict(_flattened(tree)), flags, version == 1) for name, tree in trees.items()}
 
 
 def _checkpoint_file(source: Path) -> Path:
@@ -93,10 +93,10 @@ def _checkpoint_file(source: Path) -> Path:
         with reading(source / _LATEST):
             step = (source / _LATEST).read_text("ascii").strip()
             source /= step if step == "release" else f"iter_{int(step):07}"
-    places = (_FILE, f"mp_rank_*/{_FILE}", f"*/mp_rank_*/{_FILE}")
+    places = (_CHECKPOINT_FILE, f"mp_rank_*/{_CHECKPOINT_FILE}", f"*/mp_rank_*/{_CHECKPOINT_FILE}")
     found = [source] if source.is_file() else sorted(file for place in places for file in source.glob(place))
     if not found:
-        raise InputError(f"{source} holds no iter_*/mp_rank_00/{_FILE}.")
+        raise InputError(f"{source} holds no iter_*/mp_rank_00/{_CHECKPOINT_FILE}.")
     if any(found[0].resolve().parent.parent.glob("mp_rank_01")):
         raise InputError(f"{source} is split over several model-parallel ranks, which cannot be joined here.")
     if len(found) > 1:
@@ -105,7 +105,7 @@ def _checkpoint_file(source: Path) -> Path:
     return found[0]
 
 
-def _load(file: Path) -> Any:
+def _load_safely(file: Path) -> Any:
     try:
         with torch.serialization.safe_globals(_ALLOWED):
             return torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
@@ -147,8 +147,8 @@ _TYPES = "language_model.embedding.tokentype_embeddings.weight"
 _FIRST_LAYER = "language_model.encoder.layers.0.mlp.dense_h_to_4h.weight"
 
 # A module of one of their layers, and the modules that it packs.
-Names = dict[str, list[str]]
-_TOWER_LAYER: Names = {
+_LayerNames = dict[str, list[str]]
+_TOWER_LAYER: _LayerNames = {
     "input_layernorm": ["attention.ln"],
     "self_attention.query_key_value": ["attention.self.query", "attention.self.key", "attention.self.value"],
     "self_attention.dense": ["attention.output.dense"],
@@ -156,7 +156,7 @@ _TOWER_LAYER: Names = {
     "mlp.dense_h_to_4h": ["intermediate.dense"],
     "mlp.dense_4h_to_h": ["output.dense"],
 }
-_ENCODER_LAYER: Names = {
+_ENCODER_LAYER: _LayerNames = {
     "input_layernorm": ["self_attn_layer_norm"],
     "self_attention.query_key_value": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
     "self_attention.dense": ["self_attn.out_proj"],
@@ -164,7 +164,7 @@ _ENCODER_LAYER: Names = {
     "mlp.dense_h_to_4h": ["fc1"],
     "mlp.dense_4h_to_h": ["fc2"],
 }
-_DECODER_LAYER: Names = _ENCODER_LAYER | {
+_DECODER_LAYER: _LayerNames = _ENCODER_LAYER | {
     "post_attention_layernorm": ["encoder_attn_layer_norm"],
     "inter_attention.query": ["encoder_attn.q_proj"],
     "inter_attention.key_value": ["encoder_attn.k_proj", "encoder_attn.v_proj"],
@@ -173,10 +173,10 @@ _DECODER_LAYER: Names = _ENCODER_LAYER | {
 }
 
 
-class Network:
+class _Network:
     """One of a part's networks. Each tensor is taken once, so that one which is left over shows."""
 
-    def __init__(self, part: Part, prefix: str, heads: int | None) -> None:
+    def __init__(self, part: _Part, prefix: str, heads: int | None) -> None:
         self._part = part
         self._prefix = prefix
         self._left = {name.removeprefix(prefix): t for name, t in part.tensors.items() if name.startswith(prefix)}
@@ -238,7 +238,7 @@ class Network:
         self._write(folder, config, weights)
         GenerationConfig(**tokens).save_pretrained(folder)
 
-    def _stack(self, half: str, names: Names, layers: str, last_norm: str) -> dict[str, Tensor]:
+    def _stack(self, half: str, names: _LayerNames, layers: str, last_norm: str) -> dict[str, Tensor]:
         weights = {}
         depth = self._depth(half)
         for kind in ("weight", "bias"):
@@ -276,7 +276,13 @@ class Network:
 # A whole model: the tokenizers and the settings, around the converted weights.
 
 
-_OWN = {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]", "mask_token": "[MASK]"}
+_SPECIAL_TOKENS = {
+    "pad_token": "[PAD]",
+    "unk_token": "[UNK]",
+    "cls_token": "[CLS]",
+    "sep_token": "[SEP]",
+    "mask_token": "[MASK]",
+}
 _START = "[BOS]"
 _END = "[EOS]"
 _SENTINELS = [f"<extra_id_{n}>" for n in range(100)]
@@ -303,9 +309,9 @@ def convert_emdr2(
     require_count("heads", 1 if heads is None else heads)
     words = _read_vocabulary(Path(vocab))
     places = [source] if isinstance(source, str | os.PathLike) else source
-    parts: dict[str, Part] = {}
+    parts: dict[str, _Part] = {}
     for place in places:
-        for name, part in read_parts(place).items():
+        for name, part in _read_parts(place).items():
             if parts.setdefault(name, part) is not part:
                 raise InputError(f"{parts[name].file} and {part.file} both hold a {name}. Name one of each part.")
     if not parts:
@@ -324,19 +330,19 @@ def convert_emdr2(
         return credited(EMDR2ForOpenQA.from_backbones(towers, reader, **ranks, **reads, **joint), "emdr2")
 
 
-def _write_towers(part: Part, heads: int | None, words: list[str], folders: list[Path]) -> dict[str, Any]:
+def _write_towers(part: _Part, heads: int | None, words: list[str], folders: list[Path]) -> dict[str, Any]:
     """Returns the retriever's settings."""
     for folder in folders:
-        network = Network(part, f"{folder.name}.", heads)
+        network = _Network(part, f"{folder.name}.", heads)
         network.write_tower(folder)
         _tokenizer(words, [], network.rows).save_pretrained(folder)
     length = part.flags.get("seq_length_ret") or min(256, network.positions)
     return {"retriever_max_length": length, "distinct_passages": False}
 
 
-def _write_reader(part: Part, heads: int | None, words: list[str], folder: Path) -> dict[str, Any]:
+def _write_reader(part: _Part, heads: int | None, words: list[str], folder: Path) -> dict[str, Any]:
     """Returns the reader's settings."""
-    network = Network(part, "", heads)
+    network = _Network(part, "", heads)
     network.write_reader(folder, start=len(words), end=len(words) + 1)
     _tokenizer(words, _SENTINELS, network.rows).save_pretrained(folder)
     return {
@@ -353,7 +359,7 @@ def _write_reader(part: Part, heads: int | None, words: list[str], folder: Path)
 def _read_vocabulary(file: Path) -> list[str]:
     with reading(file):
         words = [line.strip() for line in file.read_text("utf-8").removesuffix("\n").split("\n")]
-    missing = [token for token in _OWN.values() if token not in words]
+    missing = [token for token in _SPECIAL_TOKENS.values() if token not in words]
     if missing:
         raise InputError(f"{file} lacks {missing[0]}. The vocabulary is bert-base-uncased's vocab.txt.")
     return words
@@ -380,5 +386,5 @@ def _tokenizer(words: list[str], more: list[str], rows: int) -> PreTrainedTokeni
         bos_token=_START,
         eos_token=_END,
         extra_special_tokens=more,
-        **_OWN,
+        **_SPECIAL_TOKENS,
     )

@@ -21,7 +21,7 @@ from emdr2_hf.storage.files import StrPath
 # Every conversion writes stock backbones, and then starts from them as a user would.
 
 
-Model = TypeVar("Model", bound=PreTrainedModel)
+_Model = TypeVar("_Model", bound=PreTrainedModel)
 
 
 @contextmanager
@@ -31,7 +31,7 @@ def scratch_folder() -> Iterator[Path]:
         yield Path(folder)
 
 
-def credited(model: Model, project: str) -> Model:
+def credited(model: _Model, project: str) -> _Model:
     for part in parts_of(model):
         part.config.converted_from = project
     return model
@@ -41,7 +41,10 @@ def credited(model: Model, project: str) -> Model:
 
 
 # For each kind, its class and the rule by which it writes.
-_KINDS = {"token": ("RagTokenForGeneration", "marginal_token"), "sequence": ("RagSequenceForGeneration", "marginal")}
+_RAG_KINDS = {
+    "token": ("RagTokenForGeneration", "marginal_token"),
+    "sequence": ("RagSequenceForGeneration", "marginal"),
+}
 
 
 def convert_rag(source: StrPath, passage_encoder: StrPath, *, kind: str | None = None) -> EMDR2ForOpenQA:
@@ -62,11 +65,11 @@ def convert_rag(source: StrPath, passage_encoder: StrPath, *, kind: str | None =
     config = load_config(name, {})
     if config.model_type != "rag":
         raise InputError(f"{name} is a {config.model_type} model, not a RAG one.")
-    kind = kind or next((key for key in _KINDS if _KINDS[key][0] in (config.architectures or ())), None)
+    kind = kind or next((key for key in _RAG_KINDS if _RAG_KINDS[key][0] in (config.architectures or ())), None)
     if kind is None:
         raise InputError(f'The config of {name} does not say which RAG it is. Give kind: "token" or "sequence".')
-    require_known("kind", kind, _KINDS)
-    class_name, decoding = _KINDS[kind]
+    require_known("kind", kind, _RAG_KINDS)
+    class_name, decoding = _RAG_KINDS[kind]
     rag = load_weights(getattr(transformers, class_name), name, config=config).rag
     prefix, after_title, after_text = (
         (text or "").replace("{", "{{").replace("}", "}}")
@@ -96,7 +99,7 @@ def convert_rag(source: StrPath, passage_encoder: StrPath, *, kind: str | None =
 
 
 _T5_TOKENIZER = "google-t5/t5-small"  # every size has the same
-_LENGTH = 250
+_FID_READER_LENGTH = 250
 
 
 def convert_fid(source: StrPath, *, tokenizer: StrPath | None = None) -> EMDR2FiDReader:
@@ -129,4 +132,6 @@ def convert_fid(source: StrPath, *, tokenizer: StrPath | None = None) -> EMDR2Fi
     with scratch_folder() as folder:
         backbone.save_pretrained(folder)
         tokens.save_pretrained(folder)
-        return credited(EMDR2FiDReader.from_backbones(folder, prior_weight=0, reader_max_length=_LENGTH), "fid")
+        return credited(
+            EMDR2FiDReader.from_backbones(folder, prior_weight=0, reader_max_length=_FID_READER_LENGTH), "fid"
+        )

@@ -152,7 +152,7 @@ class Rules:
 
     def __init__(self, root: Path, exclude: Sequence[str] = ()) -> None:
         self._root = root.resolve()
-        self._excluded = _compiled(exclude)
+        self._excluded = _compiled_patterns(exclude)
         self._patterns_in = functools.cache(_gitignore)
         self._above = self._repository_folders()
         self._folders_with_a_say = functools.cache(self._folders_with_patterns)
@@ -224,17 +224,17 @@ def exclusions(exclude: str | Iterable[str], folder: Path) -> tuple[str, ...]:
         if pattern.startswith("./"):
             patterns.append(pattern.removeprefix("."))
         if os.path.lexists(path) and folder.resolve() in path.parents:
-            patterns.append(exactly(path.relative_to(folder.resolve())))
-    _compiled(patterns)  # which refuses what is no pattern
+            patterns.append(pattern_for(path.relative_to(folder.resolve())))
+    _compiled_patterns(patterns)  # which refuses what is no pattern
     return tuple(patterns)
 
 
-def exactly(name: Path) -> str:
+def pattern_for(name: Path) -> str:
     """The pattern for one path within the root."""
     return "/" + re.sub(r"[\\*?\[\]]", r"\\\g<0>", name.as_posix())
 
 
-def _compiled(patterns: Sequence[str]) -> GitIgnoreSpec:
+def _compiled_patterns(patterns: Sequence[str]) -> GitIgnoreSpec:
     try:
         return GitIgnoreSpec.from_lines(patterns)
     except (ValueError, re.error) as error:
@@ -248,7 +248,7 @@ def _gitignore(folder: Path) -> GitIgnoreSpec:
     lines = file.read_text("utf-8-sig", "surrogateescape").splitlines() if file.is_file() else []
     for line in lines:
         with suppress(InputError):
-            spec += _compiled([line])
+            spec += _compiled_patterns([line])
     return spec
 
 

@@ -92,11 +92,11 @@ class Waiting:
 
 FORMAT_VERSION = 1
 MOST_WAITING = 50_000  # different marks
-MOST_WAITING_CHARACTERS = 50_000_000  # of all their text
+_MOST_WAITING_CHARACTERS = 50_000_000  # of all their text
 LONGEST_TEXT = 20_000  # characters, of an answer or of selected words
 _APPLICATION = 0x454D4452  # "EMDR", in the file's header
 _PATIENCE = 30  # seconds to wait for another process's write
-_MARK = "question, verdict, answer, words, passage_id, count"
+_MARK_COLUMNS = "question, verdict, answer, words, passage_id, count"
 _SCHEMA = (
     """CREATE TABLE marks (
         key TEXT NOT NULL, question TEXT NOT NULL, verdict TEXT NOT NULL, answer TEXT NOT NULL, words TEXT NOT NULL,
@@ -149,14 +149,14 @@ class FeedbackFile:
             for mark in marks:
                 _add(database, mark)
             waiting, characters = database.execute("SELECT COUNT(*), TOTAL(size) FROM marks").fetchone()
-            if waiting > MOST_WAITING or characters > MOST_WAITING_CHARACTERS:
+            if waiting > MOST_WAITING or characters > _MOST_WAITING_CHARACTERS:
                 raise FullError("The feedback file is full, until its owner has reviewed some of it.")
 
     def waiting(self) -> list[Waiting]:
         """The most useful first, and among equals the oldest."""
         with _transaction(self.path) as database:
             rows = database.execute(
-                f"SELECT key, review, {_MARK} FROM marks LEFT JOIN reviews USING (key) ORDER BY marks.rowid"
+                f"SELECT key, review, {_MARK_COLUMNS} FROM marks LEFT JOIN reviews USING (key) ORDER BY marks.rowid"
             ).fetchall()
         found: dict[str, Waiting] = {}
         for key, review, *columns in rows:
@@ -173,7 +173,7 @@ class FeedbackFile:
         """
         key = question_key(_checked_question(review.question))
         with _transaction(self.path, writes=True) as database:
-            rows = database.execute(f"SELECT {_MARK} FROM marks WHERE key = ? ORDER BY rowid", [key])
+            rows = database.execute(f"SELECT {_MARK_COLUMNS} FROM marks WHERE key = ? ORDER BY rowid", [key])
             before = Waiting(review.question, [_mark(*row) for row in rows], _saved_review(database, key))
             _save_review(database, review, sum(mark.count for mark in before.marks))
             database.execute("DELETE FROM marks WHERE key = ?", [key])

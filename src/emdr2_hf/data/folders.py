@@ -34,7 +34,7 @@ from emdr2_hf.storage.digests import long_text_digest
 # One record as a passage, in a folder or not: the columns that it needs, and the layouts of well-known data sets.
 
 
-_USUAL = {
+_USUAL_NAMES = {
     "text": (
         "contents",
         "content",
@@ -55,7 +55,7 @@ class PassageRows:
     """Reads the records of one source, in order. A row that has no id of its own gets None."""
 
     def __init__(self, chosen: Mapping[str, str] | None) -> None:
-        self.columns = Columns(_USUAL, chosen)
+        self.columns = Columns(_USUAL_NAMES, chosen)
         self._paragraphs = Counter[str]()  # of SQuAD, by their article's title
         self._seen = set[bytes]()
 
@@ -114,7 +114,7 @@ _NEW_DIGEST: Any = xxhash.xxh3_64  # it has hashlib's methods, but not its type
 
 
 @dataclass(frozen=True)
-class DocumentFile:
+class _DocumentFile:
     """`name` is its path within its folder, and `reader` the name of the document reader for it."""
 
     name: str
@@ -122,7 +122,7 @@ class DocumentFile:
     reader: str
 
 
-def content_digests(files: list[DocumentFile]) -> dict[str, str]:
+def _content_digests(files: list[_DocumentFile]) -> dict[str, str]:
     """By name. A file that a plug-in reads has none, since the plug-in may have changed."""
     digests = {}
     for file in files:
@@ -132,28 +132,28 @@ def content_digests(files: list[DocumentFile]) -> dict[str, str]:
     return digests
 
 
-def unchanged_names(files: list[DocumentFile], digests: Mapping[str, str], known: Mapping[str, str]) -> set[str]:
+def _unchanged_names(files: list[_DocumentFile], digests: Mapping[str, str], known: Mapping[str, str]) -> set[str]:
     """Those that need no reading. The smallest is read in any case, to give a table the columns that documents have."""
     unchanged = [file for file in files if file.name in digests and digests[file.name] == known.get(file.name)]
-    return {file.name for file in sorted(unchanged, key=_size)[1:]}
+    return {file.name for file in sorted(unchanged, key=_file_size)[1:]}
 
 
-def read_documents(files: list[DocumentFile]) -> Iterator[Document | InputError]:
+def _read_documents(files: list[_DocumentFile]) -> Iterator[Document | InputError]:
     """In order, each one's row or why it cannot be read. Plug-ins exist only in this process, so they read here."""
     shared = [file for file in files if is_our_own(file.reader)]
     processes = _processes_for(shared)
     if processes < 2:
-        yield from map(_read, files)
+        yield from map(_document_or_error, files)
         return
     import loky  # unlike multiprocessing, it does not run the user's script again
 
     pool = loky.ProcessPoolExecutor(processes)
     try:
         files_per_turn = 1 + len(shared) // (_TURNS_OF_A_PROCESS * processes)
-        results = pool.map(_read_elsewhere, shared, chunksize=files_per_turn)
+        results = pool.map(_read_in_a_worker, shared, chunksize=files_per_turn)
         for file in files:
             if not is_our_own(file.reader):
-                yield _read(file)
+                yield _document_or_error(file)
                 continue
             row, remarks = next(results)
             for message, category in remarks:
@@ -163,8 +163,8 @@ def read_documents(files: list[DocumentFile]) -> Iterator[Document | InputError]
         pool.shutdown(kill_workers=True)  # a process that multiprocessing has started would wait for them at its end
 
 
-def _processes_for(files: list[DocumentFile]) -> int:
-    is_much = len(files) >= _FILES_FOR_ALL_CORES or sum(map(_size, files)) >= _BYTES_FOR_ALL_CORES
+def _processes_for(files: list[_DocumentFile]) -> int:
+    is_much = len(files) >= _FILES_FOR_ALL_CORES or sum(map(_file_size, files)) >= _BYTES_FOR_ALL_CORES
     if not is_much or multiprocessing.current_process().daemon:  # a daemon may start none
         return 1
     import loky
@@ -172,20 +172,20 @@ def _processes_for(files: list[DocumentFile]) -> int:
     return min(int(loky.cpu_count()), len(files))
 
 
-def _read(file: DocumentFile) -> Document | InputError:
+def _document_or_error(file: _DocumentFile) -> Document | InputError:
     try:
         return read_document(file.path, file.name, file.reader)
     except InputError as error:
         return error
 
 
-def _read_elsewhere(file: DocumentFile) -> tuple[Document | InputError, list[tuple[str, type[Warning]]]]:
+def _read_in_a_worker(file: _DocumentFile) -> tuple[Document | InputError, list[tuple[str, type[Warning]]]]:
     with warnings.catch_warnings(record=True, action="always") as caught:
-        row = _read(file)
+        row = _document_or_error(file)
     return row, [(str(warning.message), warning.category) for warning in caught or ()]
 
 
-def _size(file: DocumentFile) -> int:
+def _file_size(file: _DocumentFile) -> int:
     try:
         return file.path.stat().st_size
     except OSError:
@@ -195,7 +195,7 @@ def _size(file: DocumentFile) -> int:
 # Which files are tables and which are documents, and what is kept of each.
 
 
-_TABLE = "doc_table"  # the file of a row whose table has a `file` column of its own
+_TABLE_COLUMN = "doc_table"  # the file of a row whose table has a `file` column of its own
 _PAGE_SUFFIXES = (".md", ".markdown", ".mdx", ".rst", ".html", ".htm")
 _PICTURE_SUFFIX = re.compile(r"\.(?i:png|jpe?g|gif|svg|webp)\b")
 _PICTURE = re.compile(rf"(?<![\w%@.-])[\w%@.-]+{_PICTURE_SUFFIX.pattern}")
@@ -230,14 +230,14 @@ def folder_passages(
                 documents.add(name)
         except InputError as error:
             account.fail(name, error)
-    in_order = [DocumentFile(name, path, readers[name]) for name, path in files.items() if name in documents]
-    yield from _documents(in_order, rows, account, known)
+    in_order = [_DocumentFile(name, path, readers[name]) for name, path in files.items() if name in documents]
+    yield from _passages_of_documents(in_order, rows, account, known)
     account.left_out |= dict.fromkeys(_illustrations(files, account), Why.ILLUSTRATION)
 
 
 def files_of(passages: pa.Table) -> pa.ChunkedArray:
     """The file of a folder that each passage came from, or null."""
-    names = [name for name in (_TABLE, "file") if name in passages.column_names]
+    names = [name for name in (_TABLE_COLUMN, "file") if name in passages.column_names]
     columns = [passages[name] for name in names if passages[name].type == pa.string()]
     return pc.coalesce(*columns, pa.chunked_array([pa.nulls(len(passages), pa.string())]))
 
@@ -253,7 +253,7 @@ def _table_passages(
         return
     for place, row in rows.of(named_records(chain(head, found), rows.columns)):
         kept = _searchable(row, rows.columns.origin("text"), account)
-        file_column = _TABLE if "file" in kept else "file"
+        file_column = _TABLE_COLUMN if "file" in kept else "file"
         yield place, kept | {file_column: name}
     account.tables.append(name)
 
@@ -275,27 +275,29 @@ def _against_table(path: Path, head: list[tuple[str, Any]], columns: Columns, be
     return None
 
 
-def _documents(
-    files: list[DocumentFile], rows: PassageRows, account: Account, known: Mapping[str, str]
+def _passages_of_documents(
+    files: list[_DocumentFile], rows: PassageRows, account: Account, known: Mapping[str, str]
 ) -> Iterator[Record]:
-    account.digests = content_digests(files)
-    account.unchanged = unchanged_names(files, account.digests, known)
+    account.digests = _content_digests(files)
+    account.unchanged = _unchanged_names(files, account.digests, known)
     account.documents += [file.name for file in files if file.name in account.unchanged]
     changed = [file for file in files if file.name not in account.unchanged]
-    for file, document in zip(changed, read_documents(changed), strict=True):
+    for file, document in zip(changed, _read_documents(changed), strict=True):
         try:
             if isinstance(document, InputError):
                 raise document
-            yield from _document(file.name, file.path, document, rows, account)
+            yield from _passages_of_document(file.name, file.path, document, rows, account)
         except InputError as error:
             account.fail(file.name, error)
-    afterwards = content_digests(changed)
+    afterwards = _content_digests(changed)
     for file in changed:
         if account.digests.get(file.name) != afterwards.get(file.name):  # its rows may be of either version
             account.digests.pop(file.name, None)
 
 
-def _document(name: str, path: Path, document: Document, rows: PassageRows, account: Account) -> Iterator[Record]:
+def _passages_of_document(
+    name: str, path: Path, document: Document, rows: PassageRows, account: Account
+) -> Iterator[Record]:
     if not document["text"].strip():
         account.left_out[name] = Why.NO_TEXT
         return

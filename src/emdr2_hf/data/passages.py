@@ -59,7 +59,7 @@ class Origin:
     def of(
         cls, source: Source, columns: Mapping[str, str] | None = None, exclude: Iterable[str] = (), first_id: int = 0
     ) -> "Origin":
-        place = place_of(source)
+        place = _place_of(source)
         patterns = exclusions(exclude, Path(place or ""))
         return cls(place=place, in_memory=place is None, columns=columns, exclude=patterns, first_id=first_id)
 
@@ -82,7 +82,7 @@ class Origin:
         return None
 
 
-def place_of(source: Source) -> str | None:
+def _place_of(source: Source) -> str | None:
     if not isinstance(source, str | os.PathLike):
         return None
     name = os.path.expanduser(source)  # noqa: PTH111, since a Path would rewrite a Hub data set's name

@@ -14,7 +14,7 @@ from emdr2_hf.data.tables.arrow import build_dataset
 from emdr2_hf.data.tables.cells import Columns, as_text, optional_text, parse_list, required_text
 from emdr2_hf.data.text_files import require_question_length
 
-_USUAL = {
+_USUAL_NAMES = {
     "question": ("questions", "query", "input", "question_text"),
     "answers": ("answer", "golden_answers", "gold_answers", "gold_answer", "answer_text", "output"),
     "id": ("_id", "qid", "question_id", "questionid"),
@@ -29,7 +29,7 @@ _USUAL = {
     "unanswerable": ("is_impossible",),
 }
 UNANSWERABLE_KINDS = ("nearmiss", "offtopic", "unanswerable")
-_MARKS = ("true", "yes", "y", "x", "1", "1.0")
+_WAYS_TO_SAY_YES = ("true", "yes", "y", "x", "1", "1.0")
 _LONGEST_ID = 500
 
 
@@ -119,10 +119,10 @@ def report_skipped(source: Source, unanswerable: list[dict[str, Any]]) -> None:
 
 
 def question_columns(chosen: Mapping[str, str] | None) -> Columns:
-    return Columns(_USUAL, chosen)
+    return Columns(_USUAL_NAMES, chosen)
 
 
-def clean_contexts(place: str, contexts: Any) -> list[dict[str, Any]]:
+def _clean_contexts(place: str, contexts: Any) -> list[dict[str, Any]]:
     """Pre-retrieved passages, each with the same keys."""
     if contexts is None:
         return []
@@ -152,7 +152,7 @@ def _records(source: Source, columns: Columns) -> Iterator[Record]:
 
 
 def _is_unanswerable(row: dict[str, Any]) -> bool:
-    marked = str(row.get("unanswerable")).strip().lower() in _MARKS
+    marked = str(row.get("unanswerable")).strip().lower() in _WAYS_TO_SAY_YES
     marked = marked or _kind(row).get("kind") in UNANSWERABLE_KINDS
     return marked or row.get("answers") == {"text": [], "answer_start": []}
 
@@ -195,7 +195,7 @@ def _question(place: str, row: dict[str, Any]) -> dict[str, Any]:
     if str(row.get("generated")).lower() == "true":
         question["generated"] = True
     if "ctxs" in row:
-        question["ctxs"] = clean_contexts(place, row["ctxs"])
+        question["ctxs"] = _clean_contexts(place, row["ctxs"])
     return question
 
 
@@ -246,8 +246,8 @@ def load_labelled(source: Source, report: Callable[[str], None]) -> Dataset:
         for place, record in read_records(source):
             if "positive_ctxs" not in record:
                 raise InputError(f"{place}: no 'positive_ctxs'. DPR training needs DPR's training JSON.")
-            positives = clean_contexts(place, record["positive_ctxs"])
-            negatives = clean_contexts(place, record.get("hard_negative_ctxs"))
+            positives = _clean_contexts(place, record["positive_ctxs"])
+            negatives = _clean_contexts(place, record.get("hard_negative_ctxs"))
             if positives:
                 yield {"question": _question_text(place, record), "passages": [positives[0], *negatives]}
             else:

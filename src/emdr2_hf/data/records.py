@@ -49,21 +49,21 @@ _BEGINNING = re.compile(r'\s*(?:\{\s*(?:["\'}]|$)|\[\s*(?:[\[{"\]]|$))')
 _BEGINNING_OF_ROWS = re.compile(r'\s*(?:\[\s*)?\{\s*"|\s*\[\s*"(?:[^"\\]|\\.)*(?:"\s*(?:,\s*"|\]\s*$)|$)')
 
 
-def is_json(file: TextFile, may_be_prose: bool) -> bool:
+def _is_json(file: TextFile, may_be_prose: bool) -> bool:
     beginning = _BEGINNING_OF_ROWS if may_be_prose else _BEGINNING
     return beginning.match(file.read(4096)) is not None
 
 
-def read_json_rows(file: TextFile, columns: Columns) -> Rows:
+def _read_json_rows(file: TextFile, columns: Columns) -> Rows:
     with file.open() as opened:
-        stream = _Stream(opened, str(file.path))
+        stream = _JsonStream(opened, str(file.path))
         for character in iter(stream.peek, ""):
-            values = _items(stream) if character == "[" else [stream.value()]
+            values = _list_items(stream) if character == "[" else [stream.value()]
             for place, value in values:
                 yield from _unwrapped(place, value, columns)
 
 
-def _items(stream: "_Stream") -> Rows:
+def _list_items(stream: "_JsonStream") -> Rows:
     stream.take("[")
     number = 0
     while stream.peek() != "]":
@@ -93,7 +93,7 @@ def _unwrapped(place: str, value: Any, columns: Columns) -> Rows:
             raise InputError(f"{place}, article {number}: not in SQuAD's layout ({error!r}).") from None
 
 
-class _Stream:
+class _JsonStream:
     """JSON values from a file, of which only the present block is held."""
 
     def __init__(self, file: IO[str], name: str) -> None:
@@ -168,7 +168,7 @@ class _Stream:
 # Parquet files, Excel workbooks and feedback files.
 
 
-def read_parquet(path: Path, file: IO[bytes], columns: Columns) -> Rows:
+def _read_parquet(path: Path, file: IO[bytes], columns: Columns) -> Rows:
     try:
         metadata = parquet.read_metadata(file)
         require_unpacked_size(path, sum(metadata.row_group(n).total_byte_size for n in range(metadata.num_row_groups)))
@@ -190,7 +190,7 @@ def read_parquet(path: Path, file: IO[bytes], columns: Columns) -> Rows:
         raise InputError(f"{path} is a damaged or cut-off Parquet file: {error}") from None
 
 
-def read_feedback(path: Path, file: IO[bytes], columns: Columns) -> Rows:
+def _read_feedback(path: Path, file: IO[bytes], columns: Columns) -> Rows:
     """The reviewed questions of a feedback file. What only askers have said is never read."""
     reviews = FeedbackFile(path).reviews()
     if columns.main != "question":
@@ -200,7 +200,7 @@ def read_feedback(path: Path, file: IO[bytes], columns: Columns) -> Rows:
     return ((f"{path}, review {number}", review.as_question()) for number, review in enumerate(reviews, 1))
 
 
-def read_workbook(path: Path, file: IO[bytes], columns: Columns) -> Rows:
+def _read_workbook(path: Path, file: IO[bytes], columns: Columns) -> Rows:
     from emdr2_hf.data.tables.workbooks import workbook_rows  # openpyxl takes a while to import
 
     return workbook_rows(path, file, columns)
@@ -210,7 +210,7 @@ def read_workbook(path: Path, file: IO[bytes], columns: Columns) -> Rows:
 
 
 _NAMED_FOR_QUESTIONS = re.compile(r"(?i)(?<![a-z])(?<!asked.)(questions|train|dev|test|eval)(?![a-z])")
-_BINARY_READERS = {b"PAR1": read_parquet, b"PK\x03\x04": read_workbook, b"SQLi": read_feedback}
+_BINARY_READERS = {b"PAR1": _read_parquet, b"PK\x03\x04": _read_workbook, b"SQLi": _read_feedback}
 
 
 def file_rows(path: Path, columns: Columns, reader: str | None = None) -> Rows:
@@ -218,7 +218,7 @@ def file_rows(path: Path, columns: Columns, reader: str | None = None) -> Rows:
     if reader is None or suffix(path) == ".txt" or is_spreadsheet(reader):
         try:
             with readable(path):
-                yield from _table_rows(path, columns, may_be_prose=suffix(path) == ".txt" and reader is not None)
+                yield from _rows_by_content(path, columns, may_be_prose=suffix(path) == ".txt" and reader is not None)
             return
         except NoHeaderError:
             if reader is None or (is_spreadsheet(reader) and (columns.main_is_named or holds_questions(path))):
@@ -237,7 +237,7 @@ def holds_questions(path: Path) -> bool:
         return False
 
 
-def _table_rows(path: Path, columns: Columns, may_be_prose: bool) -> Rows:
+def _rows_by_content(path: Path, columns: Columns, may_be_prose: bool) -> Rows:
     with open_bytes(path) as file:
         reader = _BINARY_READERS.get(file.read(4))
         is_compressed = hasattr(file, "fileobj")
@@ -248,8 +248,8 @@ def _table_rows(path: Path, columns: Columns, may_be_prose: bool) -> Rows:
             yield from reader(path, unpacked, columns)
         return
     text = TextFile(path)
-    if is_json(text, may_be_prose):
-        yield from read_json_rows(text, columns)
+    if _is_json(text, may_be_prose):
+        yield from _read_json_rows(text, columns)
     else:
         yield from read_delimited(text, columns, may_be_prose)
 
@@ -272,9 +272,9 @@ def files_in(
             with readable(path):
                 why = None if name == WHOLE_FOLDER else against(name)
                 if why:
-                    account.left_out[name_of(name)] = why
+                    account.left_out[entry_name(name)] = why
                 elif path.is_file():
-                    yield name_of(name), path
+                    yield entry_name(name), path
                 elif path.is_dir():
                     for child in sorted(os.listdir(path), key=os.path.normcase):  # noqa: PTH208
                         entry = name / child
@@ -283,12 +283,12 @@ def files_in(
                 else:
                     raise InputError(f"{path} is a broken link, a pipe or a device.")
         except InputError as error:
-            account.fail(name_of(name), error)
+            account.fail(entry_name(name), error)
 
     return dict(walk(WHOLE_FOLDER))
 
 
-def table_rows(folder: Path, columns: Columns) -> Rows:
+def _folder_rows(folder: Path, columns: Columns) -> Rows:
     """The rows of every table in a folder, such as one of questions. Any fault is an error."""
     account = Account(str(folder))
     files = files_in(folder, lambda name: against_any_reading(folder / name), account)
@@ -300,7 +300,7 @@ def table_rows(folder: Path, columns: Columns) -> Rows:
         yield from file_rows(path, columns)
 
 
-def name_of(relative: Path) -> str:
+def entry_name(relative: Path) -> str:
     """What passages and accounts call an entry of a folder."""
     return printable(relative.as_posix())
 
@@ -314,7 +314,7 @@ _FILE_NAME = re.compile(
 )
 
 
-def is_saved_dataset(path: Path) -> bool:
+def _is_saved_dataset(path: Path) -> bool:
     has_splits = (path / "dataset_dict.json").is_file()
     return has_splits or ((path / "state.json").is_file() and (path / "dataset_info.json").is_file())
 
@@ -325,12 +325,12 @@ def is_on_the_hub(source: str) -> bool:
     return bool(_HUB_NAME.fullmatch(source)) and not (_FILE_NAME.search(name) or Path(name.partition("/")[0]).exists())
 
 
-def open_dataset(source: str) -> datasets.Dataset:
+def _open_dataset(source: str) -> datasets.Dataset:
     """For a source that is no file, and no folder of files."""
     folder, _, split = (source, "", "") if Path(source).exists() else source.rpartition(":")
-    if folder and is_saved_dataset(Path(folder)):
+    if folder and _is_saved_dataset(Path(folder)):
         try:
-            return _chosen(source, datasets.load_from_disk(folder), split)
+            return _chosen_split(source, datasets.load_from_disk(folder), split)
         except InputError:
             raise
         except (OSError, ValueError, KeyError) as error:
@@ -342,10 +342,10 @@ def open_dataset(source: str) -> datasets.Dataset:
         loaded = datasets.load_dataset(name, *rest[:-1], split=rest[-1] if rest else None)
     except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
         raise InputError(f"{source}: no such file or folder, and it does not load from the Hub: {error}") from None
-    return _chosen(source, loaded, "")
+    return _chosen_split(source, loaded, "")
 
 
-def _chosen(source: str, loaded: Any, split: str) -> datasets.Dataset:
+def _chosen_split(source: str, loaded: Any, split: str) -> datasets.Dataset:
     if not isinstance(loaded, datasets.DatasetDict):
         if split:
             raise InputError(f"{source}: this data set has no splits.")
@@ -369,7 +369,7 @@ def is_folder(source: Source) -> bool:
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         return False
     path = Path(source).expanduser()
-    return os.path.isdir(path) and not is_saved_dataset(path)  # noqa: PTH112, which would raise for a long text
+    return os.path.isdir(path) and not _is_saved_dataset(path)  # noqa: PTH112, which would raise for a long text
 
 
 def with_split(source: Source, split: str | None) -> Source:
@@ -382,7 +382,7 @@ def with_split(source: Source, split: str | None) -> Source:
 
 def read_records(source: Source, columns: Columns | None = None) -> Iterator[Record]:
     columns = columns or Columns({})
-    return named_records(_rows(source, columns), columns, in_memory=not isinstance(source, str | os.PathLike))
+    return named_records(_source_rows(source, columns), columns, in_memory=not isinstance(source, str | os.PathLike))
 
 
 def named_records(rows: Rows, columns: Columns, in_memory: bool = False) -> Iterator[Record]:
@@ -399,7 +399,7 @@ def named_records(rows: Rows, columns: Columns, in_memory: bool = False) -> Iter
         yield place, named
 
 
-def _rows(source: Source, columns: Columns) -> Rows:
+def _source_rows(source: Source, columns: Columns) -> Rows:
     prefix = ""
     if isinstance(source, str | os.PathLike):
         if not os.fspath(source) or len(os.fspath(source)) > 1000 or "\n" in os.fspath(source):
@@ -409,11 +409,11 @@ def _rows(source: Source, columns: Columns) -> Rows:
         if path.is_file():
             return file_rows(path, columns, readers.get(suffix(path)))
         if is_folder(path):
-            return table_rows(path, columns)
+            return _folder_rows(path, columns)
         if path.exists() and not path.is_dir():
             raise InputError(f"{path} is a pipe or a device. Save its content to a file first.")
         prefix = f"{os.fspath(source)}, "
-        source = open_dataset(os.path.expanduser(source))  # noqa: PTH111
+        source = _open_dataset(os.path.expanduser(source))  # noqa: PTH111
     if isinstance(source, Mapping | bytes) or not isinstance(source, Iterable):
         raise InputError(
             f"Expected a file name, a Dataset, a DataFrame or a list of rows, not a {type(source).__name__}."

@@ -22,7 +22,7 @@ from emdr2_hf.storage.digests import text_digest
 
 
 Span = tuple[int, int]
-Measure = Callable[[list[Span]], list[float]]  # the share of the room that each span of a text takes
+_Measure = Callable[[list[Span]], list[float]]  # the share of the room that each span of a text takes
 
 # What stands before an item of a list: a bullet, or a label such as "3.", "b)", "(iv)" or "2.1".
 ITEM_LABEL = r"(?:[-*+]|\(?(?:\d+|[A-Za-z]|[ivx]{2,5}|[IVX]{2,5})[.)]|\d+(?:\.\d+)+\.?)"
@@ -48,7 +48,7 @@ def _past_footnotes(text: str, ends: list[int]) -> list[int]:
     return sorted(kept)
 
 
-def prose_parts(text: str, span: Span, share: float, measure: Measure) -> Iterator[tuple[Span, float]]:
+def _prose_parts(text: str, span: Span, share: float, measure: _Measure) -> Iterator[tuple[Span, float]]:
     """Parts of about equal length that fit, with their shares. Cuts fall at sentence ends, at spaces, or anywhere."""
     piece = text[span[0] : span[1]]
     if share <= 1 or len(piece) == 1:
@@ -62,7 +62,7 @@ def prose_parts(text: str, span: Span, share: float, measure: Measure) -> Iterat
     chosen = sorted({_nearest(places, place) for place in ideal} if places else set(ideal))
     spans = [(span[0] + start, span[0] + end) for start, end in trimmed(piece, [0, *chosen, len(piece)])]
     for part, part_share in zip(spans, measure(spans), strict=True):
-        yield from prose_parts(text, part, part_share, measure)
+        yield from _prose_parts(text, part, part_share, measure)
 
 
 def trimmed(text: str, cuts: list[int]) -> list[Span]:
@@ -99,11 +99,11 @@ class Section:
     heading_links: list[Link] = field(default_factory=list)  # with offsets in their heading
 
 
-def packed(text: str, sections: list[Section]) -> str:
+def pack_outline(text: str, sections: list[Section]) -> str:
     return json.dumps([text_digest(text), [vars(section) for section in sections]], separators=(",", ":"))
 
 
-def unpacked(text: str, outline: str | None) -> list[Section] | None:
+def _unpack_outline(text: str, outline: str | None) -> list[Section] | None:
     """None if there is no outline, or if someone has edited the text since."""
     if not isinstance(outline, str) or not outline.startswith(f'["{text_digest(text)}"'):
         return None
@@ -113,11 +113,11 @@ def unpacked(text: str, outline: str | None) -> list[Section] | None:
 # What a part of a document holds beside its text: its links, and its rows of a sheet.
 
 
-_LINKS = pa.list_(pa.struct({"text": pa.string(), "url": pa.string(), "start": pa.int64(), "end": pa.int64()}))
-_TYPES = {"links": _LINKS, "rows": pa.list_(pa.int64()), "sheet": pa.string()}
+_LINKS_TYPE = pa.list_(pa.struct({"text": pa.string(), "url": pa.string(), "start": pa.int64(), "end": pa.int64()}))
+_COLUMN_TYPES = {"links": _LINKS_TYPE, "rows": pa.list_(pa.int64()), "sheet": pa.string()}
 
 
-def links_within(links: list[Link], span: Span, offset: int = 0) -> list[dict[str, Any]]:
+def _links_within(links: list[Link], span: Span, offset: int = 0) -> list[dict[str, Any]]:
     """With their places in a passage in which this span starts at `offset`. A link that is cut is in both parts."""
     first = bisect.bisect(links, span[0], key=itemgetter(1))
     last = bisect.bisect_left(links, span[1], key=itemgetter(0))
@@ -128,38 +128,38 @@ def links_within(links: list[Link], span: Span, offset: int = 0) -> list[dict[st
     ]
 
 
-def heading_links(section: Section) -> list[dict[str, Any]]:
+def _heading_links(section: Section) -> list[dict[str, Any]]:
     """They have no place in the text."""
     return [{"text": text, "url": url, "start": 0, "end": 0} for _, _, text, url in section.heading_links]
 
 
-def all_links(sections: list[Section]) -> list[dict[str, Any]]:
+def _all_links(sections: list[Section]) -> list[dict[str, Any]]:
     links = []
     for section in sections:
-        links += heading_links(section) + links_within(section.links, (0, section.end))
+        links += _heading_links(section) + _links_within(section.links, (0, section.end))
     return links
 
 
-def with_links(passages: pa.Table, links: list[list[dict[str, Any]]]) -> pa.Table:
+def _with_links_column(passages: pa.Table, links: list[list[dict[str, Any]]]) -> pa.Table:
     """A passage for which none are given keeps those that it has."""
     if not any(links):
         return passages
-    passages = with_room_for(passages, {"links"})
+    passages = _with_room_for(passages, {"links"})
     if "links" in passages.column_names:
         links = [new or old for new, old in zip(links, passages["links"].to_pylist(), strict=True)]
         passages = passages.drop_columns(["links"])
-    return passages.append_column("links", pa.array([own or None for own in links], _LINKS))
+    return passages.append_column("links", pa.array([own or None for own in links], _LINKS_TYPE))
 
 
-def stored_links(passages: pa.Table, row: int) -> list[Link]:
+def _stored_links(passages: pa.Table, row: int) -> list[Link]:
     """Those of a passage that came from an index, which may be split again."""
-    if "links" not in passages.column_names or passages["links"].type != _LINKS:
+    if "links" not in passages.column_names or passages["links"].type != _LINKS_TYPE:
         return []
     links = passages["links"][row].as_py() or []
     return sorted((link["start"], max(link["end"], 1), link["text"], link["url"]) for link in links)
 
 
-def rows_within(section: Section, span: Span) -> list[int] | None:
+def _rows_within(section: Section, span: Span) -> list[int] | None:
     """The numbers of the first and the last row that the span has some of."""
     first = max(0, bisect.bisect(section.rows, span[0], key=itemgetter(0)) - 1)
     last = bisect.bisect_left(section.rows, span[1], key=itemgetter(0))
@@ -167,10 +167,10 @@ def rows_within(section: Section, span: Span) -> list[int] | None:
     return [min(numbers), max(numbers)] if numbers else None
 
 
-def with_room_for(passages: pa.Table, columns: set[str]) -> pa.Table:
+def _with_room_for(passages: pa.Table, columns: set[str]) -> pa.Table:
     """A table's own column of one of these names, if it is of another type, gets the prefix `original_`."""
-    present = columns & {*_TYPES} & {*passages.column_names}
-    taken = [name for name in present if passages[name].type not in (_TYPES[name], pa.null())]
+    present = columns & {*_COLUMN_TYPES} & {*passages.column_names}
+    taken = [name for name in present if passages[name].type not in (_COLUMN_TYPES[name], pa.null())]
     return passages.rename_columns({name: f"original_{name}" for name in taken}) if taken else passages
 
 
@@ -204,16 +204,16 @@ def split_documents(passages: pa.Table, fullness: Fullness) -> pa.Table:
         cutters = [
             (number, _Cutter(row["title"], row["text"], section, fullness))
             for number, row in enumerate(rows, start)
-            for section in unpacked(row["text"], row.get(OUTLINE)) or _NO_SECTIONS
+            for section in _unpack_outline(row["text"], row.get(OUTLINE)) or _NO_SECTIONS
         ]
         shares = _shares(fullness, [cutter.title for _, cutter in cutters], [cutter.whole for _, cutter in cutters])
         for (number, cutter), share in zip(cutters, shares, strict=True):
             if cutter.section:
                 parts.setdefault(number, []).extend(cutter.parts(share))
             elif share > 1:
-                parts[number] = _with_links(cutter.parts(share), stored_links(passages, number))
+                parts[number] = _parts_with_links(cutter.parts(share), _stored_links(passages, number))
     filled = {name for own in parts.values() for part in own for name in part.columns}
-    passages = with_room_for(_drop_outlines(passages), filled)
+    passages = _with_room_for(_drop_outlines(passages), filled)
     if not parts:
         return passages
     batches = (_split_batch(passages, start, parts, filled) for start in range(0, len(passages), BATCH_ROWS))
@@ -231,19 +231,19 @@ def without_outlines(passages: pa.Table) -> pa.Table:
         return passages
     links = []
     for text, outline in zip(passages["text"], passages[OUTLINE], strict=True):
-        sections = unpacked(text.as_py(), outline.as_py()) if outline.is_valid else None
-        links.append(all_links(sections or []))
-    return with_links(_drop_outlines(passages), links)
+        sections = _unpack_outline(text.as_py(), outline.as_py()) if outline.is_valid else None
+        links.append(_all_links(sections or []))
+    return _with_links_column(_drop_outlines(passages), links)
 
 
 def _drop_outlines(passages: pa.Table) -> pa.Table:
     return passages.drop_columns([OUTLINE]) if OUTLINE in passages.column_names else passages
 
 
-def _with_links(parts: list[_Part], links: list[Link]) -> list[_Part]:
+def _parts_with_links(parts: list[_Part], links: list[Link]) -> list[_Part]:
     if not links:
         return parts
-    return [replace(part, columns={"links": links_within(links, part.span) or None}) for part in parts]
+    return [replace(part, columns={"links": _links_within(links, part.span) or None}) for part in parts]
 
 
 class _Cutter:
@@ -273,12 +273,12 @@ class _Cutter:
         if not self.section:
             return _Part(self.title, span)
         header = self._header(span[0])[0]
-        links = heading_links(self.section) if is_first else []
+        links = _heading_links(self.section) if is_first else []
         if header:
             start = self._table_at(span[0])[0]
-            links += links_within(self.section.links, (start, start + len(header)))
-        links += links_within(self.section.links, span, len(header))
-        held = {"links": links, "rows": rows_within(self.section, span)}
+            links += _links_within(self.section.links, (start, start + len(header)))
+        links += _links_within(self.section.links, span, len(header))
+        held = {"links": links, "rows": _rows_within(self.section, span)}
         columns = {"headings": self.section.headings or None, **self.section.place}
         return _Part(self.title, span, header, columns | {name: value for name, value in held.items() if value})
 
@@ -289,7 +289,7 @@ class _Cutter:
         last = bisect.bisect_left(cuts, span[1], key=itemgetter(0))
         inside = cuts[first:last]
         if share <= 1 or not inside:
-            yield from prose_parts(self._text, span, share, self._measure)
+            yield from _prose_parts(self._text, span, share, self._measure)
             return
         best = min(rank for _, rank in inside)
         spans = trimmed(self._text, [span[0], *(offset for offset, rank in inside if rank == best), span[1]])

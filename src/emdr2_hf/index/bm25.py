@@ -29,7 +29,7 @@ _WORD = regex.compile(
     rf"(?V1)(?:[{UNSPACED}]\p{{M}}*)+|(?<![\w'\u2019])[a-zA-Z]#(?![a-zA-Z])"
     rf"|([\w\p{{No}}--[{UNSPACED}]]+(?:\+\+)?)(?:['\u2019][a-z]\b)?"
 )
-_RUN = regex.compile(rf"[{UNSPACED}]\p{{M}}*")
+_UNSPACED_CHARACTER = regex.compile(rf"[{UNSPACED}]\p{{M}}*")
 _ACCENTS = regex.compile(r"(?<=\p{Latin})\p{M}+")
 _STROKED = str.maketrans({"ø": "o", "ł": "l", "đ": "d", "\u0131": "i", "æ": "ae", "œ": "oe"})
 
@@ -69,7 +69,7 @@ def _spelled(word: str) -> list[str]:
     """Without case and Latin accents. A run without spaces gives its pairs of characters, and its Han characters."""
     word = unicodedata.normalize("NFKD", word).casefold()
     word = unicodedata.normalize("NFC", _ACCENTS.sub("", word)).translate(_STROKED)
-    characters = _RUN.findall(word)
+    characters = _UNSPACED_CHARACTER.findall(word)
     if len(characters) < 2:
         return [word]
     return [*map("".join, pairwise(characters)), *regex.findall(r"\p{Han}", word)]

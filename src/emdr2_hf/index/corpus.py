@@ -44,7 +44,7 @@ def corpus_digest(passages: pa.Table) -> str:
 # Which source each passage of an index came from.
 
 
-_PRIVATE = ("place", "exclude", "digests", "cutting")
+_UNPUBLISHED_FIELDS = ("place", "exclude", "digests", "cutting")
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ class Sources:
 
     def save_paths(self, file: Path, digest: str) -> None:
         """Write what `published` leaves out, if there is any, for the passages that have this digest."""
-        paths = [{name: getattr(origin, name) for name in _PRIVATE} for origin in self.origins]
+        paths = [{name: getattr(origin, name) for name in _UNPUBLISHED_FIELDS} for origin in self.origins]
         if any(origin.place or origin.exclude for origin in self.origins):
             file.write_text(json.dumps({"corpus": digest, "origins": paths}, indent=2) + "\n", encoding="ascii")
 

@@ -67,7 +67,7 @@ def warn_of_mixing(old: Corpus, new: Corpus) -> None:
         )
 
 
-def joined(*tables: pa.Table) -> pa.Table:
+def joined_passages(*tables: pa.Table) -> pa.Table:
     try:
         return concatenated(list(tables))
     except pa.ArrowException as error:
@@ -86,7 +86,7 @@ def read_addition(index: IndexStore, source: Source) -> Loaded:
 def with_passages(index: IndexStore, new: Corpus) -> Edit:
     require_new_ids(index, new.table)
     sources = index.corpus.sources + Sources.of(_owner(index.corpus, new.sources.origins[0]), len(new))
-    corpus = Corpus(joined(index.corpus.table, new.table), index.corpus.splitting, sources)
+    corpus = Corpus(joined_passages(index.corpus.table, new.table), index.corpus.splitting, sources)
     warn_of_copies(index.corpus.table, new.table)
     warn_of_mixing(index.corpus, new)
     return corpus, np.concatenate([np.arange(len(index)), np.full(len(new), -1)])

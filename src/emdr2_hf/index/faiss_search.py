@@ -31,12 +31,12 @@ def _is_a(part: Any, name: str) -> bool:
     return any(kind.__name__ == name for kind in type(part).__mro__)
 
 
-def can_refine(part: Any) -> bool:
+def _can_refine(part: Any) -> bool:
     """Whether it scores single rows, as the index in `Refine(...)` must."""
     return any(_is_a(part, name) for name in ("IndexFlatCodes", "IndexHNSW", "IndexPreTransform", "VectorTransform"))
 
 
-def loses_vectors(part: Any) -> bool:
+def _loses_vectors(part: Any) -> bool:
     """Whether the vectors that faiss decodes through this part, if any, are not those that its search scores."""
     if _is_a(part, "PCAMatrix"):
         return bool(part.eigen_power)  # it whitens
@@ -47,7 +47,7 @@ def loses_vectors(part: Any) -> bool:
     return getattr(part, "bbs", _DECODED_BLOCK) != _DECODED_BLOCK
 
 
-def link_decoder(part: Any) -> None:
+def _link_decoder(part: Any) -> None:
     """Fast-scan lists are read from a file, or copied, without the pointer to their decoder. Decoding then crashes."""
     if not _is_a(part, "IndexIVFFastScan"):
         return
@@ -56,7 +56,7 @@ def link_decoder(part: Any) -> None:
             part.fine_quantizer = getattr(part, name)
 
 
-def quieten_training(part: Any) -> None:
+def _quieten_training(part: Any) -> None:
     """A small corpus gets a line on stderr for each of hundreds of codebooks. The measured recall says more."""
     if _is_a(part, "Index") and hasattr(part, "pq"):
         part.pq.cp.min_points_per_centroid = 1
@@ -155,7 +155,7 @@ def new_index(factory: str, width: int, search_parameters: str | None) -> Any:
     if problem:
         raise InputError(f"A {factory!r} index cannot be used: {problem}. Choose hnsw, ivfpq or another factory.")
     for part in _parts(index):
-        quieten_training(part)
+        _quieten_training(part)
     # faiss's own defaults, one list or 16 candidates, lose most of the neighbours.
     inverted = faiss.try_extract_index_ivf(index)
     if inverted is not None:
@@ -191,7 +191,7 @@ def _search_problems(index: Any) -> Iterator[str]:
     for part in _parts(index):
         if isinstance(part, faiss.IndexIDMap | faiss.IndexRowwiseMinMaxBase):
             yield "it takes no vectors by row"
-        if isinstance(part, faiss.IndexRefine) and not all(map(can_refine, _parts(part.refine_index))):
+        if isinstance(part, faiss.IndexRefine) and not all(map(_can_refine, _parts(part.refine_index))):
             yield "faiss cannot refine with lists or with fast-scan codes"
         if isinstance(part, faiss.IndexIVF) and part.by_residual and faiss.try_extract_index_ivf(part.quantizer):
             yield "faiss cannot encode residuals against centroids that are themselves in lists"
@@ -199,7 +199,7 @@ def _search_problems(index: Any) -> Iterator[str]:
 
 def require_vectors(index: Any) -> None:
     """Refuse an index, empty or full, that cannot give its vectors back."""
-    if any(map(loses_vectors, _parts(index, only_stored=True))):
+    if any(map(_loses_vectors, _parts(index, only_stored=True))):
         raise InputError(_NO_VECTORS)
 
 
@@ -263,7 +263,7 @@ def _prepare_decoding(index: Any) -> None:
     """This is done at each use, since pickle and `copy.deepcopy` make indexes too."""
     with _LOCK:
         for part in _parts(index, only_stored=True):
-            link_decoder(part)
+            _link_decoder(part)
             if isinstance(part, _faiss().IndexIVF) and part.direct_map.no():
                 part.make_direct_map()
 

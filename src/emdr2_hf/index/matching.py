@@ -18,7 +18,7 @@ from emdr2_hf.data.account import Account, Rules, first_of, with_parents
 from emdr2_hf.data.documents.readers import readable_suffixes, suffix
 from emdr2_hf.data.folders import files_of
 from emdr2_hf.data.passages import Loaded, Origin
-from emdr2_hf.data.records import TABLE_SUFFIXES, WHOLE_FOLDER, name_of
+from emdr2_hf.data.records import TABLE_SUFFIXES, WHOLE_FOLDER, entry_name
 from emdr2_hf.data.splitting import OUTLINE
 from emdr2_hf.data.tables.arrow import rows_of
 from emdr2_hf.data.tables.cells import how_to_name
@@ -89,8 +89,8 @@ def touched_documents(
 
 def differences(old: pa.Table, new: pa.Table) -> tuple[list[str], list[str], list[str]]:
     """The documents that were added, changed and removed."""
-    before = _documents(old, _compared_columns(old))
-    after = _documents(new, _compared_columns(new))
+    before = _document_digests(old, _compared_columns(old))
+    after = _document_digests(new, _compared_columns(new))
     added = [name for name in after if name not in before]
     changed = [name for name, digest in after.items() if before.get(name, digest) != digest]
     removed = [name for name in before if name not in after]
@@ -99,8 +99,8 @@ def differences(old: pa.Table, new: pa.Table) -> tuple[list[str], list[str], lis
 
 def refuse_large_removal(place: str, old: pa.Table, new: pa.Table, total: int) -> None:
     """`old` and `new` are passages of a source that had `total` documents. One that has only moved is no loss."""
-    before = _documents(old, ["text"])
-    after = _documents(new, ["text"])
+    before = _document_digests(old, ["text"])
+    after = _document_digests(new, ["text"])
     arrived = {digest for name, digest in after.items() if name not in before}
     lost = [name for name, digest in before.items() if name not in after and digest not in arrived]
     share = len(lost) / max(total, 1)
@@ -112,7 +112,7 @@ def refuse_large_removal(place: str, old: pa.Table, new: pa.Table, total: int) -
         )
 
 
-def document_id(row: dict[str, Any]) -> str:
+def _document_id(row: dict[str, Any]) -> str:
     return str(row.get("doc_id") or row["id"])
 
 
@@ -130,13 +130,13 @@ def _compared_columns(passages: pa.Table) -> list[str]:
     return sorted({*passages.column_names} - {"doc_position", "doc_start", "doc_end"})
 
 
-def _documents(passages: pa.Table, columns: list[str]) -> dict[str, bytes]:
+def _document_digests(passages: pa.Table, columns: list[str]) -> dict[str, bytes]:
     """A digest of each one's passages, whatever columns the other documents have brought."""
     digests = defaultdict[str, bytes](bytes)
     for row in rows_of(passages, list({"id", "doc_id", *columns})):
         filled = {name: row[name] for name in columns if row[name] is not None}
         own = {name: value if isinstance(value, list) else [value] for name, value in filled.items()}
-        digests[document_id(row)] = _digest([digests[document_id(row)], own])
+        digests[_document_id(row)] = _digest([digests[_document_id(row)], own])
     return dict(digests)
 
 
@@ -161,10 +161,10 @@ def row_ids_in(passages: pa.Table) -> set[str]:
 def given_again(held: pa.Table, loaded: Loaded) -> np.ndarray:
     """A mask of the `held` passages whose documents the source has too. A row's number counts only with its text."""
     rows = zip(rows_of(loaded.table, ["id", "doc_id", "text"]), loaded.numbered, strict=True)
-    texts = {document_id(row): row["text"] if numbered else "" for row, numbered in rows}
+    texts = {_document_id(row): row["text"] if numbered else "" for row, numbered in rows}
     again = []
     for row in rows_of(held, ["id", "doc_id", "text"]):
-        name = document_id(row)
+        name = _document_id(row)
         again.append(name in texts and (not texts[name] or row["text"] in texts[name]))
     return np.array(again, bool)
 
@@ -184,8 +184,8 @@ def with_free_ids(loaded: Loaded, taken: set[str]) -> pa.Table:
             new_ids[row["id"]] = _qualified(row["id"], loaded, taken)
         elif row["id"] in taken:
             raise _clash(row["id"], loaded)
-        elif document_id(row) in taken:
-            raise _clash(document_id(row), loaded)
+        elif _document_id(row) in taken:
+            raise _clash(_document_id(row), loaded)
     for name in {"id", "doc_id"} & {*table.column_names}:
         values = [new_ids.get(key, key) for key in table[name].to_pylist()]
         table = table.set_column(table.column_names.index(name), name, pa.array(values, pa.string()))
@@ -198,7 +198,7 @@ def _qualified(name: str, loaded: Loaded, taken: set[str]) -> str:
         raise _clash(name, loaded)
     folder = (loaded.origin.path if loaded.account else loaded.origin.path.parent).name
     own = set(loaded.account.documents) if loaded.account else set()
-    candidates = (name_of(Path(folder if number == 1 else f"{folder}-{number}", name)) for number in count(1))
+    candidates = (entry_name(Path(folder if number == 1 else f"{folder}-{number}", name)) for number in count(1))
     return next(key for key in candidates if key not in taken and key not in own)
 
 
@@ -224,13 +224,13 @@ def files_held(passages: pa.Table) -> list[str | None]:
     return list(files)
 
 
-def is_from_a_table(document: str | None, file: str | None) -> bool:
+def _is_from_a_table(document: str | None, file: str | None) -> bool:
     return not (file and document and document.endswith(file))
 
 
 def place_in_folder(document: str | None, file: str | None) -> tuple[bool, tuple[str, ...]]:
     """The key that sorts passages as a folder is read: its tables, and then its documents."""
-    return not is_from_a_table(document, file), tuple(file.split("/") if file else ())
+    return not _is_from_a_table(document, file), tuple(file.split("/") if file else ())
 
 
 def whose_file_is_there(corpus: Corpus, rows: np.ndarray, loaded: Loaded) -> np.ndarray:
@@ -249,16 +249,16 @@ def is_given_up(corpus: Corpus, origin: Origin, part: Path) -> bool:
     if origin.path is None or not origin.path.is_dir():
         return False
     rules = Rules(origin.path, origin.exclude or ())
-    files = set(files_held(corpus.table.filter(corpus.sources.rows_of(origin) & within(corpus, part))))
+    files = set(files_held(corpus.table.filter(corpus.sources.rows_of(origin) & rows_within(corpus, part))))
     gone = [file and not (os.path.lexists(origin.path / file) and rules.reaches(Path(file))) for file in files]
     return bool(gone) and all(gone)
 
 
-def within(corpus: Corpus, part: Path) -> np.ndarray:
+def rows_within(corpus: Corpus, part: Path) -> np.ndarray:
     """A mask of the passages whose file is that entry of a folder, or lies in it."""
     if part == WHOLE_FOLDER:
         return np.ones(len(corpus), bool)
-    return np.array([bool(file) and name_of(part) in with_parents(file or "") for file in files_held(corpus.table)])
+    return np.array([bool(file) and entry_name(part) in with_parents(file or "") for file in files_held(corpus.table)])
 
 
 def of_unchanged_files(corpus: Corpus, loaded: Loaded) -> np.ndarray:
@@ -277,7 +277,7 @@ def sparing_unreadable(
     files = files_held(held)
     account.expect(filter(None, dict.fromkeys(files)))
     documents = zip(held["doc_id"].to_pylist(), files, strict=True)
-    tables = {file for document, file in documents if file and is_from_a_table(document, file)}
+    tables = {file for document, file in documents if file and _is_from_a_table(document, file)}
     for name in tables.intersection(account.documents):
         account.fail(name, _lost_its_column(Path(account.place, name)))
     stays = own & ~_without_failed(corpus, renewed, account)
@@ -309,13 +309,13 @@ def _fail_tables_with_held_ids(loaded: Loaded, held: pa.Table, account: Account)
 
 def require_still_a_table(loaded: Loaded, corpus: Corpus, origin: Origin) -> None:
     """Without its header, a single file of passages would be read as one document."""
-    if loaded.account is None and loaded.origin.path and is_one_document(loaded):
+    if loaded.account is None and loaded.origin.path and _is_one_document(loaded):
         held = corpus.table.filter(corpus.sources.rows_of(origin))
-        if all(map(is_from_a_table, held["doc_id"].to_pylist(), files_held(held))):
+        if all(map(_is_from_a_table, held["doc_id"].to_pylist(), files_held(held))):
             raise _lost_its_column(loaded.origin.path)
 
 
-def is_one_document(loaded: Loaded) -> bool:
+def _is_one_document(loaded: Loaded) -> bool:
     return len(loaded.table) == 1 and OUTLINE in loaded.table.column_names
 
 
@@ -341,7 +341,7 @@ def folder_above(path: Path, corpus: Corpus, own: np.ndarray) -> Path | None:
         return None
     names = {name for file in files for name in with_parents(file)}
     for folder in path.parents:
-        if len(files) > _FEW_FILES or name_of(path.relative_to(folder)) in names:
+        if len(files) > _FEW_FILES or entry_name(path.relative_to(folder)) in names:
             present = sum(os.path.lexists(folder / file) for file in files)
             if 2 * present > len(files):
                 return folder
@@ -362,12 +362,12 @@ def resembles(loaded: Loaded, corpus: Corpus, origin: Origin) -> bool:
     one_file_will_do = unplaced == [origin] and loaded.account is not None
     first_texts: dict[str, str] = {}
     for row in rows_of(held, ["id", "doc_id", "text"]):
-        first_texts.setdefault(document_id(row), row["text"])
+        first_texts.setdefault(_document_id(row), row["text"])
     texts = set(first_texts.values())
     shared = set()
     is_proven = False
     for row, numbered in zip(rows_of(loaded.table, ["id", "doc_id", "text", "file"]), loaded.numbered, strict=True):
-        name = document_id(row)
+        name = _document_id(row)
         same_text = name in first_texts and first_texts[name] in row["text"]
         same_name = name in first_texts and not numbered
         if same_text and one_file_will_do and name == row.get("file"):
@@ -391,7 +391,7 @@ def claimed_rows(loaded: Loaded, corpus: Corpus, origin: Origin) -> np.ndarray:
         return own
     files = files_held(corpus.table)
     if loaded.account is None:
-        name = loaded.table["id"][0].as_py() if is_one_document(loaded) else None
+        name = loaded.table["id"][0].as_py() if _is_one_document(loaded) else None
         matching = own & np.array([file == name for file in files])
         return matching if matching.any() else own
     has_file = np.array([file is not None for file in files])
@@ -424,7 +424,7 @@ def rows_from(folder: Path, corpus: Corpus, origin: Origin) -> np.ndarray:
 def _has_its_rows_as_a_document(loaded: Loaded, held: pa.Table) -> bool:
     """A table is read as a document if its header is broken, or if its text column was named and is not now."""
     first = rows_of(held[:_ROWS_COMPARED], ["doc_id", "file", "text"])
-    starts = [row["text"][:_CHARACTERS_COMPARED] for row in first if is_from_a_table(row["doc_id"], row.get("file"))]
+    starts = [row["text"][:_CHARACTERS_COMPARED] for row in first if _is_from_a_table(row["doc_id"], row.get("file"))]
     for row in rows_of(loaded.table, ["id", "text", OUTLINE]):
         is_spreadsheet = row.get(OUTLINE) and suffix(Path(row["id"])) in TABLE_SUFFIXES
         if is_spreadsheet and 2 * sum(start in row["text"] for start in starts) > len(starts):

@@ -10,12 +10,12 @@ import numpy as np
 import pyarrow as pa
 
 from emdr2_hf.core.errors import InputError, warn
-from emdr2_hf.data.account import Account, exactly, exclusions, printable
+from emdr2_hf.data.account import Account, exclusions, pattern_for, printable
 from emdr2_hf.data.passages import Loaded, Origin, read_passages
 from emdr2_hf.data.records import WHOLE_FOLDER, Source, describe
 from emdr2_hf.data.tables.arrow import without_empty_columns
 from emdr2_hf.index.corpus import Corpus, Sources
-from emdr2_hf.index.editing import Edit, joined, warn_of_copies, warn_of_mixing, without_rows
+from emdr2_hf.index.editing import Edit, joined_passages, warn_of_copies, warn_of_mixing, without_rows
 from emdr2_hf.index.matching import (
     claimed_rows,
     files_held,
@@ -30,11 +30,11 @@ from emdr2_hf.index.matching import (
     resembles,
     row_ids_in,
     rows_from,
+    rows_within,
     sparing_unreadable,
     touched_documents,
     whose_file_is_there,
     with_free_ids,
-    within,
 )
 
 # One step: a corpus in which the passages of one source are new.
@@ -45,14 +45,14 @@ _ALWAYS_ADDED = ("doc_id", "doc_position", "doc_start", "doc_end", "headings")
 _SOMETIMES_ADDED = ("page", "slide", "sheet", "links", "rows")
 
 
-class Splitting(Protocol):
+class _Splitting(Protocol):
     cutting: str  # as an `Origin` has it
 
     def __call__(self, passages: pa.Table, splitting: str) -> Corpus:
         """Cut documents into passages, in the way that is named."""
 
 
-def merged(old: Corpus, own: np.ndarray, renewed: np.ndarray, loaded: Loaded, split: Splitting) -> Edit:
+def _with_source_renewed(old: Corpus, own: np.ndarray, renewed: np.ndarray, loaded: Loaded, split: _Splitting) -> Edit:
     """`own` marks the source's old passages, and `renewed` those that go. Only those that stay have an old row."""
     by_hand = old.sources.rows_of(None)
     stays = ~renewed
@@ -66,7 +66,7 @@ def merged(old: Corpus, own: np.ndarray, renewed: np.ndarray, loaded: Loaded, sp
     source = fresh.table
     source_rows = np.full(len(fresh), -1)
     if len(kept):
-        source = joined(fresh.table, without_empty_columns(kept))
+        source = joined_passages(fresh.table, without_empty_columns(kept))
         order = _order_of_files(source)
         source = _with_columns_in_order(source.take(order), loaded)
         source_rows = np.concatenate([source_rows, np.flatnonzero(stays & own)])[order]
@@ -76,7 +76,7 @@ def merged(old: Corpus, own: np.ndarray, renewed: np.ndarray, loaded: Loaded, sp
     others = np.flatnonzero(stays & ~own)
     first_own = own.argmax() if own.any() else len(old)
     before, after = np.split(others, [np.searchsorted(others, first_own)])
-    table = _joined(old.table.take(before), source, old.table.take(after))
+    table = _joined_without_empty_columns(old.table.take(before), source, old.table.take(after))
     sources = old.sources.take(before) + Sources.of(origin, len(source)) + old.sources.take(after)
 
     if not own.any():
@@ -99,10 +99,10 @@ def _digests(old: Corpus, kept: np.ndarray, loaded: Loaded, new: Origin) -> dict
     return digests
 
 
-def _joined(*tables: pa.Table) -> pa.Table:
+def _joined_without_empty_columns(*tables: pa.Table) -> pa.Table:
     """A column goes with the last passage that had it."""
     filled = [without_empty_columns(table) for table in tables if len(table)]
-    return joined(*filled) if len(filled) > 1 else next(table for table in tables if len(table))
+    return joined_passages(*filled) if len(filled) > 1 else next(table for table in tables if len(table))
 
 
 def _order_of_files(passages: pa.Table) -> np.ndarray:
@@ -150,7 +150,7 @@ class Draft:
     `next_id` is the first number that no passage has had.
     """
 
-    def __init__(self, corpus: Corpus, request: Request, split: Splitting, next_id: int) -> None:
+    def __init__(self, corpus: Corpus, request: Request, split: _Splitting, next_id: int) -> None:
         self.corpus = corpus
         self.untouched = np.arange(len(corpus))
         self.accounts: list[Account] = []
@@ -283,7 +283,7 @@ class Draft:
     ) -> Loaded:
         """A folder leaves out what is a source of its own."""
         origin = self._request.applied_to(origin)
-        others = [exactly(origin.part_at(inner) or WHOLE_FOLDER) for inner in self._inside(origin)]
+        others = [pattern_for(origin.part_at(inner) or WHOLE_FOLDER) for inner in self._inside(origin)]
         loaded = read_passages(source, replace(origin, exclude=(*(origin.exclude or ()), *others)), part, known)
         return replace(loaded, origin=replace(loaded.origin, exclude=origin.exclude))
 
@@ -296,14 +296,14 @@ class Draft:
                 "This source was indexed with patterns to exclude, which are never published. Give them again, as "
                 "--exclude or exclude=, or give that option with none."
             )
-        renewed = own & within(old, part) & ~of_unchanged_files(old, loaded)
+        renewed = own & rows_within(old, part) & ~of_unchanged_files(old, loaded)
         account = loaded.account
         if account:
             loaded, renewed = sparing_unreadable(loaded, old, own, renewed)
             loaded.reported(self._request.strict)
             self.accounts.append(account)
             self.unreadable |= account.unreadable
-        self.corpus, old_rows = merged(old, own, renewed, loaded, self._split)
+        self.corpus, old_rows = _with_source_renewed(old, own, renewed, loaded, self._split)
         self.untouched = np.where(old_rows < 0, -1, self.untouched[old_rows])
         if not self._request.allow_removal:
             before, after = touched_documents(old.table, self.corpus.table, old_rows, own)
@@ -311,7 +311,7 @@ class Draft:
             refuse_large_removal(printable(origin.place or "the source"), before, after, count)
 
     def _drop(self, origin: Origin, part: Path) -> None:
-        gone = self.corpus.sources.rows_of(origin) & within(self.corpus, part)
+        gone = self.corpus.sources.rows_of(origin) & rows_within(self.corpus, part)
         if not gone.any():
             raise InputError(f"{Path(str(origin.place), part)}: no such file or folder.")
         self.corpus = without_rows(self.corpus, gone)

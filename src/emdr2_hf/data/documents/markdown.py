@@ -63,7 +63,7 @@ PARSER = _Parser("commonmark", {"maxNesting": 3 * NESTING}).enable("table")
 PARSER.block.ruler.at("table", _table_rule, {"alt": ["paragraph", "reference"]})
 
 
-def cells(line: str) -> list[str]:
+def table_cells(line: str) -> list[str]:
     """Those of a table's line, as inline Markdown."""
     found = escapedSplit(line.strip())
     if found and not found[0]:
@@ -73,7 +73,7 @@ def cells(line: str) -> list[str]:
     return [cell.strip() for cell in found]
 
 
-def indented_code(markdown: str) -> list[list[int]]:
+def _indented_code(markdown: str) -> list[list[int]]:
     """For each block of it, its first line and the line after its last."""
     return [token.map for token in PARSER.parse(markdown) if token.type == "code_block" and token.map]
 
@@ -81,8 +81,8 @@ def indented_code(markdown: str) -> list[list[int]]:
 # Replacing patterns in Markdown, but not in its code.
 
 
-Replacement = str | Callable[[re.Match[str]], str]
-Rules = dict[str, Replacement]
+_Replacement = str | Callable[[re.Match[str]], str]
+_Rewrites = dict[str, _Replacement]
 
 _FENCED = r"^[ \t]*(?P<fence>`{3,}|~{3,})[^`\n]*\n(?s:.*?)(?:^[ \t]*(?P=fence)|\Z)"
 _SPAN = r"``[^`\n](?:[^`\n]|`(?!`))*``|`[^`\n]+`"
@@ -90,14 +90,14 @@ _TAGGED = r"<(?P<tag>pre|code)\b[^<>]*>(?s:(?!<(?P=tag)\b).)*?</(?P=tag)>"
 _CODE = f"(?P<code>{_FENCED}|{_SPAN}|{_TAGGED})"
 
 
-def rewritten(markdown: str, rules: Rules) -> str:
+def _rewritten(markdown: str, rules: _Rewrites) -> str:
     """By one rule after the other."""
     for pattern, new in rules.items():
         markdown = _outside_code(pattern, new, markdown)
     return markdown
 
 
-def _outside_code(pattern: str, new: Replacement, markdown: str) -> str:
+def _outside_code(pattern: str, new: _Replacement, markdown: str) -> str:
     def replaced(found: re.Match[str]) -> str:
         if found["code"]:
             return found[0]
@@ -110,14 +110,14 @@ def _outside_code(pattern: str, new: Replacement, markdown: str) -> str:
 
 
 # What follows the first line must look like a setting, since a rule and an underlined heading look the same.
-_BLOCK = re.compile(
+_FRONT_MATTER = re.compile(
     r"\s*(---|\+\+\+)[ \t]*\n(?P<settings>(?:[ \t]*(?:#.*)?\n)*(?:[\"']?[\w .-]+[\"']?(?::\s|[ \t]*=)(?s:.*?))??)"
     r"^(?:\1|\.\.\.)[ \t]*$",
     re.MULTILINE,
 )
 
 
-class _Loader(yaml.BaseLoader):
+class _FrontMatterLoader(yaml.BaseLoader):
     """Values stay as they were typed. Aliases are empty, since a few can stand for gigabytes."""
 
     def compose_node(self, parent: Any, index: Any) -> Any:
@@ -127,26 +127,28 @@ class _Loader(yaml.BaseLoader):
         return yaml.ScalarNode("tag:yaml.org,2002:str", "")
 
 
-def length(markdown: str) -> int:
-    found = _BLOCK.match(markdown)
+def _front_matter_length(markdown: str) -> int:
+    found = _FRONT_MATTER.match(markdown)
     return found.end() if found else 0
 
 
-def separate(markdown: str, place: str) -> tuple[dict[str, str | list[str]], str]:
+def split_front_matter(markdown: str, place: str) -> tuple[dict[str, str | list[str]], str]:
     """The settings that are a text or a list of texts, and the rest of the document."""
-    found = _BLOCK.match(markdown)
+    found = _FRONT_MATTER.match(markdown)
     if not found:
         return {}, markdown
     try:
-        settings = tomllib.loads(found["settings"]) if found[1] == "+++" else yaml.load(found["settings"], _Loader)
-        values = {str(name): _texts(value) for name, value in dict(settings or {}).items()}
+        settings = (
+            tomllib.loads(found["settings"]) if found[1] == "+++" else yaml.load(found["settings"], _FrontMatterLoader)
+        )
+        values = {str(name): _setting_value(value) for name, value in dict(settings or {}).items()}
     except (yaml.YAMLError, ValueError) as error:
         warn(f"{place}: the front matter is not valid, and is read as text ({' '.join(str(error).split()):.120}).")
         return {}, markdown
     return {name: value for name, value in values.items() if value}, markdown[found.end() :]
 
 
-def _texts(value: Any) -> str | list[str]:
+def _setting_value(value: Any) -> str | list[str]:
     if isinstance(value, list):
         return [str(item) for item in value if not isinstance(item, list | dict)]
     return "" if isinstance(value, dict) else str(value)
@@ -155,21 +157,21 @@ def _texts(value: Any) -> str | list[str]:
 # Markdown's footnotes, moved to where their marks are.
 
 
-_LABEL = r"\[\^(?P<label>[^][\s]+)\]"
-_MARK = rf"(?<!\\){_LABEL}"
+_NOTE_LABEL = r"\[\^(?P<label>[^][\s]+)\]"
+_NOTE_MARK = rf"(?<!\\){_NOTE_LABEL}"
 # A note goes on over the lines that start no other block, and over indented paragraphs.
 _FURTHER_LINE = r"\n(?![ \t]*$| {0,3}(?:\[[^]\n]+\]:|#+ |[-*+] |\d+[.)] |[>|<]|```|~~~|---)).+"
 _FURTHER_PARAGRAPH = r"\n(?:[ \t]*\n)+(?: {4}|\t).+"
-_NOTE = rf"^ {{0,3}}{_LABEL}:(?P<note>.*(?:{_FURTHER_LINE}|{_FURTHER_PARAGRAPH})*)"
+_NOTE = rf"^ {{0,3}}{_NOTE_LABEL}:(?P<note>.*(?:{_FURTHER_LINE}|{_FURTHER_PARAGRAPH})*)"
 
 
-def with_notes_at_marks(markdown: str, place: str) -> str:
+def _with_notes_at_marks(markdown: str, place: str) -> str:
     """A note that no mark in the text leads to comes last."""
     if "[^" not in markdown:
         return markdown
     notes = _Notes(place, len(markdown))
-    markdown = rewritten(markdown, {_NOTE: notes.take})
-    markdown = rewritten(markdown, {r"^#{1,6} .*\[\^.*": notes.after_heading, _MARK: notes.at_mark})
+    markdown = _rewritten(markdown, {_NOTE: notes.take})
+    markdown = _rewritten(markdown, {r"^#{1,6} .*\[\^.*": notes.after_heading, _NOTE_MARK: notes.at_mark})
     return markdown + notes.unused()
 
 
@@ -200,7 +202,7 @@ class _Notes:
         """A heading titles passages and is not in them, so its marks get a paragraph."""
         heading = found[0]
         marks = ""
-        for mark in re.finditer(_MARK, heading):
+        for mark in re.finditer(_NOTE_MARK, heading):
             if mark["label"].casefold() in self._texts:
                 heading = heading.replace(mark[0], "")
                 marks = marks + mark[0]
@@ -228,28 +230,28 @@ _QUOTED = re.compile(r"(?s)(?P<named>[=:] ?)?([\"'])(?P<text>.*?)\2")
 _SHIELD = "\0"  # after an opening brace, it keeps a tag from being read as one
 
 
-def rendered(markdown: str, has_front_matter: bool) -> str:
+def _with_templates_rendered(markdown: str, has_front_matter: bool) -> str:
     """A file without front matter may be about templates, so the languages' own tags stay in it."""
     if not re.search(r"\{[{%:]", markdown):
         return markdown
-    first: Rules = {_RAW: lambda found: _raw(found, has_front_matter)}
+    first: _Rewrites = {_RAW: lambda found: _raw(found, has_front_matter)}
     first[_COMMENT + r"(?:\{%-? *endcomment *-?%\}|(?P<open>\Z))"] = lambda found: _comment(found, has_front_matter)
     if has_front_matter:
         first[r"\{%-? *highlight[^\n{}]*%\}((?s:.*?))(?:\{%-? *endhighlight *-?%\}|\Z)"] = r"\n```\n\1\n```\n"
-    markdown = _with_indented_code_shielded(rewritten(markdown, first))
+    markdown = _with_indented_code_shielded(_rewritten(markdown, first))
     closed = set(re.findall(r"(?:\{%-?\s*end|\{\{[<%]\s*/)([\w.-]+)", markdown))
-    then: Rules = {
+    then: _Rewrites = {
         rf"(?<=\]\(){_ADDRESS}(?=\)|\s+[\"'])": lambda found: _destination(found[0]),
         rf"^( {{0,3}}\[[^]^\n]+\]:)[ \t]*({_ADDRESS})": lambda found: f"{found[1]} {_destination(found[2])}",
         rf"(?<=href=[\"'])[^\s\"'{{}}]*+(?:{TEMPLATE_TAG})": lambda found: _href(found[0]),
-        _TAG: functools.partial(_shown, closed=closed, keeps_keywords=not has_front_matter),
+        _TAG: functools.partial(_tag_text, closed=closed, keeps_keywords=not has_front_matter),
     }
     if has_front_matter:
-        then[r"\{:[^\n{}]*\}"] = labels
-    return rewritten(markdown, then).replace("{" + _SHIELD, "{")
+        then[r"\{:[^\n{}]*\}"] = _attribute_labels
+    return _rewritten(markdown, then).replace("{" + _SHIELD, "{")
 
 
-def labels(found: re.Match[str]) -> str:
+def _attribute_labels(found: re.Match[str]) -> str:
     """What a component or a template shows of its attributes."""
     named = re.findall(r"\b(?:title|label|content|text|caption)=([\"'])(.*?)\1", found[0])
     return "".join(f"{text}\n\n" for _, text in named)
@@ -271,7 +273,7 @@ def _comment(found: re.Match[str], has_front_matter: bool) -> str:
 
 def _with_indented_code_shielded(markdown: str) -> str:
     lines = markdown.split("\n")
-    for first, end in indented_code(markdown):
+    for first, end in _indented_code(markdown):
         lines[first:end] = map(_shielded, lines[first:end])
     return "\n".join(lines)
 
@@ -286,21 +288,21 @@ def _href(start: str) -> str:
     return without_tags(start) or start
 
 
-def _shown(tag: re.Match[str], closed: set[str], keeps_keywords: bool) -> str:
+def _tag_text(tag: re.Match[str], closed: set[str], keeps_keywords: bool) -> str:
     name = tag["name"]
     arguments = tag["arguments"]
     if not name.strip(".") or _KEYWORD.fullmatch(name):
-        return tag[0] if keeps_keywords else labels(tag)
-    named = labels(tag)
+        return tag[0] if keeps_keywords else _attribute_labels(tag)
+    named = _attribute_labels(tag)
     if named:
         return named if name in closed else named.replace("\n\n", " ").strip()
     texts = [found["text"] for found in _QUOTED.finditer(arguments) if not found["named"]]
     if not texts and name not in closed and re.fullmatch(r"[\w\s#@-]+", arguments):
         return " ".join(arguments.split())
-    return _words(name, texts)
+    return _best_text(name, texts)
 
 
-def _words(name: str, texts: list[str]) -> str:
+def _best_text(name: str, texts: list[str]) -> str:
     """Of a tag's texts, the last that reads like prose, or else the last that is no path."""
     texts = [text for text in texts if text and not re.fullmatch(r"(?!https?:)\S*(?:/\S*|\.[a-z]\w{1,3})", text)]
     prose = [text for text in texts if " " in text or text[0].isupper()]
@@ -315,16 +317,16 @@ def _words(name: str, texts: list[str]) -> str:
 _WITHIN_A_PARAGRAPH = r"(?:[^<>{}\n]|\n(?![ \t]*\n)|\{(?:[^{}]|\{[^{}]*\})*\})*"
 
 # What site generators add to Markdown, and the plain Markdown that it becomes.
-_DIALECTS: Rules = {
+_DIALECTS: _Rewrites = {
     r"^import\s[^\n]*?(?:\{[^{}]*\}\s*from\s*)?['\"];?[ \t]*$|^:{3,}\w*": "",
     r"^(?:!!!|\?\?\?\+?|===) (.*)((?:\n(?: {4}.*|[ \t]*$))*)": lambda box: (
         box[1].replace('"', "") + "\n" + textwrap.dedent(box[2])
     ),
     r"^((?:</?(?:br|hr|img|div|details)\b[^<>\n]*>|<summary>.*</summary>)+[ \t]*\n)(?=[^\s<])": r"\1\n",
 }
-_JSX: Rules = {
+_JSX: _Rewrites = {
     r"^export\s+(?:const|default|function)\b.*(?:\n.+)*|\{/\*[^{}]*\*/\}": "",
-    rf"</?[A-Z][\w.]*(?:\s{_WITHIN_A_PARAGRAPH})?/?>": labels,
+    rf"</?[A-Z][\w.]*(?:\s{_WITHIN_A_PARAGRAPH})?/?>": _attribute_labels,
     r"style=\{\{([^{}]*)\}\}": lambda style: 'style="' + re.sub("[\"']", "", style[1]).replace(",", ";") + '"',
     r"^[ \t]{4,}(?=[^\s*+\d`~-])": "",  # MDX has no indented code
 }
@@ -347,9 +349,9 @@ def read_mdx(path: Path) -> str:
     return plain_markdown(TextFile(path).read(), str(path), _JSX)
 
 
-def plain_markdown(text: str, place: str, more: Rules | None = None) -> str:
+def plain_markdown(text: str, place: str, more: _Rewrites | None = None) -> str:
     """Code and front matter stay as they are."""
-    start = length(text)
-    body = rewritten(text[start:], _DIALECTS | (more or {}))
-    body = rendered(body, has_front_matter=bool(start))
-    return text[:start] + with_notes_at_marks(body, place)
+    start = _front_matter_length(text)
+    body = _rewritten(text[start:], _DIALECTS | (more or {}))
+    body = _with_templates_rendered(body, has_front_matter=bool(start))
+    return text[:start] + _with_notes_at_marks(body, place)

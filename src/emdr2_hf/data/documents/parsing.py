@@ -14,7 +14,7 @@ from typing import Any
 from markdown_it.token import Token
 from selectolax.lexbor import LexborHTMLParser
 
-from emdr2_hf.data.documents.markdown import PARSER, cells
+from emdr2_hf.data.documents.markdown import PARSER, table_cells
 from emdr2_hf.data.documents.web import styles
 from emdr2_hf.data.documents.web.pages import fragment_markdown
 from emdr2_hf.data.documents.web.shown import label_items
@@ -27,46 +27,48 @@ from emdr2_hf.data.writing import VERBATIM, link_target
 
 
 # Anything else in angle brackets, such as <name> or List<String>, is text. So is one of these that is never closed.
-_KNOWN = re.compile(
+_KNOWN_TAGS = re.compile(
     r"a|abbr|b|bd[io]|big|button|center|cite|code|del|details|dfn|div|em|font|i|iframe|img|input|ins|kbd|label|mark|"
     r"math|nobr|optgroup|option|picture|q|r[bpt]|ruby|s|samp|script|section|select|small|source|span|strike|strong|"
     r"style|sub|summary|sup|svg|template|textarea|time|tt|u|var"
 )
 _WITHIN = {"option": "select", "rb": "ruby", "rp": "ruby", "rt": "ruby"}  # whose end closes them
-_GAP = re.compile(r"p|li|ul|ol|dl|dt|dd|table|tr|td|th|pre")
+_BLOCK_TAGS = re.compile(r"p|li|ul|ol|dl|dt|dd|table|tr|td|th|pre")
 _STYLED = re.compile(r"(?i)\s(?:style\s*=|class\s*=|hidden\b)")
 _MAY_REACH_FURTHER = re.compile(r"(?i)style|hidden|<dialog|<ol|</(?:del|s|strike)>")
-_MARKER = re.compile(r"<!--token (\d+)-->")
+_TOKEN_COMMENT = re.compile(r"<!--token (\d+)-->")
 _HTML_CONTAINERS = ("ul", "ol", "li", "blockquote", "p", "h1", "h2", "h3", "h4", "h5", "h6")
 
 
-def is_placeholder(block: str) -> bool:
+def _is_placeholder(block: str) -> bool:
     """Whether a block of HTML begins with something such as <your-name>, which is no tag."""
     return bool(re.match(r"<[A-Za-z]+[-_][\w-]+>", block)) and "</" not in block
 
 
-def is_comment(block: str) -> bool:
+def _is_comment(block: str) -> bool:
     return block.startswith("<!--") and block.find("-->") == len(block.rstrip()) - len("-->")
 
 
-def line_html(tokens: Sequence[Token]) -> str:
+def _line_html(tokens: Sequence[Token]) -> str:
     """A paragraph's or a cell's tokens as HTML, in which only real tags are tags."""
-    closed = {_name(token.content) for token in tokens if token.type == "html_inline" and token.content[1] == "/"}
-    styled = {_name(token.content) for token in tokens if token.type == "html_inline" and _STYLED.search(token.content)}
+    closed = {_tag_name(token.content) for token in tokens if token.type == "html_inline" and token.content[1] == "/"}
+    styled = {
+        _tag_name(token.content) for token in tokens if token.type == "html_inline" and _STYLED.search(token.content)
+    }
     pieces = []
     foreign = False
     for token in tokens:
         if token.type != "html_inline":
             pieces.append(_token_html(token))
             continue
-        name = _name(token.content)
+        name = _tag_name(token.content)
         if name in ("math", "svg") and name in closed:
             foreign = token.content[1] != "/"
         pieces.append(token.content if foreign else _tag_html(token.content, name, closed, styled))
     return "".join(pieces)
 
 
-def _name(tag: str) -> str:
+def _tag_name(tag: str) -> str:
     found = re.match(r"</?([\w-]+)", tag)
     return found[1].lower() if found else ""
 
@@ -75,7 +77,7 @@ def _token_html(token: Token) -> str:
     if token.type == "link_open":
         return f'<a href="{html.escape(str(token.attrs["href"]))}">'
     if token.type == "image":
-        return line_html(token.children or [])
+        return _line_html(token.children or [])
     return {"link_close": "</a>", "softbreak": " ", "hardbreak": "<br>"}.get(token.type, html.escape(token.content))
 
 
@@ -84,18 +86,18 @@ def _tag_html(tag: str, name: str, closed: set[str], styled: set[str]) -> str:
         return ""
     if name in ("br", "hr"):
         return " "
-    if _GAP.fullmatch(name) or (name in styled & closed and not _KNOWN.fullmatch(name)):
+    if _BLOCK_TAGS.fullmatch(name) or (name in styled & closed and not _KNOWN_TAGS.fullmatch(name)):
         # A line has no room for a block, but the block's attributes may hide it.
         return f" {re.sub(name, 'span', tag, count=1, flags=re.IGNORECASE)} "
     is_whole = name in closed or _WITHIN.get(name) in closed
     swallows_the_rest = name in ("iframe", "script", "select", "style", "svg", "template", "textarea")
     has_attributes = re.search(r"=|/>|\shidden\b", tag)
-    if _KNOWN.fullmatch(name) and (is_whole or (has_attributes and not swallows_the_rest)):
+    if _KNOWN_TAGS.fullmatch(name) and (is_whole or (has_attributes and not swallows_the_rest)):
         return tag
     return html.escape(tag)
 
 
-def apply_block_styles(tokens: list[Token]) -> tuple[list[Token], list[str]]:
+def _apply_block_styles(tokens: list[Token]) -> tuple[list[Token], list[str]]:
     """The tokens that are shown, and the document's style sheets.
 
     An element may open in one block and close many blocks later. So the blocks of HTML are put together as one page,
@@ -105,13 +107,13 @@ def apply_block_styles(tokens: list[Token]) -> tuple[list[Token], list[str]]:
         return tokens, []
     page = LexborHTMLParser("<body>" + "".join(f"<!--token {n}-->{_block_html(t)}" for n, t in enumerate(tokens)))
     sheets = styles.sheets_of(page)
-    before = _sources(page)
+    before = _html_by_token(page)
     apply_styles(page)
     if page.body:
         label_items(page.body)
-    after = _sources(page)
+    after = _html_by_token(page)
     for struck in page.css(f"del, s, strike, [{SHOWN_AS}=del]"):
-        for number in _MARKER.findall(struck.html or ""):
+        for number in _TOKEN_COMMENT.findall(struck.html or ""):
             tokens[int(number)].meta["struck"] = True
     hidden = before.keys() - after.keys()
     shown = []
@@ -128,7 +130,7 @@ def apply_block_styles(tokens: list[Token]) -> tuple[list[Token], list[str]]:
 
 
 def _is_html(token: Token) -> bool:
-    return token.type == "html_block" and not is_placeholder(token.content) and not is_comment(token.content)
+    return token.type == "html_block" and not _is_placeholder(token.content) and not _is_comment(token.content)
 
 
 def _block_html(token: Token) -> str:
@@ -137,9 +139,9 @@ def _block_html(token: Token) -> str:
     return token.content if _is_html(token) else ""
 
 
-def _sources(page: LexborHTMLParser) -> dict[int, str]:
+def _html_by_token(page: LexborHTMLParser) -> dict[int, str]:
     """The HTML after each token's comment."""
-    _, *pieces = _MARKER.split(page.html or "")
+    _, *pieces = _TOKEN_COMMENT.split(page.html or "")
     return dict(zip(map(int, pieces[::2]), pieces[1::2], strict=True))
 
 
@@ -150,7 +152,7 @@ _SYNTAX = re.compile(r"[\\`*_[<&\xad]")
 
 
 @dataclass
-class Source:
+class _Context:
     """What a document's lines need to know of the whole."""
 
     place: str
@@ -158,31 +160,31 @@ class Source:
     sheets: list[str] = field(default_factory=list)  # of styles
 
 
-def paragraph_text(token: Token, source: Source) -> tuple[str, list[Link]]:
-    text, links = _read(token.children or [], source)
+def _paragraph_text(token: Token, context: _Context) -> tuple[str, list[Link]]:
+    text, links = _text_and_links(token.children or [], context)
     if token.meta.get("struck") and text.strip():
         text = f"~~{text}~~"
-        links = moved(links, len("~~"))
+        links = _moved_links(links, len("~~"))
     lines = (re.sub(r"[ \t]{2,}", " ", line).strip() for line in text.split("\n"))
     return _respaced(text, links, "\n".join(filter(None, lines)))
 
 
-def heading_text(token: Token, source: Source) -> tuple[str, list[Link]]:
-    text, links = _read(token.children or [], source)
+def _heading_text(token: Token, context: _Context) -> tuple[str, list[Link]]:
+    text, links = _text_and_links(token.children or [], context)
     return _respaced(text, links, " ".join(text.split()))
 
 
-def cell_text(markdown: str, source: Source) -> tuple[str, list[Link]]:
+def _cell_text(markdown: str, context: _Context) -> tuple[str, list[Link]]:
     if not _SYNTAX.search(markdown):
         return " ".join(markdown.split()), []
-    return heading_text(PARSER.parseInline(markdown, source.definitions)[0], source)
+    return _heading_text(PARSER.parseInline(markdown, context.definitions)[0], context)
 
 
-def moved(links: list[Link], by: int) -> list[Link]:
+def _moved_links(links: list[Link], by: int) -> list[Link]:
     return [(start + by, end + by, words, target) for start, end, words, target in links]
 
 
-def only_points_here(token: Token) -> bool:
+def _only_points_here(token: Token) -> bool:
     """Whether it is nothing but a link to a place on the same page, as an entry of a table of contents is."""
     children = token.children or []
     links = [child for child in children if child.type == "link_open"]
@@ -190,10 +192,10 @@ def only_points_here(token: Token) -> bool:
     return whole and str(links[0].attrs["href"]).startswith("#")
 
 
-def _read(tokens: Sequence[Token], source: Source) -> tuple[str, list[Link]]:
+def _text_and_links(tokens: Sequence[Token], context: _Context) -> tuple[str, list[Link]]:
     """Before its white space is tidied."""
     if any(token.type == "html_inline" for token in tokens):
-        markdown = fragment_markdown(line_html(tokens), source.place, source.sheets)
+        markdown = fragment_markdown(_line_html(tokens), context.place, context.sheets)
         tokens = PARSER.parseInline(markdown)[0].children or []
     pieces = []
     links = []
@@ -237,16 +239,16 @@ def _respaced(old: str, links: list[Link], new: str) -> tuple[str, list[Link]]:
 # Markdown as a flat run of headings, paragraphs, tables and code.
 
 
-_PAGE = re.compile(r"<!-- (page|slide) ([0-9]{1,9}) -->\s*")
-_SHEET = re.compile(r"<!-- sheet (.+) -->\s*")
-_ROWS = re.compile(r"<!-- rows((?: [0-9]{1,9})++) -->\s*")
-_LABEL = re.compile(r"<!-- label (.+) -->\s*")
+_PAGE_COMMENT = re.compile(r"<!-- (page|slide) ([0-9]{1,9}) -->\s*")
+_SHEET_COMMENT = re.compile(r"<!-- sheet (.+) -->\s*")
+_ROWS_COMMENT = re.compile(r"<!-- rows((?: [0-9]{1,9})++) -->\s*")
+_LABEL_COMMENT = re.compile(r"<!-- label (.+) -->\s*")
 _LONGEST_HEADING = 200  # characters; a rule directly under a paragraph makes that a heading
 _CONTAINERS = ("bullet_list", "ordered_list", "blockquote")
 
 
 @dataclass
-class Block:
+class _Block:
     kind: str  # "heading", "paragraph", "table", "code", or "mark" where a page, a slide or a sheet starts
     text: str = ""
     links: list[Link] = field(default_factory=list)
@@ -258,10 +260,10 @@ class Block:
     opens_list: bool = False
 
 
-def read_blocks(markdown: str, place: str, outer: int = 0) -> Iterator[Block]:
+def _read_blocks(markdown: str, place: str, outer: int = 0) -> Iterator[_Block]:
     """`outer` is the depth of the lists around this Markdown."""
-    source = Source(place)
-    tokens, source.sheets = apply_block_styles(PARSER.parse(markdown, source.definitions))
+    context = _Context(place)
+    tokens, context.sheets = _apply_block_styles(PARSER.parse(markdown, context.definitions))
     counts: list[int | None] = []  # for each open list, the number of its next item
     marker = ""
     opens = False
@@ -279,7 +281,7 @@ def read_blocks(markdown: str, place: str, outer: int = 0) -> Iterator[Block]:
             marker = _next_marker(counts) if token.nesting > 0 else ""
         elif kind == "html_block" and marker:
             marker = _own_label(token.content) or marker
-        for block in _leaves(tokens, position, source, bool(marker), nesting):
+        for block in _leaves(tokens, position, context, bool(marker), nesting):
             if block.kind == "heading" and counts:
                 block.kind = "paragraph"
             if block.text.strip() or block.kind in ("heading", "mark"):
@@ -311,26 +313,26 @@ def _next_marker(counts: list[int | None]) -> str:
 
 def _own_label(comment: str) -> str:
     """The marker that `writing.item` has given to an item, if this is that comment."""
-    label = _LABEL.fullmatch(comment)
+    label = _LABEL_COMMENT.fullmatch(comment)
     return f"{html.unescape(label[1])} " if label else ""
 
 
-def _leaves(tokens: list[Token], position: int, source: Source, item: bool, nesting: int) -> list[Block]:
+def _leaves(tokens: list[Token], position: int, context: _Context, item: bool, nesting: int) -> list[_Block]:
     """The blocks that one token holds."""
     token = tokens[position]
     if token.type == "html_block":
-        return _html(token.content, source, nesting)
+        return _html_blocks(token.content, context, nesting)
     if token.type == "table":
-        return [_table(token.content, _row_numbers(tokens, position), source)]
+        return [_table_block(token.content, _row_numbers(tokens, position), context)]
     if token.type in ("fence", "code_block"):
         if token.info == VERBATIM:
-            block = Block("paragraph", token.content.strip())
+            block = _Block("paragraph", token.content.strip())
         else:
-            block = Block("code", token.content.strip("\n").rstrip())
+            block = _Block("code", token.content.strip("\n").rstrip())
     elif token.type == "inline" and tokens[position - 1].type == "heading_open":
-        return [_heading(token, int(tokens[position - 1].tag[1]), source)]
-    elif token.type == "inline" and not (item and only_points_here(token)):
-        block = Block("paragraph", *paragraph_text(token, source))
+        return [_heading_block(token, int(tokens[position - 1].tag[1]), context)]
+    elif token.type == "inline" and not (item and _only_points_here(token)):
+        block = _Block("paragraph", *_paragraph_text(token, context))
         position -= 1  # to the token that opens the paragraph
     else:
         return []
@@ -338,65 +340,67 @@ def _leaves(tokens: list[Token], position: int, source: Source, item: bool, nest
     return [block]
 
 
-def _heading(token: Token, level: int, source: Source) -> Block:
-    words, links = heading_text(token, source)
+def _heading_block(token: Token, level: int, context: _Context) -> _Block:
+    words, links = _heading_text(token, context)
     words = re.sub(r"\s*\{#[\w.:-]+\}$", "", words)
-    return Block("heading", words, links, level) if len(words) <= _LONGEST_HEADING else Block("paragraph", words, links)
+    return (
+        _Block("heading", words, links, level) if len(words) <= _LONGEST_HEADING else _Block("paragraph", words, links)
+    )
 
 
-def _html(content: str, source: Source, nesting: int) -> list[Block]:
-    page = _PAGE.fullmatch(content)
+def _html_blocks(content: str, context: _Context, nesting: int) -> list[_Block]:
+    page = _PAGE_COMMENT.fullmatch(content)
     if page:
-        return [Block("mark", place={page[1]: int(page[2])})]
-    sheet = _SHEET.fullmatch(content)
+        return [_Block("mark", place={page[1]: int(page[2])})]
+    sheet = _SHEET_COMMENT.fullmatch(content)
     if sheet:
-        return [Block("mark", place={"sheet": html.unescape(sheet[1])})]
-    if is_placeholder(content):
-        return [Block("paragraph", content.strip())]
-    if is_comment(content):
+        return [_Block("mark", place={"sheet": html.unescape(sheet[1])})]
+    if _is_placeholder(content):
+        return [_Block("paragraph", content.strip())]
+    if _is_comment(content):
         return []
-    return list(read_blocks(fragment_markdown(content, source.place), source.place, nesting + 1))
+    return list(_read_blocks(fragment_markdown(content, context.place), context.place, nesting + 1))
 
 
 def _row_numbers(tokens: list[Token], position: int) -> list[int]:
     """Those that a comment before this token gives."""
     before = tokens[position - 1] if position else None
-    found = _ROWS.fullmatch(before.content) if before and before.type == "html_block" else None
+    found = _ROWS_COMMENT.fullmatch(before.content) if before and before.type == "html_block" else None
     return [int(number) for number in found[1].split()] if found else []
 
 
-def _table(markdown: str, numbers: list[int], source: Source) -> Block:
+def _table_block(markdown: str, numbers: list[int], context: _Context) -> _Block:
     """Without its empty rows. With an empty header it is mere lines, since there is nothing to repeat."""
     sources = markdown.split("\n")
-    width = len(cells(sources[0]))
-    table = Block("table")
+    width = len(table_cells(sources[0]))
+    table = _Block("table")
     lines = []
     length = 0
     for index, line_source in enumerate(sources):
-        line, links = _row(cells(line_source), width, source)
+        line, links = _table_row(table_cells(line_source), width, context)
         if not line:
             if index == 0:
                 table.kind = "code"
             continue
         if index < len(numbers):
             table.rows.append((length, length + len(line), numbers[index]))
-        table.links += moved(links, length)
+        table.links += _moved_links(links, length)
         lines.append(line)
         length += len(line) + len("\n")
-        require_row_size(source.place, length)
+        require_row_size(context.place, length)
     table.text = "\n".join(lines)
     return table
 
 
-def _row(markdowns: list[str], width: int, source: Source) -> tuple[str, list[Link]]:
+def _table_row(markdowns: list[str], width: int, context: _Context) -> tuple[str, list[Link]]:
     """Empty if all its cells are."""
     texts = []
     links = []
     length = len("| ")
     for markdown in markdowns[:width]:
-        text, own = cell_text(markdown, source)
+        text, own = _cell_text(markdown, context)
         texts.append(text)
-        links += moved(own, length)
+        links += _moved_links(own, length)
         length += len(text) + len(" | ")
     if not any(texts):
         return "", []
@@ -427,14 +431,14 @@ class _Text:
 
 def parse(markdown: str, title: str, place: str) -> tuple[str, str, list[Section]]:
     """The title, the text and the sections. Without a given title, a first heading of the top level is the title."""
-    blocks = _with_empty_headings_as_text(list(read_blocks(markdown, place)))
+    blocks = _with_empty_headings_as_text(list(_read_blocks(markdown, place)))
     first = next((block for block in blocks if block.kind == "heading" and block.text), None)
     first = first if first and first.level == 1 else None
     named_by = first if first and (not title or first.text.casefold() in title.casefold()) else None
     text = _Text()
-    path = list[Block]()
+    path = list[_Block]()
     where = dict[str, int | str]()
-    before: Block | None = None
+    before: _Block | None = None
     heading_links: list[Link] = []  # since the last text
     for block in blocks:
         if block.kind == "heading":
@@ -456,14 +460,14 @@ def parse(markdown: str, title: str, place: str) -> tuple[str, str, list[Section
     return title or (first.text if first else ""), "".join(text.pieces), text.sections
 
 
-def _gap(before: Block | None, block: Block) -> str:
+def _gap(before: _Block | None, block: _Block) -> str:
     """The line breaks before a block, and its indent. An item's marker takes the place of the last step of that."""
     breaks = "\n" if before and block.depth and before.depth else "\n\n"
     steps = block.depth - 1 if block.marker else block.depth
     return breaks + "  " * steps
 
 
-def _rank_of_cut(before: Block, block: Block) -> int:
+def _rank_of_cut(before: _Block, block: _Block) -> int:
     """0 between paragraphs, 1 after a lead-in, 2 between a list's items or a table's rows, and so on inwards."""
     is_outside_lists = not block.depth or (block.opens_list and block.depth == 1)
     if not is_outside_lists:
@@ -473,12 +477,12 @@ def _rank_of_cut(before: Block, block: Block) -> int:
     return 1 if starts_a_thing and is_lead_in and not before.depth else 0
 
 
-def _extend(section: Section, block: Block, before: Block | None, start: int) -> None:
+def _extend(section: Section, block: _Block, before: _Block | None, start: int) -> None:
     if before:
         section.cuts.append((start, _rank_of_cut(before, block)))
     start += len(block.marker)
     section.end = start + len(block.text)
-    section.links += moved(block.links, start)
+    section.links += _moved_links(block.links, start)
     section.rows += [(start + first, start + end, number) for first, end, number in block.rows]
     lines = [start + found.end() for found in re.finditer("\n", block.text)] if block.kind != "paragraph" else []
     if block.kind == "table" and lines:
@@ -486,10 +490,10 @@ def _extend(section: Section, block: Block, before: Block | None, start: int) ->
     section.cuts += [(line, 2 * block.depth + 2) for line in lines]
 
 
-def _with_empty_headings_as_text(blocks: list[Block]) -> list[Block]:
+def _with_empty_headings_as_text(blocks: list[_Block]) -> list[_Block]:
     """A heading with nothing under it would title no part. It joins the next text, or else the last."""
-    kept: list[Block] = []
-    waiting: list[Block] = []  # the headings and marks since the last text
+    kept: list[_Block] = []
+    waiting: list[_Block] = []  # the headings and marks since the last text
     for block in blocks:
         if block.kind in ("heading", "mark"):
             waiting.append(block)
@@ -502,9 +506,9 @@ def _with_empty_headings_as_text(blocks: list[Block]) -> list[Block]:
     return [*(kept or waiting[:1]), *_as_text(waiting)]
 
 
-def _as_text(headings: list[Block]) -> list[Block]:
+def _as_text(headings: list[_Block]) -> list[_Block]:
     """The paragraphs take over the headings' links."""
-    paragraphs = [Block("paragraph", heading.text, heading.links) for heading in headings if heading.text]
+    paragraphs = [_Block("paragraph", heading.text, heading.links) for heading in headings if heading.text]
     for heading in headings:
         heading.links = []
     return paragraphs

@@ -10,7 +10,7 @@ from typing import Any
 from emdr2_hf.core.errors import InputError, readable
 from emdr2_hf.core.registry import Registry
 from emdr2_hf.data.account import printable
-from emdr2_hf.data.splitting import OUTLINE, packed
+from emdr2_hf.data.splitting import OUTLINE, pack_outline
 from emdr2_hf.data.text_files import require_row_size, too_deep
 
 
@@ -83,7 +83,7 @@ def read_document(path: Path, name: str, reader: str) -> Document:
 
 
 def _columns_of(path: Path, name: str, reader: str) -> dict[str, Any]:
-    from emdr2_hf.data.documents.markdown import separate  # the parsers take a while to import
+    from emdr2_hf.data.documents.markdown import split_front_matter  # the parsers take a while to import
     from emdr2_hf.data.documents.parsing import parse
 
     try:
@@ -91,11 +91,11 @@ def _columns_of(path: Path, name: str, reader: str) -> dict[str, Any]:
         if not isinstance(markdown, str):
             raise InputError(f"{path}: the reader of {reader} must return Markdown as a str, not {markdown!r:.60}.")
         require_row_size(str(path), len(markdown))
-        settings, body = separate(markdown, str(path))
+        settings, body = split_front_matter(markdown, str(path))
         given = next((settings.pop(key) for key in list(settings) if key.lower() == "title"), "")
         title_words = given.split() if isinstance(given, str) else given
         title, text, sections = parse(body, " ".join(title_words), str(path))
-        outline = packed(text, sections)
+        outline = pack_outline(text, sections)
     except (InputError, OSError):
         raise
     except RecursionError:

@@ -24,12 +24,12 @@ _GROUP = 0  # the column for the name of a group of rows, left of the sheet's ow
 
 
 @dataclass
-class Heading:
+class _Heading:
     text: str
 
 
 @dataclass
-class Table:
+class _Table:
     header: Line
     rows: list[Line] = field(default_factory=list)
     group: Cell | None = None  # the name that stands over its last rows
@@ -38,11 +38,11 @@ class Table:
         self.rows.append(line._replace(cells={_GROUP: self.group} | line.cells) if self.group else line)
 
 
-def parts_of(lines: list[Line]) -> Iterator[Heading | Table | Line]:
+def _sheet_parts(lines: list[Line]) -> Iterator[_Heading | _Table | Line]:
     """A line that is given alone is a note, or a label with its value."""
-    table: Table | None = None
+    table: _Table | None = None
     above: list[Line] = []  # the lines since the last row of a table
-    blocks = _blocks(lines)
+    blocks = _runs_of_rows(lines)
     for block, next_block in pairwise([*blocks, []]):
         widest = max(len(line.cells) for line in block)
         for line in block:
@@ -52,7 +52,7 @@ def parts_of(lines: list[Line]) -> Iterator[Heading | Table | Line]:
             if len(line.own) == 1 and not is_a_short_row:
                 above.append(line)
             elif table and follows_a_row and not table.rows and _is_second_header(table.header, line):
-                table.header = _joined(table.header, line)
+                table.header = _joined_header(table.header, line)
             elif table and _goes_on(table, line, above, has_rows_below):
                 if above or line.after_gap or is_a_short_row:
                     table.group = above.pop().own[0] if above else None
@@ -61,7 +61,7 @@ def parts_of(lines: list[Line]) -> Iterator[Heading | Table | Line]:
                 header = _with_names_above(line, above)
                 yield from _finished(table)
                 yield from _with_title(above, is_first=table is None)
-                table = Table(header)
+                table = _Table(header)
                 above = []
             else:
                 above.append(line)
@@ -69,11 +69,11 @@ def parts_of(lines: list[Line]) -> Iterator[Heading | Table | Line]:
     yield from above
 
 
-def is_label(cell: Cell) -> bool:
+def _is_label(cell: Cell) -> bool:
     return cell.text.rstrip().endswith(":")
 
 
-def _blocks(lines: list[Line]) -> list[list[Line]]:
+def _runs_of_rows(lines: list[Line]) -> list[list[Line]]:
     """The runs of rows between empty ones."""
     starts = [number for number, line in enumerate(lines) if line.after_gap or not number]
     return [lines[start:end] for start, end in pairwise([*starts, len(lines)])]
@@ -90,7 +90,7 @@ def _is_header(line: Line, widest: int) -> bool:
 
 
 def _is_of_a_form(line: Line) -> bool:
-    return is_label(line.own[0]) and not all(map(is_label, line.own))
+    return _is_label(line.own[0]) and not all(map(_is_label, line.own))
 
 
 def _is_header_apart(line: Line, below: list[Line]) -> bool:
@@ -101,7 +101,7 @@ def _is_header_apart(line: Line, below: list[Line]) -> bool:
     return _has_amounts(first) or (_is_bold(line) and not _is_bold(first))
 
 
-def _goes_on(table: Table, line: Line, above: list[Line], has_rows_below: bool) -> bool:
+def _goes_on(table: _Table, line: Line, above: list[Line], has_rows_below: bool) -> bool:
     """Whether a row belongs to the table before it, though empty rows or the name of a group may stand between."""
     if len(above) > 1 or not all(_is_title(name) for name in above):
         return False
@@ -126,7 +126,7 @@ def _values_lie_under(line: Line, above: Line) -> bool:
     return all(column in above.cells for column in list(line.cells)[1:])
 
 
-def _is_next_header(table: Table, line: Line) -> bool:
+def _is_next_header(table: _Table, line: Line) -> bool:
     """Right under the table's last row, it is bold, and has words where that has numbers."""
     last = table.rows[-1]
     replaces_numbers = any(_is_amount(cell) for column, cell in last.cells.items() if column in line.cells)
@@ -150,13 +150,13 @@ def _with_names_above(header: Line, above: list[Line]) -> Line:
         upper = above[-1]
         has_repeats = len({cell.text for cell in header.own}) < len(header.own)
         is_merged = len(upper.own) < len(upper.cells)
-        if not (is_merged or has_repeats) or is_label(upper.own[0]):
+        if not (is_merged or has_repeats) or _is_label(upper.own[0]):
             break
-        header = _joined(above.pop(), header)
+        header = _joined_header(above.pop(), header)
     return header
 
 
-def _joined(upper: Line, lower: Line) -> Line:
+def _joined_header(upper: Line, lower: Line) -> Line:
     """Two rows of a header as one. Where the upper has no merged cell, each of its names holds until the next."""
     has_merged = len(upper.own) < len(upper.cells)
     names = {}
@@ -168,20 +168,20 @@ def _joined(upper: Line, lower: Line) -> Line:
     return upper._replace(cells=names)
 
 
-def _finished(table: Table | None) -> list[Table]:
+def _finished(table: _Table | None) -> list[_Table]:
     return [table] if table else []
 
 
-def _with_title(above: list[Line], is_first: bool) -> Iterator[Heading | Line]:
+def _with_title(above: list[Line], is_first: bool) -> Iterator[_Heading | Line]:
     """The title is the sheet's first line, or the first after the last gap. Lines before it end the previous table."""
     starts = [number for number, line in enumerate(above) if line.after_gap]
     start = 0 if is_first or not starts else starts[-1]
     yield from above[:start]
     if above and _is_title(above[start]) and not above[start].own[0].link:
-        yield Heading(above[start].own[0].text)
+        yield _Heading(above[start].own[0].text)
         start += 1
     elif not is_first:
-        yield Heading("")
+        yield _Heading("")
     yield from above[start:]
 
 
@@ -224,13 +224,13 @@ def read_spreadsheet(path: Path) -> str:
 
 def _markdown(lines: Iterable[Line], place: str) -> str:
     pieces = []
-    for part in parts_of(_within_the_limit(lines, place)):
-        if isinstance(part, Table):
-            pieces.append(_table(part, place))
-        elif isinstance(part, Heading):
+    for part in _sheet_parts(_within_the_limit(lines, place)):
+        if isinstance(part, _Table):
+            pieces.append(_table_markdown(part, place))
+        elif isinstance(part, _Heading):
             pieces.append(writing.heading(3, part.text))
         else:
-            pieces += [writing.row_numbers([part.number]), _paragraph(part)]
+            pieces += [writing.row_numbers([part.number]), _paragraph_markdown(part)]
     return "".join(pieces)
 
 
@@ -245,7 +245,7 @@ def _within_the_limit(lines: Iterable[Line], place: str) -> list[Line]:
     return kept
 
 
-def _table(table: Table, place: str) -> str:
+def _table_markdown(table: _Table, place: str) -> str:
     lines = [table.header, *table.rows]
     columns = sorted({column for line in lines for column in line.cells})
     for column, name in table.header.cells.items():
@@ -257,15 +257,15 @@ def _table(table: Table, place: str) -> str:
     return writing.row_numbers(line.number for line in lines) + writing.table(cells)
 
 
-def _paragraph(line: Line) -> str:
+def _paragraph_markdown(line: Line) -> str:
     """A note, or labels with their values."""
     cells = line.own
     text = _inline(cells[0])
     for before, cell in pairwise(cells):
-        if is_label(before):
+        if _is_label(before):
             text += " "
         else:
-            text += ": " if before is cells[0] and not is_label(cell) else ", "
+            text += ": " if before is cells[0] and not _is_label(cell) else ", "
         text += _inline(cell)
     return writing.paragraph(text)
 

@@ -37,7 +37,7 @@ from emdr2_hf.data.text_files import (
 
 
 _EMPTY_ELEMENT = re.compile(r"<(?!(?:br|hr|img|meta|link|input|col|wbr)\b)([\w:-]++)([^<>]*)/>")
-_HEADING = "h1, h2, h3, h4, h5, h6"
+_ANY_HEADING = "h1, h2, h3, h4, h5, h6"
 
 
 def read_epub(path: Path) -> str:
@@ -49,7 +49,7 @@ def read_epub(path: Path) -> str:
     for name, chapter in chapters.items():
         shown.remove_unseen(chapter, book.sheets(name, chapter))
         _unlink_inner_links(chapter)
-    headings = {name: chapter.css_first(_HEADING) for name, chapter in chapters.items()}
+    headings = {name: chapter.css_first(_ANY_HEADING) for name, chapter in chapters.items()}
     level = statistics.mode([int(str(heading.tag)[1]) for heading in headings.values() if heading] or [1])
     unheaded = {name for name, heading in headings.items() if not heading}
     pieces = []
@@ -76,7 +76,7 @@ def _unlink_inner_links(chapter: LexborHTMLParser) -> None:
             del link.attrs["href"]
 
 
-def _resolved(file: str, address: str | None) -> str:
+def _linked_file(file: str, address: str | None) -> str:
     """The file that an address in another one leads to."""
     return posixpath.normpath(posixpath.join(posixpath.dirname(file), unquote((address or "").partition("#")[0])))
 
@@ -117,20 +117,20 @@ class _Book:
             file = self._file(item)
             if file in self._files and _is_contents(item):
                 for link in self._page(file).css(r"nav:not([epub\:type=page-list], [epub\:type=landmarks]) a"):
-                    names.setdefault(_resolved(file, link.attributes.get("href")), link.text())
+                    names.setdefault(_linked_file(file, link.attributes.get("href")), link.text())
             elif file in self._files and item.get("media-type") == "application/x-dtbncx+xml":
                 for point in self._page(file).css("navpoint"):
                     content = point.css_first("content")
                     label = point.css_first("text")
                     if content and label:
-                        names.setdefault(_resolved(file, content.attributes.get("src")), label.text())
+                        names.setdefault(_linked_file(file, content.attributes.get("src")), label.text())
         return names
 
     def sheets(self, name: str, chapter: LexborHTMLParser) -> list[str]:
         """The style sheets that a chapter links to."""
         found = []
         for link in chapter.css("link[rel=stylesheet]"):
-            file = _resolved(name, link.attributes.get("href"))
+            file = _linked_file(name, link.attributes.get("href"))
             if file in self._files and styles.holds_on_screen(link.attributes.get("media") or "all"):
                 if file not in self._sheets:
                     self._sheets[file] = self._zip.read(file).decode("utf-8-sig", "replace")
@@ -141,10 +141,10 @@ class _Book:
         if "META-INF/encryption.xml" not in self._files:
             return set()
         references = self._xml("META-INF/encryption.xml").findall(".//{*}CipherReference")
-        return {_resolved("", reference.get("URI")) for reference in references}
+        return {_linked_file("", reference.get("URI")) for reference in references}
 
     def _file(self, item: ElementTree.Element) -> str:
-        return _resolved(self._root, item.get("href"))
+        return _linked_file(self._root, item.get("href"))
 
     def _xml(self, name: str) -> ElementTree.Element:
         return ElementTree.fromstring(self._zip.read(name))
@@ -171,20 +171,20 @@ def read_eml(path: Path) -> str:
     message = email.message_from_bytes(read_bytes(path).removeprefix(b"\xef\xbb\xbf"), policy=email.policy.default)
     if not message.keys():
         raise InputError(f"{path} is damaged, or is no e-mail: it has no headers.")
-    body, attachments = _read(message, str(path), 0)
+    body, attachments = _read_mail_part(message, str(path), 0)
     if attachments:
         warn(f"{path}: skipped {counted(len(attachments), 'attachment')}, such as {attachments[0]!r:.80}.")
     headers = [f"{name}: {message[name]}" for name in ("From", "Date") if message[name]]
     return writing.titled(str(message["Subject"] or ""), writing.fenced("\n".join(headers)) + body)
 
 
-def _read(part: Any, place: str, depth: int) -> tuple[str, list[str]]:
+def _read_mail_part(part: Any, place: str, depth: int) -> tuple[str, list[str]]:
     """A part as Markdown, and the names of its attachments."""
     if depth > NESTING:
         raise too_deep(place)
     kind = part.get_content_type()
     if kind.startswith("multipart/") and part.is_multipart():
-        inner = [_read(child, place, depth + 1) for child in part.iter_parts()]
+        inner = [_read_mail_part(child, place, depth + 1) for child in part.iter_parts()]
         bodies = [body for body, _ in inner if body.strip()]
         if kind == "multipart/alternative":
             bodies = bodies[-1:]  # the sender's best comes last
@@ -215,9 +215,9 @@ def read_notebook(path: Path) -> str:
     for cell in notebook["cells"]:
         hidden = _hidden_parts(cell)
         if not hidden & {"cell", "input"}:
-            pieces.append(_source(cell, str(path)))
+            pieces.append(_cell_source(cell, str(path)))
         if not hidden & {"cell", "output"}:
-            outputs = [_output(output, str(path)) for output in cell.get("outputs", [])]
+            outputs = [_cell_output(output, str(path)) for output in cell.get("outputs", [])]
             unread += outputs.count(None)
             pieces += filter(None, outputs)
     if unread:
@@ -239,35 +239,35 @@ def _hidden_parts(cell: dict[str, Any]) -> set[str]:
         parts.add("input")
     if metadata.get("jupyter", {}).get("outputs_hidden"):
         parts.add("output")
-    for option in re.findall(r"(?m)^#\| *(include|echo|output): *false", _text(cell.get("source", ""))):
+    for option in re.findall(r"(?m)^#\| *(include|echo|output): *false", _notebook_text(cell.get("source", ""))):
         parts.add(_QUARTO_PARTS[option])
     return parts
 
 
-def _source(cell: dict[str, Any], place: str) -> str:
-    source = _text(cell.get("source", ""))
+def _cell_source(cell: dict[str, Any], place: str) -> str:
+    source = _notebook_text(cell.get("source", ""))
     return plain_markdown(source, place) if cell["cell_type"] == "markdown" else writing.fenced(source, "")
 
 
-def _output(output: dict[str, Any], place: str) -> str | None:
+def _cell_output(output: dict[str, Any], place: str) -> str | None:
     """None if it is a picture or a widget, whose plain form only names its class."""
     if output["output_type"] == "stream":
-        return writing.fenced(_text(output["text"]), "")
+        return writing.fenced(_notebook_text(output["text"]), "")
     if output["output_type"] == "error":
-        return writing.fenced(_text(f"{output['ename']}: {output['evalue']}"), "")
+        return writing.fenced(_notebook_text(f"{output['ename']}: {output['evalue']}"), "")
     data = output.get("data", {})
     if "text/markdown" in data:
-        return plain_markdown(_text(data["text/markdown"]), place)
+        return plain_markdown(_notebook_text(data["text/markdown"]), place)
     if "text/html" in data:
-        return fragment_markdown(_text(data["text/html"]), place).strip() or None
+        return fragment_markdown(_notebook_text(data["text/html"]), place).strip() or None
     if "text/latex" in data:
-        return writing.fenced(_text(data["text/latex"]), "")
+        return writing.fenced(_notebook_text(data["text/latex"]), "")
     if "application/json" in data:
         return writing.fenced(json.dumps(data["application/json"], ensure_ascii=False), "")
-    return writing.fenced(_text(data["text/plain"]), "") if set(data) == {"text/plain"} else None
+    return writing.fenced(_notebook_text(data["text/plain"]), "") if set(data) == {"text/plain"} else None
 
 
-def _text(lines: str | list[str]) -> str:
+def _notebook_text(lines: str | list[str]) -> str:
     return without_terminal_codes("".join(lines))
 
 
@@ -277,30 +277,32 @@ def _text(lines: str | list[str]) -> str:
 _SAFE_RST = {"file_insertion_enabled": False, "raw_enabled": False, "_disable_config": True}
 _PLAIN_RST = {"report_level": 5, "halt_level": 5, "doctitle_xform": False, "syntax_highlight": "none"}
 _WRITTEN_RST = {"initial_header_level": 1, "embed_stylesheet": False, "math_output": "LaTeX"}
-_SETTINGS = _SAFE_RST | _PLAIN_RST | _WRITTEN_RST
+_RST_SETTINGS = _SAFE_RST | _PLAIN_RST | _WRITTEN_RST
 
 
 def read_rst(path: Path) -> str:
     core, nodes = (import_extra(f"docutils.{name}", "rst", f"Reading {path}") for name in ("core", "nodes"))
-    tree = _parsed(TextFile(path).read(), core, nodes)
+    tree = _rst_tree(TextFile(path).read(), core, nodes)
     tree.attributes.setdefault("title", " ")  # or docutils makes one up
-    html = core.publish_from_doctree(tree, writer="html5", settings_overrides=_SETTINGS)
+    html = core.publish_from_doctree(tree, writer="html5", settings_overrides=_RST_SETTINGS)
     return page_markdown(html.decode(), str(path))
 
 
-def _parsed(text: str, core: Any, nodes: Any) -> Any:
+def _rst_tree(text: str, core: Any, nodes: Any) -> Any:
     """Sphinx's own roles and directives, which docutils does not know, leave their text."""
-    tree = core.publish_doctree(text, settings_overrides=_SETTINGS | {"line_length_limit": len(text) + 10_000})
+    tree = core.publish_doctree(text, settings_overrides=_RST_SETTINGS | {"line_length_limit": len(text) + 10_000})
     for node in list(tree.findall(nodes.problematic)):
         words = re.sub(r"(?s)^:[\w:.-]+:`[~!]?(.*?)\s*(<[^<>]*>)?`$", r"\1", node.astext())
         node.parent.replace(node, nodes.Text(words))
     for message in list(tree.findall(nodes.system_message)):
         refused = [block.astext() for block in message.findall(nodes.literal_block) if message["level"] > 2]
-        message.parent.replace(message, [node for source in refused for node in _content(source, core, nodes)])
+        message.parent.replace(
+            message, [node for source in refused for node in _directive_content(source, core, nodes)]
+        )
     return tree
 
 
-def _content(source: str, core: Any, nodes: Any) -> list[Any]:
+def _directive_content(source: str, core: Any, nodes: Any) -> list[Any]:
     directive = re.match(r"\.\. +([\w:-]+)::(.*)", source)
     if not directive:
         return [nodes.literal_block(text=source)]
@@ -310,4 +312,4 @@ def _content(source: str, core: Any, nodes: Any) -> list[Any]:
         return [nodes.literal_block(text=re.sub(r"\A(\n:[\w-]+:.*)*", "", body))]
     if name in ("raw", "toctree", "include", "literalinclude", "index"):
         return []
-    return list(_parsed(f"{directive[2].strip()}\n\n{body}", core, nodes).children)
+    return list(_rst_tree(f"{directive[2].strip()}\n\n{body}", core, nodes).children)

@@ -102,7 +102,7 @@ def parse_list(cell: str) -> list[Any] | None:
 # Finding the columns that a loader needs: by their usual names, in any case, or as the user names them.
 
 
-Usual = Mapping[str, Sequence[str]]
+_UsualNames = Mapping[str, Sequence[str]]
 _HINT_OF_A_SECRET = re.compile(
     r"(?i)pass(wd|word|phrase)|pwd|secret(?!ar)|credential|^authorization$|(api|access|private)[\W_]?key|token$"
 )
@@ -114,7 +114,7 @@ _NAME_OF_A_SECRET = re.compile(
 class Columns:
     """`usual` gives each of our names its other names, and its first entry is the column that every row needs."""
 
-    def __init__(self, usual: Usual, chosen: Mapping[str, str] | None = None) -> None:
+    def __init__(self, usual: _UsualNames, chosen: Mapping[str, str] | None = None) -> None:
         if not isinstance(chosen, Mapping | None):
             raise InputError(f'columns must map our names to yours, as in {{"text": "body"}}, not {chosen!r:.60}.')
         for name in chosen or ():
@@ -248,7 +248,7 @@ def _implied_header(rows: list[list[str]]) -> Header | None:
         kinds = ["question" if parse_list(cell) is None else "answers" for cell in cells[:2]]
         if len(set(kinds)) == 2:
             return Header(number, number, kinds + [""] * len(cells[2:]))
-        if filled(cells[1:]):  # no title, but a row that is wrong
+        if is_filled(cells[1:]):  # no title, but a row that is wrong
             break
     return None
 
@@ -281,13 +281,13 @@ def _width(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def filled(cells: list[str]) -> bool:
+def is_filled(cells: list[str]) -> bool:
     return any(cell.strip() for cell in cells)
 
 
 def grid_records(rows: Iterable[Row], columns: Columns, ragged: bool = False) -> Iterator[tuple[str, dict[str, str]]]:
     """A `ragged` grid leaves out the empty cells at the end of a row."""
-    rest = ((place, cells) for place, cells in rows if filled(cells))
+    rest = ((place, cells) for place, cells in rows if is_filled(cells))
     head = list(islice(rest, TITLE_ROWS))
     if not head:
         return
@@ -301,7 +301,7 @@ def grid_records(rows: Iterable[Row], columns: Columns, ragged: bool = False) ->
     names = [name.strip() or f"column {number}" for number, name in enumerate(header, 1)]
     require_distinct(head[top][0], names)
     for place, cells in chain(head[start:], rest):
-        if filled(cells[len(names) :]) or (len(cells) < len(names) and not ragged):
+        if is_filled(cells[len(names) :]) or (len(cells) < len(names) and not ragged):
             raise InputError(f"{place}: expected {counted(len(names), 'cell')}, found {len(cells)}.")
         if cells == header and len(header) > 1:
             raise InputError(f"{place}: the header is repeated.")

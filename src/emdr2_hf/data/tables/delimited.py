@@ -16,9 +16,9 @@ from emdr2_hf.data.tables.cells import (
     Line,
     NoHeaderError,
     Row,
-    filled,
     find_header,
     grid_records,
+    is_filled,
 )
 from emdr2_hf.data.text_files import ROW_CHARACTERS, TextFile
 
@@ -144,7 +144,7 @@ def _uses_quoting(file: TextFile, delimiter: str, first: int, width: int) -> boo
     stray = opened = False
     for line in islice(file.lines(), first, None):
         cells = line.rstrip("\n").split(delimiter)
-        if ('"' not in line and len(cells) == width) or not filled(cells):
+        if ('"' not in line and len(cells) == width) or not is_filled(cells):
             continue
         if len(cells) != width or any('""' in cell[1:-1] and _QUOTED_CELL.fullmatch(cell) for cell in cells):
             return True
@@ -161,7 +161,7 @@ def _uses_quoting(file: TextFile, delimiter: str, first: int, width: int) -> boo
     # unless the lines between are whole rows of tabs, which text does not hold.
     try:
         closed = all(
-            len(cells) == width or not filled(cells)
+            len(cells) == width or not is_filled(cells)
             for _, cells in islice(_rows(file, delimiter, first, True), first, None)
         )
     except InputError:

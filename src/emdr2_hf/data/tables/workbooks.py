@@ -153,13 +153,13 @@ def _general(number: float) -> str:
 # What openpyxl does not tell of a sheet that it reads a row at a time: what is hidden, merged or linked.
 
 
-Place = tuple[int, int]  # a row and a column, counted from 1
+_Place = tuple[int, int]  # a row and a column, counted from 1
 _LAST_ROW = 2**20
 _LAST_COLUMN = 2**14
 _LINK_FORMULA = re.compile(r'(?i)HYPERLINK\("([^"]+)"\s*[,)]')
 
 
-class Area(NamedTuple):
+class _Area(NamedTuple):
     left: int
     top: int
     right: int
@@ -167,20 +167,20 @@ class Area(NamedTuple):
 
 
 @dataclass
-class Layout:
+class _Layout:
     hidden_rows: set[int] = field(default_factory=set)
     hidden_columns: set[int] = field(default_factory=set)
     filled_columns: set[int] = field(default_factory=set)
-    merged: list[Area] = field(default_factory=list)
-    links: dict[Place, str] = field(default_factory=dict)
-    styled_texts: dict[Place, CellRichText] = field(default_factory=dict)  # those that are stored in the sheet itself
-    uncomputed: set[Place] = field(default_factory=set)  # visible formulas whose values were not saved
+    merged: list[_Area] = field(default_factory=list)
+    links: dict[_Place, str] = field(default_factory=dict)
+    styled_texts: dict[_Place, CellRichText] = field(default_factory=dict)  # those that are stored in the sheet itself
+    uncomputed: set[_Place] = field(default_factory=set)  # visible formulas whose values were not saved
     is_painted: bool = False  # by a table's style, a rule or a picture, behind cells that have no fill of their own
 
 
-def read_layout(xml: IO[bytes], targets: dict[str, str], zero_is_unsaved: bool) -> Layout:
+def _read_layout(xml: IO[bytes], targets: dict[str, str], zero_is_unsaved: bool) -> _Layout:
     """`targets` has the addresses that the sheet refers to, by their ids."""
-    layout = Layout()
+    layout = _Layout()
     row = 0
     for _, element in ElementTree.iterparse(xml):
         tag = element.tag.rpartition("}")[2]
@@ -200,7 +200,7 @@ def read_layout(xml: IO[bytes], targets: dict[str, str], zero_is_unsaved: bool) 
     return layout
 
 
-def _note_row(layout: Layout, row: int, element: Any, zero_is_unsaved: bool) -> None:
+def _note_row(layout: _Layout, row: int, element: Any, zero_is_unsaved: bool) -> None:
     if _is_hidden(element, "ht"):
         layout.hidden_rows.add(row)
     column = 0
@@ -223,7 +223,7 @@ def _note_row(layout: Layout, row: int, element: Any, zero_is_unsaved: bool) -> 
             layout.uncomputed.add((row, column))
 
 
-def _note_link(layout: Layout, element: Any, targets: dict[str, str]) -> None:
+def _note_link(layout: _Layout, element: Any, targets: dict[str, str]) -> None:
     """One without an id leads to a cell of the workbook."""
     identifier = next((value for name, value in element.items() if name.endswith("}id")), None)
     if identifier in targets:
@@ -236,9 +236,9 @@ def _is_hidden(element: Any, size: str) -> bool:
     return element.get("hidden") in ("1", "true") or float(element.get(size, 1)) == 0
 
 
-def _area(reference: str) -> Area:
+def _area(reference: str) -> _Area:
     left, top, right, bottom = range_boundaries(reference)
-    return Area(left or 1, top or 1, right or _LAST_COLUMN, bottom or _LAST_ROW)
+    return _Area(left or 1, top or 1, right or _LAST_COLUMN, bottom or _LAST_ROW)
 
 
 # The visible rows of a workbook's sheets.
@@ -256,7 +256,7 @@ class Sheet:
         self._formats = CellFormats()
         related = _related(package, sheet_part(sheet))
         with package.open(sheet_part(sheet)) as xml:
-            self.layout = read_layout(
+            self.layout = _read_layout(
                 xml, {relation.id: relation.target for relation in related}, _awaits_excel(package)
             )
         self._columns = sorted(self.layout.filled_columns - self.layout.hidden_columns)
@@ -265,10 +265,10 @@ class Sheet:
 
     def lines(self) -> Iterator[Line]:
         """The rows that show something of their own. A merged cell stands in each row and column that it covers."""
-        starting = defaultdict[int, list[Area]](list)
+        starting = defaultdict[int, list[_Area]](list)
         for area in self.layout.merged:
             starting[area.top].append(area)
-        covering: dict[Area, Cell] = {}
+        covering: dict[_Area, Cell] = {}
         after_gap = False
         for number, row in enumerate(self._sheet.iter_rows(), 1):
             own = self._cells(number, row)
@@ -284,7 +284,7 @@ class Sheet:
                 yield Line(number, dict(sorted(cells.items())), after_gap)
             after_gap = not (cells or covering)
 
-    def _spread(self, area: Area, cell: Cell) -> dict[int, Cell]:
+    def _spread(self, area: _Area, cell: Cell) -> dict[int, Cell]:
         columns = self._columns[bisect_left(self._columns, area.left) : bisect_right(self._columns, area.right)]
         return {column: cell._replace(continues=column != columns[0]) for column in columns}
 

@@ -14,9 +14,8 @@ from emdr2_hf.data.documents.office.package import (
     Element,
     Package,
     Paragraph,
-    Run,
+    TextRun,
     attribute,
-    blocks,
     choose_alternatives,
     find,
     find_all,
@@ -25,11 +24,12 @@ from emdr2_hf.data.documents.office.package import (
     in_unicode,
     integer,
     is_on,
-    joined,
     name_of,
-    value,
+    paragraphs_html,
+    property_value,
+    runs_html,
 )
-from emdr2_hf.data.documents.web.shown import term
+from emdr2_hf.data.documents.web.shown import as_one_term
 from emdr2_hf.data.tables.workbooks import CellFormats
 
 # Office's equations (OMML) as one line of text, such as "x^2 + (a+b)/2".
@@ -70,7 +70,7 @@ def _sequence(element: Element) -> str:
 
 
 def _term(element: Element, name: str) -> str:
-    return term(_equation_text(find(element, name)))
+    return as_one_term(_equation_text(find(element, name)))
 
 
 def _scripts(element: Element, lower: str = "sub", upper: str = "sup") -> str:
@@ -79,7 +79,7 @@ def _scripts(element: Element, lower: str = "sub", upper: str = "sup") -> str:
 
 
 def _fraction(element: Element) -> str:
-    bar = " over " if value(element, "fPr/type") == "noBar" else "/"
+    bar = " over " if property_value(element, "fPr/type") == "noBar" else "/"
     return _term(element, "num") + bar + _term(element, "den")
 
 
@@ -89,12 +89,12 @@ def _root(element: Element) -> str:
 
 
 def _brackets(element: Element) -> str:
-    inside = value(element, "dPr/sepChr", "|").join(map(_equation_text, find_all(element, "e")))
-    return value(element, "dPr/begChr", "(") + inside + value(element, "dPr/endChr", ")")
+    inside = property_value(element, "dPr/sepChr", "|").join(map(_equation_text, find_all(element, "e")))
+    return property_value(element, "dPr/begChr", "(") + inside + property_value(element, "dPr/endChr", ")")
 
 
 def _operator(element: Element) -> str:
-    return f"{value(element, 'naryPr/chr', '∫')}{_scripts(element)} {_equation_text(find(element, 'e'))}"
+    return f"{property_value(element, 'naryPr/chr', '∫')}{_scripts(element)} {_equation_text(find(element, 'e'))}"
 
 
 def _phantom(element: Element) -> str:
@@ -118,7 +118,9 @@ _LAYOUTS: dict[str, Callable[[Element], str]] = {
     "sPre": lambda element: f" {_scripts(element)} {_term(element, 'e')}",
     "limLow": lambda element: _term(element, "e") + _scripts(element, lower="lim"),
     "limUpp": lambda element: _term(element, "e") + _scripts(element, upper="lim"),
-    "acc": lambda element: _term(element, "e") + value(element, "accPr/chr", "\N{COMBINING CIRCUMFLEX ACCENT}"),
+    "acc": lambda element: (
+        _term(element, "e") + property_value(element, "accPr/chr", "\N{COMBINING CIRCUMFLEX ACCENT}")
+    ),
     "bar": lambda element: _term(element, "e") + "\N{COMBINING OVERLINE}",
     "m": lambda element: "; ".join(map(_equation_text, find_all(element, "mr"))),
     "mr": lambda element: ", ".join(map(_equation_text, find_all(element, "e"))),
@@ -132,23 +134,23 @@ _LAYOUTS: dict[str, Callable[[Element], str]] = {
 
 def paragraph_html(paragraph: Element, address: Callable[[Element], str] = lambda link: "") -> str:
     """`address` gives the target of an <a:hlinkClick>."""
-    return joined(run for run in _runs(paragraph, address) if run.html).strip()
+    return runs_html(run for run in _paragraph_runs(paragraph, address) if run.html).strip()
 
 
-def _runs(paragraph: Element, address: Callable[[Element], str]) -> Iterator[Run]:
+def _paragraph_runs(paragraph: Element, address: Callable[[Element], str]) -> Iterator[TextRun]:
     for child in paragraph:
         if name_of(child) in ("r", "fld"):
             properties = find(child, "rPr")
             struck = attribute(properties, "strike", "noStrike") != "noStrike"
-            yield Run(escape(_text(child)), address(find(properties, "hlinkClick")), struck, _shift(properties))
+            yield TextRun(escape(_run_text(child)), address(find(properties, "hlinkClick")), struck, _shift(properties))
         elif name_of(child) == "br":
-            yield Run("<br>")
+            yield TextRun("<br>")
         elif name_of(child) in ("m", "oMath", "oMathPara"):
             equation = child[0] if name_of(child) == "m" and len(child) else child
-            yield Run(escape(equation_text(equation)))
+            yield TextRun(escape(equation_text(equation)))
 
 
-def _text(run: Element) -> str:
+def _run_text(run: Element) -> str:
     text = in_unicode(run.findtext("{*}t") or "", attribute(find(run, "rPr/latin"), "typeface"))
     symbols = attribute(find(run, "rPr/sym"), "typeface")  # the font of the characters for private use
     return "".join(in_unicode(one, symbols) if "\uf000" <= one <= "\uf0ff" else one for one in text)
@@ -168,7 +170,7 @@ _LAST_DAY = 2_900_000  # near the year 9999
 _DAYS_FROM_1900_TO_1904 = 1462
 
 
-def chart_html(root: Element, package: Package) -> str:
+def _chart_html(root: Element, package: Package) -> str:
     """A row for each category and a column for each series. Without values, the chart counts as unread."""
     plot = find(root, "chart/plotArea")
     epoch = _DAYS_FROM_1900_TO_1904 if is_on(find(root, "date1904")) else 0
@@ -187,15 +189,15 @@ def chart_html(root: Element, package: Package) -> str:
 
     axes = [axis for axis in find_all(plot, "*") if name_of(axis).endswith("Ax")]
     axes.sort(key=lambda axis: name_of(axis) == "valAx")
-    corner, *units = [_words(find(axis, "title/tx")) for axis in axes] or [""]
-    lines = [[corner, *(_words(find(series, "tx")) for series in all_series)]]
+    corner, *units = [_chart_label(find(axis, "title/tx")) for axis in axes] or [""]
+    lines = [[corner, *(_chart_label(find(series, "tx")) for series in all_series)]]
     for (_, category), row in rows.items():
         lines.append([category, *(row.get(column, "") for column in range(len(all_series)))])
-    title = ", ".join(filter(None, [_words(find(root, "chart/title/tx")), *units]))
-    return caption(title) + html_table(map(html_cell, line) for line in lines)
+    title = ", ".join(filter(None, [_chart_label(find(root, "chart/title/tx")), *units]))
+    return chart_caption(title) + html_table(map(html_cell, line) for line in lines)
 
 
-def caption(title: str) -> str:
+def chart_caption(title: str) -> str:
     return f"<p>Chart: {title}</p>" if title else "<p>Chart:</p>"
 
 
@@ -203,7 +205,7 @@ def _either(series: Element, name: str, other: str) -> Element | None:
     return next(iter(find_all(series, name) + find_all(series, other)), None)
 
 
-def _words(text: Element | None) -> str:
+def _chart_label(text: Element | None) -> str:
     """A title or a name, which is typed or comes from cells."""
     typed = [paragraph_html(paragraph) for paragraph in find_all(text, "rich/p")]
     return " ".join(typed or [escape(cell.text or "") for cell in find_all(text, ".//v")])
@@ -218,7 +220,7 @@ def _points(data: Element | None, epoch: int) -> dict[int, str]:
         text = point.findtext("{*}v") or ""
         if name_of(point.getparent()).startswith("num"):
             series_code = "" if code is None else code.text or ""
-            text = _number(text, attribute(point, "formatCode", series_code), epoch, formats)
+            text = _shown_number(text, attribute(point, "formatCode", series_code), epoch, formats)
         points[integer(attribute(point, "idx"))] = escape(text)
     for level in levels[1:]:  # such as years over quarters; each holds until the next
         names = {integer(attribute(point, "idx")): point.findtext("{*}v") or "" for point in find_all(level, "pt")}
@@ -229,7 +231,7 @@ def _points(data: Element | None, epoch: int) -> dict[int, str]:
     return points
 
 
-def _number(text: str, code: str, epoch: int, formats: CellFormats) -> str:
+def _shown_number(text: str, code: str, epoch: int, formats: CellFormats) -> str:
     """Dates and percentages are stored as plain numbers."""
     if not re.fullmatch(r"-?[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]+)?", text):
         return text
@@ -251,13 +253,13 @@ def graphic_html(reference: Element, part: Callable[[str], Element], package: Pa
     root = part(attribute(reference, "id" if is_chart else "dm"))
     choose_alternatives(root)
     if is_chart:
-        return chart_html(root, package)
+        return _chart_html(root, package)
     if name_of(root) != "dataModel":
         package.unread["diagram"] += 1
-    return blocks(_outline(root))
+    return paragraphs_html(_diagram_paragraphs(root))
 
 
-def _outline(diagram: Element) -> Iterator[Paragraph]:
+def _diagram_paragraphs(diagram: Element) -> Iterator[Paragraph]:
     """SmartArt is a tree, which the program's own text pane shows as a nested list."""
     points = {point.get("modelId"): point for point in find_all(diagram, "ptLst/pt")}
     children = defaultdict(list)

@@ -8,17 +8,16 @@ from pathlib import Path
 
 from emdr2_hf.core.errors import InputError
 from emdr2_hf.data import writing
-from emdr2_hf.data.documents.office.drawings import caption
+from emdr2_hf.data.documents.office.drawings import chart_caption
 from emdr2_hf.data.documents.office.package import (
     GAP,
     Element,
     Package,
-    Run,
+    TextRun,
     ancestor,
     attribute,
     check_box,
     descendants,
-    description,
     find,
     find_all,
     html_cell,
@@ -27,11 +26,12 @@ from emdr2_hf.data.documents.office.package import (
     integer,
     is_true,
     item_start,
-    joined,
-    margins,
-    markdown,
+    margins_html,
     name_of,
-    plain,
+    picture_description,
+    plain_text,
+    runs_html,
+    to_markdown,
 )
 from emdr2_hf.data.text_files import NESTING
 from emdr2_hf.data.writing import numeral
@@ -42,7 +42,7 @@ from emdr2_hf.data.writing import numeral
 _LONGEST_AFFIX = 50
 
 
-class Styles:
+class _Styles:
     def __init__(self, *roots: Element) -> None:
         """Where two parts use one name, the later holds."""
         self._styles: dict[tuple[str, str], Element] = {}
@@ -72,7 +72,7 @@ class Styles:
         return properties
 
 
-class Count:
+class _Numbering:
     """The numbers of one list, or of the headings. Levels begin at 1."""
 
     def __init__(self) -> None:
@@ -110,7 +110,7 @@ _NEVER_SHOWN = {
 _FIXED = {"s": " ", "tab": " ", "line-break": "\N{LINE SEPARATOR}"}
 
 
-def is_hidden(element: Element) -> bool:
+def _is_hidden(element: Element) -> bool:
     if name_of(element) in _NEVER_SHOWN:
         return True
     if name_of(element) in ("page-number", "page-count"):
@@ -121,7 +121,7 @@ def is_hidden(element: Element) -> bool:
     return switched_off or attribute(element, "visibility") in ("collapse", "filter")
 
 
-def runs_of(element: Element, styles: Styles, inherited: dict[str, str]) -> Iterator[Run | Element]:
+def _runs_of(element: Element, styles: _Styles, inherited: dict[str, str]) -> Iterator[TextRun | Element]:
     """Yields notes and drawings as they are, for the caller to read."""
     family = "paragraph" if name_of(element) in ("p", "h") else "text"
     properties = inherited | styles.text_properties(element, family)
@@ -131,13 +131,15 @@ def runs_of(element: Element, styles: Styles, inherited: dict[str, str]) -> Iter
     if shown and element.text:
         yield _run(element.text, properties)
     for child in element:
-        if not is_hidden(child):
+        if not _is_hidden(child):
             yield from _runs_of_child(child, styles, properties, shown)
         if shown and child.tail:
             yield _run(child.tail, properties)
 
 
-def _runs_of_child(child: Element, styles: Styles, properties: dict[str, str], shown: bool) -> Iterator[Run | Element]:
+def _runs_of_child(
+    child: Element, styles: _Styles, properties: dict[str, str], shown: bool
+) -> Iterator[TextRun | Element]:
     """Where the parent's text is not `shown`, a span in it may still have a style that is."""
     name = name_of(child)
     if name == "note" or ("drawing" in child.tag and name != "a"):
@@ -148,12 +150,12 @@ def _runs_of_child(child: Element, styles: Styles, properties: dict[str, str], s
             yield _run(_FIXED.get(name) or _form_field(child), properties)
     elif name == "ruby-text":
         if shown:
-            yield Run(f"({escape(child.text or '')})")
+            yield TextRun(f"({escape(child.text or '')})")
     else:
-        yield from runs_of(child, styles, properties)
+        yield from _runs_of(child, styles, properties)
 
 
-def control_text(control: Element | None) -> str:
+def _control_text(control: Element | None) -> str:
     """What a control of a form shows."""
     if control is None:
         return ""
@@ -176,7 +178,7 @@ def _form_field(field: Element) -> str:
     return by_number.get(dict(settings).get("Dropdown_Selected", "0"), "")
 
 
-def _run(text: str, properties: dict[str, str]) -> Run:
+def _run(text: str, properties: dict[str, str]) -> TextRun:
     html = escape(in_unicode(text, properties.get("font-name", ""))).replace(_FIXED["line-break"], "<br>")
     position = properties.get("text-position", "0")  # such as "super 58%" or "-33% 58%"
     shift = ""
@@ -186,7 +188,7 @@ def _run(text: str, properties: dict[str, str]) -> Run:
         shift = "sub"
     target = properties.get("href", "")
     struck = properties.get("text-line-through-style", "none") != "none"
-    return Run(html, "" if target.startswith("#") else target, struck, shift)
+    return TextRun(html, "" if target.startswith("#") else target, struck, shift)
 
 
 # The whole document: its margins, paragraphs, lists, tables and drawings.
@@ -205,10 +207,10 @@ def read_odt(path: Path) -> str:
     body = find(content, "body/text")
     if body is None:
         raise InputError(f"{path} holds no OpenDocument text.")
-    reader = _Reader(package, Styles(shared, content), body)
+    reader = _Reader(package, _Styles(shared, content), body)
     html = _margins(package, shared, content) + reader.blocks(body)
     package.warn_of_unread()
-    return writing.titled(reader.title or package.title(), markdown(html, str(path)))
+    return writing.titled(reader.title or package.title(), to_markdown(html, str(path)))
 
 
 def _margins(package: Package, shared: Element, content: Element) -> str:
@@ -216,16 +218,16 @@ def _margins(package: Package, shared: Element, content: Element) -> str:
     pages = find_all(shared, "master-styles/master-page")
     used = {attribute(style, "master-page-name") for style in descendants(content, "style")} - {""} or {"Standard"}
     used |= {attribute(page, "next-style-name") for page in pages if attribute(page, "name") in used}
-    reader = _Reader(package, Styles(shared), shared)
+    reader = _Reader(package, _Styles(shared), shared)
     lines: dict[str, list[str]] = {"header": [], "footer": []}
     for page in pages:
         if attribute(page, "name") not in used:
             continue
         for margin in page:
             kind = name_of(margin).partition("-")[0]
-            if kind in lines and not is_hidden(margin):
+            if kind in lines and not _is_hidden(margin):
                 lines[kind] += [_as_line(reader.block(child)) for child in margin]
-    return "".join(margins(kind, found) for kind, found in lines.items())
+    return "".join(margins_html(kind, found) for kind, found in lines.items())
 
 
 def _as_line(html: str) -> str:
@@ -236,20 +238,20 @@ def _as_line(html: str) -> str:
 class _Reader:
     """Writes elements as HTML. It counts lists and headings, so it takes them in order."""
 
-    def __init__(self, package: Package, styles: Styles, root: Element) -> None:
+    def __init__(self, package: Package, styles: _Styles, root: Element) -> None:
         self.title = ""
         self._package = package
         self._styles = styles
         self._controls = {attribute(one, "id"): one for one in find_all(root, "forms//*")}
-        self._headings = Count()
-        self._counts_by_id: dict[str, Count] = {}
-        self._counts_by_style: dict[str, Count] = {}
+        self._headings = _Numbering()
+        self._counts_by_id: dict[str, _Numbering] = {}
+        self._counts_by_style: dict[str, _Numbering] = {}
 
     def blocks(self, parent: Element | None) -> str:
         return "".join(map(self.block, find_all(parent, "*")))
 
     def block(self, element: Element, label: str = "") -> str:
-        if is_hidden(element):
+        if _is_hidden(element):
             return ""
         if name_of(element) in ("p", "h"):
             return self._paragraph(element, label)
@@ -273,7 +275,7 @@ class _Reader:
         if label and (html or not is_heading):
             html = f"{escape(label)} {html}"
         if is_title and not self.title:
-            self.title = plain(html)
+            self.title = plain_text(html)
             return after
         tag = f"h{min(level, 6)}" if is_heading else "p"
         return f"<{tag}>{html}</{tag}>{after}" if html else after
@@ -291,8 +293,8 @@ class _Reader:
         """Its own words, and the blocks that follow it. A note takes the place of its mark."""
         runs = []
         after = ""
-        for piece in runs_of(paragraph, self._styles, {}):
-            if isinstance(piece, Run):
+        for piece in _runs_of(paragraph, self._styles, {}):
+            if isinstance(piece, TextRun):
                 runs.append(piece)
             elif name_of(piece) == "note":
                 kind = "endnote" if attribute(piece, "note-class") == "endnote" else "footnote"
@@ -300,24 +302,24 @@ class _Reader:
                 if notes_follow:
                     after += f"<p>{note}</p>"
                 else:
-                    runs.append(Run(note))
+                    runs.append(TextRun(note))
             else:
                 words, blocks = self._drawing(piece)
-                runs.append(Run(words, attribute(piece.getparent(), "href")))
+                runs.append(TextRun(words, attribute(piece.getparent(), "href")))
                 after += blocks
-        return joined(runs).strip(), after
+        return runs_html(runs).strip(), after
 
-    def _count(self, element: Element) -> Count:
+    def _count(self, element: Element) -> _Numbering:
         """A list may go on from the one that it names, or from the last of its style."""
         style = attribute(element, "style-name")
         count = self._counts_by_id.get(attribute(element, "continue-list") or "?")
         if count is None and is_true(element, "continue-numbering"):
             count = self._counts_by_style.get(style)
-        count = count or Count()
+        count = count or _Numbering()
         self._counts_by_id[attribute(element, "id")] = self._counts_by_style[style] = count
         return count
 
-    def _list(self, element: Element, count: Count, style: Element | None, level: int) -> str:
+    def _list(self, element: Element, count: _Numbering, style: Element | None, level: int) -> str:
         """Numbered headings are stored as lists too, and must not stay inside one."""
         style = self._styles.lists.get(attribute(element, "style-name"), style)
         as_paragraphs = bool(descendants(element, "h")) or ancestor(element, "table-cell") is not None
@@ -338,13 +340,13 @@ class _Reader:
         return "".join(items) if as_paragraphs else f"<ul>{''.join(items)}</ul>"
 
     def _table(self, table: Element) -> str:
-        if any(is_hidden(one) for style in self._styles.chain(table, "table")[:1] for one in style):
+        if any(_is_hidden(one) for style in self._styles.chain(table, "table")[:1] for one in style):
             return ""
         return html_table(self._rows(table))
 
     def _rows(self, group: Element) -> Iterator[list[str]]:
         for row in group:
-            if is_hidden(row):
+            if _is_hidden(row):
                 continue
             if name_of(row) != "table-row":
                 yield from self._rows(row)
@@ -363,15 +365,15 @@ class _Reader:
     def _drawing(self, shape: Element) -> tuple[str, str]:
         """The words that stand in its place, and the blocks that follow its paragraph."""
         if name_of(shape) == "control":
-            return GAP + escape(control_text(self._controls.get(attribute(shape, "control")))) + GAP, ""
+            return GAP + escape(_control_text(self._controls.get(attribute(shape, "control")))) + GAP, ""
         if find(shape, "object") is not None:
             return self._object(find(shape, "object"))
         if any(name_of(child) in ("object-ole", "plugin", "applet", "floating-frame") for child in shape):
             self._package.unread["embedded object"] += 1
         blocks = self.blocks(shape)
-        if plain(blocks):
+        if plain_text(blocks):
             return GAP, blocks
-        return escape(description(shape.findtext("{*}desc") or shape.findtext("{*}title") or "")), ""
+        return escape(picture_description(shape.findtext("{*}desc") or shape.findtext("{*}title") or "")), ""
 
     def _object(self, reference: Element) -> tuple[str, str]:
         """An equation or a chart, which is a document of its own in the package."""
@@ -383,7 +385,7 @@ class _Reader:
             self._package.unread["embedded object"] += 1
             return GAP, ""
         title = ", ".join(_as_line(self.blocks(one)) for one in find_all(chart, ".//title"))
-        return GAP, caption(title) + self._table(find(chart, "table"))
+        return GAP, chart_caption(title) + self._table(find(chart, "table"))
 
 
 def _mathml(element: Element) -> str:

@@ -17,7 +17,7 @@ from lxml import etree
 from emdr2_hf.core.errors import InputError, warn
 from emdr2_hf.core.words import counted
 from emdr2_hf.data.documents.web.pages import fragment_markdown
-from emdr2_hf.data.documents.web.shown import LABEL
+from emdr2_hf.data.documents.web.shown import ITEM_LABEL_ATTRIBUTE
 from emdr2_hf.data.text_files import open_zip, read_bytes, require_row_size, require_unpacked_size
 from emdr2_hf.data.writing import TICKED, UNTICKED, raised
 
@@ -65,7 +65,7 @@ def attribute(element: Element | None, name: str, default: str = "") -> str:
     return next((given for key, given in pairs if key.rpartition("}")[2] == name), default)
 
 
-def value(element: Element | None, path: str, default: str = "") -> str:
+def property_value(element: Element | None, path: str, default: str = "") -> str:
     """Office states most properties in an attribute `val`."""
     return attribute(find(element, path), "val", default)
 
@@ -83,13 +83,13 @@ def integer(text: str, default: int = 0) -> int:
     return int(text) if re.fullmatch("-?[0-9]{1,18}", text) else default
 
 
-def replace(element: Element, others: list[Element]) -> None:
+def replace_element(element: Element, others: list[Element]) -> None:
     for other in others:
         element.addprevious(other)
-    remove(element)
+    remove_element(element)
 
 
-def remove(element: Element) -> None:
+def remove_element(element: Element) -> None:
     element.getparent().remove(element)
 
 
@@ -100,7 +100,7 @@ def choose_alternatives(root: Element) -> None:
         fallback = find(alternatives, "Fallback")
         if chosen is None or (fallback is not None and not descendants(chosen, "graphicData", "txBody", "oMath")):
             chosen = fallback
-        replace(alternatives, find_all(chosen, "*"))
+        replace_element(alternatives, find_all(chosen, "*"))
 
 
 @cache
@@ -201,18 +201,18 @@ class Paragraph(NamedTuple):
     label: str = ""  # such as "2.1"; an item without one has a bullet
 
 
-class Run(NamedTuple):
+class TextRun(NamedTuple):
     html: str
     target: str = ""
     struck: bool = False
     shift: str = ""  # "sup" or "sub"
 
 
-def markdown(html: str, place: str) -> str:
+def to_markdown(html: str, place: str) -> str:
     return fragment_markdown(_with_gaps(html), place).strip() + "\n\n"
 
 
-def plain(html: str) -> str:
+def plain_text(html: str) -> str:
     """As one line of text, for a title."""
     html = re.sub("<sup>(.*?)</sup>", lambda found: raised(found[1]), _with_gaps(html))
     html = re.sub("</?s>", "~~", html)
@@ -220,7 +220,7 @@ def plain(html: str) -> str:
     return " ".join(unescape(re.sub("<[^>]*>", "", html)).split())
 
 
-def joined(runs: Iterable[Run]) -> str:
+def runs_html(runs: Iterable[TextRun]) -> str:
     """Neighbours of one format share their tags, so that an exponent or a link is not cut in two."""
     pieces = []
     for (target, struck, shift), alike in groupby(runs, lambda run: run[1:]):
@@ -229,15 +229,15 @@ def joined(runs: Iterable[Run]) -> str:
             html = f"<{shift}>{html}</{shift}>"
         if struck:
             html = f"<s>{html}</s>"
-        pieces.append(link(html, target))
+        pieces.append(html_link(html, target))
     return "".join(pieces)
 
 
-def link(html: str, target: str) -> str:
+def html_link(html: str, target: str) -> str:
     return f'<a href="{escape(target)}">{html}</a>' if target else html
 
 
-def blocks(paragraphs: Iterable[Paragraph]) -> str:
+def paragraphs_html(paragraphs: Iterable[Paragraph]) -> str:
     """Paragraphs and nested lists."""
     pieces = []
     open_levels: list[int] = []
@@ -258,7 +258,7 @@ def blocks(paragraphs: Iterable[Paragraph]) -> str:
 
 
 def item_start(label: str) -> str:
-    return f'<li {LABEL}="{escape(label)}">' if label else "<li>"
+    return f'<li {ITEM_LABEL_ATTRIBUTE}="{escape(label)}">' if label else "<li>"
 
 
 def html_cell(html: str, rows: int = 1, columns: int = 1) -> str:
@@ -270,9 +270,9 @@ def html_table(rows: Iterable[Iterable[str]]) -> str:
     return "<table>" + "".join(f"<tr>{''.join(row)}</tr>" for row in rows) + "</table>"
 
 
-def margins(kind: str, lines: Iterable[str]) -> str:
+def margins_html(kind: str, lines: Iterable[str]) -> str:
     """What a document's headers or footers say, once. A mere tag such as "Draft" or "Page" is left out."""
-    by_text = {plain(line): line for line in lines}
+    by_text = {plain_text(line): line for line in lines}
     kept = [
         line
         for text, line in by_text.items()
@@ -285,7 +285,7 @@ def check_box(ticked: bool) -> str:
     return f"{GAP}{TICKED if ticked else UNTICKED}{GAP}"
 
 
-def description(text: str) -> str:
+def picture_description(text: str) -> str:
     """A picture's. Some programs put the name of its file there."""
     return GAP if _FILE_NAME.fullmatch(text.strip()) else f"{GAP}{text.strip()}{GAP}"
 

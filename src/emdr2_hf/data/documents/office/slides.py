@@ -15,20 +15,20 @@ from emdr2_hf.data.documents.office.package import (
     Package,
     Paragraph,
     attribute,
-    blocks,
     choose_alternatives,
     descendants,
-    description,
     find,
     find_all,
     html_cell,
+    html_link,
     html_table,
     integer,
     is_true,
-    link,
-    markdown,
     name_of,
-    plain,
+    paragraphs_html,
+    picture_description,
+    plain_text,
+    to_markdown,
 )
 from emdr2_hf.data.writing import numeral
 
@@ -39,43 +39,43 @@ _SLACK = 0.1  # of its width or height, by which a box may overlap its neighbour
 _MOST_BOXES = 500  # more than this make a drawing, which is read from the top down
 
 
-class Span(NamedTuple):
+class _Extent(NamedTuple):
     start: float
     end: float
 
-    def core(self) -> "Span":
+    def core(self) -> "_Extent":
         slack = _SLACK * (self.end - self.start)
-        return Span(self.start + slack, self.end - slack)
+        return _Extent(self.start + slack, self.end - slack)
 
-    def beginning(self) -> "Span":
-        return Span(self.start, self.start + (self.end - self.start) / 4)
+    def beginning(self) -> "_Extent":
+        return _Extent(self.start, self.start + (self.end - self.start) / 4)
 
 
-class Box(NamedTuple):
-    across: Span
-    down: Span
+class _Box(NamedTuple):
+    across: _Extent
+    down: _Extent
     html: str
     look: tuple[Hashable, ...]  # traits that tell a heading from its text, and a label from its value
 
 
-def in_reading_order(boxes: list[Box]) -> list[Box]:
+def _in_reading_order(boxes: list[_Box]) -> list[_Box]:
     """Cuts the slide along its empty strips, again and again."""
     boxes = sorted(boxes, key=lambda box: (box.down.start, box.across.start))
     if len(boxes) < 2 or len(boxes) > _MOST_BOXES:
         return boxes
     ordered = []
-    for part in _parts(boxes):
-        ordered += in_reading_order(part)
+    for part in _cut_once(boxes):
+        ordered += _in_reading_order(part)
     return ordered
 
 
-def _parts(boxes: list[Box]) -> list[list[Box]]:
+def _cut_once(boxes: list[_Box]) -> list[list[_Box]]:
     rows = _rows(boxes)
     columns = _columns(boxes)
     if len(rows) == 1 and len(columns) == 1:  # they overlap
         return [boxes[:1], boxes[1:]]
     if len(rows) == 1:  # a box is often far taller than its text, and then only the tops show a grid
-        rows = _rows(boxes, Span.beginning)
+        rows = _rows(boxes, _Extent.beginning)
         if len(rows) == 1 or any(len(row) != len(columns) for row in rows):
             return columns
     if len(columns) == 1:
@@ -83,7 +83,7 @@ def _parts(boxes: list[Box]) -> list[list[Box]]:
     return columns if _reads_downwards(rows, columns) else rows
 
 
-def _with_columns_whole(rows: list[list[Box]]) -> list[list[Box]]:
+def _with_columns_whole(rows: list[list[_Box]]) -> list[list[_Box]]:
     """Between the boxes that span the slide, rows that form columns stay together."""
     parts = [rows[0]]
     for row in rows[1:]:
@@ -94,7 +94,7 @@ def _with_columns_whole(rows: list[list[Box]]) -> list[list[Box]]:
     return parts
 
 
-def _reads_downwards(rows: list[list[Box]], columns: list[list[Box]]) -> bool:
+def _reads_downwards(rows: list[list[_Box]], columns: list[list[_Box]]) -> bool:
     """Headings over their texts differ down a column, and labels beside their values differ along a row."""
     if all(len(row) == 1 for row in rows):
         return False
@@ -105,7 +105,7 @@ def _reads_downwards(rows: list[list[Box]], columns: list[list[Box]]) -> bool:
     return _gap(columns, lambda box: box.across) >= _gap(rows, lambda box: box.down)
 
 
-def _variety(lines: list[list[Box]]) -> float:
+def _variety(lines: list[list[_Box]]) -> float:
     """In how many traits a box differs from the next of its line, on average."""
     differences = []
     for line in lines:
@@ -114,24 +114,24 @@ def _variety(lines: list[list[Box]]) -> float:
     return sum(differences) / max(len(differences), 1)
 
 
-def _gap(lines: list[list[Box]], span: Callable[[Box], Span]) -> float:
+def _gap(lines: list[list[_Box]], span: Callable[[_Box], _Extent]) -> float:
     """The narrowest between two lines."""
     starts = [min(span(box).start for box in line) for line in lines[1:]]
     ends = [max(span(box).end for box in line) for line in lines[:-1]]
     return min(start - end for start, end in zip(starts, ends, strict=True))
 
 
-def _rows(boxes: list[Box], span: Callable[[Span], Span] = Span.core) -> list[list[Box]]:
+def _rows(boxes: list[_Box], span: Callable[[_Extent], _Extent] = _Extent.core) -> list[list[_Box]]:
     return [sorted(row, key=lambda box: box.across) for row in _strips(boxes, lambda box: span(box.down))]
 
 
-def _columns(boxes: list[Box]) -> list[list[Box]]:
+def _columns(boxes: list[_Box]) -> list[list[_Box]]:
     columns = _strips(boxes, lambda box: box.across.core())
     return [sorted(column, key=lambda box: box.down) for column in columns]
 
 
-def _strips(boxes: list[Box], span: Callable[[Box], Span]) -> list[list[Box]]:
-    strips: list[list[Box]] = []
+def _strips(boxes: list[_Box], span: Callable[[_Box], _Extent]) -> list[list[_Box]]:
+    strips: list[list[_Box]] = []
     end = float("-inf")
     for box in sorted(boxes, key=span):
         if span(box).start > end:
@@ -144,20 +144,20 @@ def _strips(boxes: list[Box], span: Callable[[Box], Span]) -> list[list[Box]]:
 # The shapes that a slide shows, where it shows them, and what they inherit from its layout and master.
 
 
-TITLES = ("title", "ctrTitle")
+_TITLES = ("title", "ctrTitle")
 _AROUND_A_SLIDE = ("dt", "ftr", "hdr", "sldNum")
 _QUARTER_TURN = 90 * 60_000
 
 
-class Shape(NamedTuple):
+class _Shape(NamedTuple):
     element: Element
     role: str  # the type of its placeholder, if it is one
-    across: Span
-    down: Span
+    across: _Extent
+    down: _Extent
     list_styles: list[Element]  # the nearest first
 
 
-def shown_shapes(slide: Any, width: int, height: int) -> Iterator[Shape]:
+def _shown_shapes(slide: Any, width: int, height: int) -> Iterator[_Shape]:
     """`slide` is python-pptx's. What lies wholly beside the slide is not shown."""
     for shape in _members(find(slide.element, "cSld/spTree"), slide):
         is_across = shape.across.end >= 0 and shape.across.start <= width
@@ -166,12 +166,12 @@ def shown_shapes(slide: Any, width: int, height: int) -> Iterator[Shape]:
             yield shape
 
 
-def role_of(element: Element) -> str:
+def _role_of(element: Element) -> str:
     placeholder = find(element, "*/nvPr/ph")
     return "" if placeholder is None else attribute(placeholder, "type", "obj")
 
 
-def _members(group: Element, slide: Any) -> Iterator[Shape]:
+def _members(group: Element, slide: Any) -> Iterator[_Shape]:
     """In the coordinates of the group's members."""
     for element in find_all(group, "*"):
         if is_true(find(element, "*/cNvPr"), "hidden"):
@@ -185,50 +185,50 @@ def _members(group: Element, slide: Any) -> Iterator[Shape]:
             yield _shape(element, slide)
 
 
-def _shape(element: Element, slide: Any) -> Shape:
-    role = role_of(element)
+def _shape(element: Element, slide: Any) -> _Shape:
+    role = _role_of(element)
     models = _models(element, slide) if role else []
     frames = [find(one, path) for one in [element, *models] for path in ("spPr/xfrm", "xfrm")]
     frame = next((frame for frame in frames if find(frame, "off") is not None), None)
-    across, down = _span(frame, "x"), _span(frame, "y")
+    across, down = _extent_of(frame, "x"), _extent_of(frame, "y")
     if round(integer(attribute(frame, "rot")) / _QUARTER_TURN) % 2:
         across, down = _resized(across, down), _resized(down, across)
     styles = [find(model, "txBody/lstStyle") for model in models]
-    if role and role not in TITLES:
+    if role and role not in _TITLES:
         styles.append(find(slide.slide_layout.slide_master.element, "txStyles/bodyStyle"))
-    return Shape(element, role, across, down, styles)
+    return _Shape(element, role, across, down, styles)
 
 
 def _models(element: Element, slide: Any) -> list[Element]:
     """A placeholder follows the layout's of the same index, and that follows the master's of the same kind."""
     layout = slide.slide_layout
     on_layout = layout.placeholders.get(idx=integer(attribute(find(element, "*/nvPr/ph"), "idx")))
-    kind = "title" if role_of(element) in TITLES else "body"
-    on_master = [shape for shape in layout.slide_master.placeholders if role_of(shape.element) == kind]
+    kind = "title" if _role_of(element) in _TITLES else "body"
+    on_master = [shape for shape in layout.slide_master.placeholders if _role_of(shape.element) == kind]
     return [shape.element for shape in [on_layout, *on_master] if shape is not None]
 
 
-def _span(frame: Element | None, axis: str, offset: str = "off", extent: str = "ext") -> Span:
+def _extent_of(frame: Element | None, axis: str, offset: str = "off", extent: str = "ext") -> _Extent:
     start = integer(attribute(find(frame, offset), axis))
-    return Span(start, start + integer(attribute(find(frame, extent), f"c{axis}")))
+    return _Extent(start, start + integer(attribute(find(frame, extent), f"c{axis}")))
 
 
-def _resized(span: Span, like: Span) -> Span:
+def _resized(span: _Extent, like: _Extent) -> _Extent:
     middle = (span.start + span.end) / 2
     half = (like.end - like.start) / 2
-    return Span(middle - half, middle + half)
+    return _Extent(middle - half, middle + half)
 
 
-def _moved(span: Span, frame: Element | None, axis: str, flip: str) -> Span:
+def _moved(span: _Extent, frame: Element | None, axis: str, flip: str) -> _Extent:
     """A group maps the area of its members onto its own."""
-    outer = _span(frame, axis)
-    inner = _span(frame, axis, "chOff", "chExt")
+    outer = _extent_of(frame, axis)
+    inner = _extent_of(frame, axis, "chOff", "chExt")
     if inner.end == inner.start:
         return span
     if is_true(frame, flip):
-        outer = Span(outer.end, outer.start)
+        outer = _Extent(outer.end, outer.start)
     scale = (outer.end - outer.start) / (inner.end - inner.start)
-    return Span(*sorted(outer.start + (edge - inner.start) * scale for edge in span))
+    return _Extent(*sorted(outer.start + (edge - inner.start) * scale for edge in span))
 
 
 # The paragraphs of a shape on a slide, with the bullets and numbers that they show.
@@ -238,14 +238,14 @@ _FIRST_NUMBERS = {"alphaLc": "a", "alphaUc": "A", "romanLc": "i", "romanUc": "I"
 _PUNCTUATION = {"ParenBoth": "({})", "ParenR": "{})", "Period": "{}.", "Minus": "{} -"}
 
 
-def paragraphs(
+def _shape_paragraphs(
     body: Element | None, inherited: list[Element], address: Callable[[Element], str]
 ) -> Iterator[Paragraph]:
     """`inherited` has the list styles of the layout and the master, the nearest first."""
     counts: dict[int, tuple[tuple[str, int], int]] = {}  # for each level, its scheme and start, and its last number
     for paragraph in find_all(body, "p"):
         html = paragraph_html(paragraph, address)
-        if not plain(html):
+        if not plain_text(html):
             continue
         level = integer(attribute(find(paragraph, "pPr"), "lvl")) % 9
         styles = [find(style, f"lvl{level + 1}pPr") for style in [find(body, "lstStyle"), *inherited]]
@@ -259,14 +259,14 @@ def paragraphs(
             start = integer(attribute(bullet, "startAt"), 1)
             number = before[1] + 1 if before and before[0] == (scheme, start) else start
             counts[level] = ((scheme, start), number)
-            yield Paragraph(html, level, _label(number, scheme))
+            yield Paragraph(html, level, _number_label(number, scheme))
         else:
             yield Paragraph(html, level)
 
 
-def look(shape: Element, html: str) -> tuple[object, ...]:
+def _look_of(shape: Element, html: str) -> tuple[object, ...]:
     """The traits by which the order of reading tells kinds of text apart."""
-    text = plain(html)
+    text = plain_text(html)
     first_run = find(shape, ".//r/rPr")
     has_lines = len(find_all(shape, ".//p")) > 1 or "<li" in html
     is_figure = bool(re.search(r"\d", text))
@@ -281,7 +281,7 @@ def _bullet(formats: list[Element | None]) -> Element | None:
     return None
 
 
-def _label(number: int, scheme: str) -> str:
+def _number_label(number: int, scheme: str) -> str:
     """A scheme has a name such as "alphaLcParenR"."""
     first = next((first for start, first in _FIRST_NUMBERS.items() if scheme.startswith(start)), "1")
     pattern = next((pattern for end, pattern in _PUNCTUATION.items() if scheme.endswith(end)), "{}")
@@ -304,13 +304,13 @@ def read_pptx(path: Path) -> str:
     pieces: list[str] = []
     for number, slide in shown:
         _prepare(slide, number, package)
-        shapes = list(shown_shapes(slide, *size))
-        heading = next((shape for shape in shapes if shape.role in TITLES), None)
+        shapes = list(_shown_shapes(slide, *size))
+        heading = next((shape for shape in shapes if shape.role in _TITLES), None)
         title = _Reader(slide, package).line(find(heading.element, "txBody")) if heading else ""
         body = _Reader(slide, package).body([shape for shape in shapes if shape is not heading])
         body += _notes(slide, number, package)
         if not pieces and not name and heading and heading.role == "ctrTitle":
-            name = plain(title)
+            name = plain_text(title)
             if body or len(shown) > 1:
                 title = ""
         pieces.append(writing.mark("slide", number) + _section(title, body, str(path)))
@@ -328,8 +328,8 @@ def _prepare(slide: Any, number: int, package: Package) -> None:
 
 def _section(title: str, body: str, place: str) -> str:
     if title and body:
-        return markdown(f"<h2>{title}</h2>{body}", place)
-    return writing.heading(2, "") + markdown(body or f"<p>{title}</p>", place)
+        return to_markdown(f"<h2>{title}</h2>{body}", place)
+    return writing.heading(2, "") + to_markdown(body or f"<p>{title}</p>", place)
 
 
 def _notes(slide: Any, number: int, package: Package) -> str:
@@ -340,11 +340,13 @@ def _notes(slide: Any, number: int, package: Package) -> str:
     _prepare(page, number, package)
     paragraphs: list[Paragraph] = []
     for shape in descendants(page.element, "sp"):
-        if role_of(shape) in ("body", "") and not is_true(find(shape, "*/cNvPr"), "hidden"):
+        if _role_of(shape) in ("body", "") and not is_true(find(shape, "*/cNvPr"), "hidden"):
             paragraphs += _Reader(page, package).paragraphs(find(shape, "txBody"), [])
     if paragraphs and paragraphs[0].level is not None:
         paragraphs.insert(0, Paragraph(""))
-    return blocks(Paragraph(f"Speaker's notes: {one.html}") if one.level is None else one for one in paragraphs)
+    return paragraphs_html(
+        Paragraph(f"Speaker's notes: {one.html}") if one.level is None else one for one in paragraphs
+    )
 
 
 class _Reader:
@@ -354,22 +356,22 @@ class _Reader:
         self._relationships = slide.part.rels
         self._package = package
 
-    def body(self, shapes: list[Shape]) -> str:
+    def body(self, shapes: list[_Shape]) -> str:
         boxes = []
         for shape in shapes:
             html = self._shape(shape)
-            if plain(html):
-                boxes.append(Box(shape.across, shape.down, html, look(shape.element, html)))
-        return "".join(box.html for box in in_reading_order(boxes))
+            if plain_text(html):
+                boxes.append(_Box(shape.across, shape.down, html, _look_of(shape.element, html)))
+        return "".join(box.html for box in _in_reading_order(boxes))
 
     def paragraphs(self, body: Element | None, list_styles: list[Element]) -> Iterator[Paragraph]:
-        return paragraphs(body, list_styles, self._address)
+        return _shape_paragraphs(body, list_styles, self._address)
 
     def line(self, body: Element | None) -> str:
         lines = (f"{paragraph.label} {paragraph.html}".strip() for paragraph in self.paragraphs(body, []))
         return " ".join(lines).replace("<br>", " ")
 
-    def _shape(self, shape: Shape) -> str:
+    def _shape(self, shape: _Shape) -> str:
         element = shape.element
         if name_of(element) == "graphicFrame":
             return self._graphic(find(element, "graphic/graphicData/*"))
@@ -381,9 +383,11 @@ class _Reader:
         paragraphs = list(self.paragraphs(find(element, "txBody"), shape.list_styles))
         if not paragraphs:
             described = attribute(properties, "descr") or attribute(properties, "title")
-            paragraphs = [Paragraph(escape(description(described)))]
+            paragraphs = [Paragraph(escape(picture_description(described)))]
         target = self._address(find(properties, "hlinkClick"))
-        return blocks(one if "<a " in one.html else one._replace(html=link(one.html, target)) for one in paragraphs)
+        return paragraphs_html(
+            one if "<a " in one.html else one._replace(html=html_link(one.html, target)) for one in paragraphs
+        )
 
     def _graphic(self, content: Element | None) -> str:
         if content is not None and name_of(content) == "tbl":

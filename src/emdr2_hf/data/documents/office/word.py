@@ -23,18 +23,18 @@ from emdr2_hf.data.documents.office.package import (
     is_on,
     is_true,
     item_start,
-    margins,
-    markdown,
+    margins_html,
     name_of,
-    plain,
+    plain_text,
+    property_value,
     qualified,
-    remove,
-    replace,
-    value,
+    remove_element,
+    replace_element,
+    to_markdown,
 )
 from emdr2_hf.data.documents.office.word_content import (
     HTML_STYLE,
-    new,
+    new_element,
     new_paragraph,
     new_run,
     new_text,
@@ -64,8 +64,8 @@ def read_docx(path: Path) -> str:
     if title:
         html = html.replace(title[0], "", 1)
     package.warn_of_unread()
-    name = plain(title[1]) if title else package.title()
-    return writing.titled(name, markdown(html, str(path)))
+    name = plain_text(title[1]) if title else package.title()
+    return writing.titled(name, to_markdown(html, str(path)))
 
 
 class _Document:
@@ -98,9 +98,9 @@ class _Document:
         for name in dict.fromkeys(names):
             part = simplified_part(name, self._package, self._styles)
             rows = [_as_line(row) for row in find_all(part, "tbl/tr")]
-            paragraphs = [new("p", *line) for line in [*rows, *map(_as_line, find_all(part, "p"))]]
-            lines += re.findall("<p>(.*?)</p>", _html(new("body", *paragraphs), self._package), re.DOTALL)
-        return margins(kind, lines)
+            paragraphs = [new_element("p", *line) for line in [*rows, *map(_as_line, find_all(part, "p"))]]
+            lines += re.findall("<p>(.*?)</p>", _html(new_element("body", *paragraphs), self._package), re.DOTALL)
+        return margins_html(kind, lines)
 
     def _related(self, kind: str) -> str:
         return self._package.related(self._name, kind) or f"word/{kind}.xml"
@@ -111,7 +111,7 @@ class _Document:
         for paragraph in descendants(root, "p"):
             name = self._styles.name(paragraph)
             if re.fullmatch("toc ?[1-9]", name):
-                remove(paragraph)
+                remove_element(paragraph)
             elif name != HTML_STYLE:
                 in_a_line = root is not self._body or ancestor(paragraph, "tc") is not None
                 self._set_role(paragraph, *numbering.count(paragraph), in_a_line)
@@ -128,7 +128,7 @@ class _Document:
             role = "text"
         else:
             role = f"item{level}"
-            start = new("r", new("rPr", new("rStyle", val="label")), new_text(label))
+            start = new_element("r", new_element("rPr", new_element("rStyle", val="label")), new_text(label))
         content = _content(paragraph)
         if label and (_has_text(paragraph) or (in_a_line and not self._styles.hides_mark(paragraph))):
             content.insert(0, start)
@@ -146,13 +146,13 @@ class _Document:
             if is_true(mark, "customMarkFollows"):
                 run[:] = []
             else:
-                remove(mark)
+                remove_element(mark)
             if note is None:
                 self._package.unread[kind] += 1
                 continue
             words = [new_run(f"{GAP}[{kind}: "), *_as_line(note), new_run(f"]{GAP}")]
-            if re.match("title|heading", value(paragraph, "pPr/pStyle")):
-                paragraph.addnext(new("p", *words))
+            if re.match("title|heading", property_value(paragraph, "pPr/pStyle")):
+                paragraph.addnext(new_element("p", *words))
             else:
                 outermost = run.getparent() if name_of(run.getparent()) == "hyperlink" else run
                 for word in reversed(words):
@@ -176,8 +176,8 @@ def _as_line(element: Element) -> list[Element]:
     runs = []
     for paragraph in element.iter("{*}p"):
         content = _content(paragraph)
-        if value(paragraph, "pPr/pStyle") == HTML_STYLE:
-            content = [new_run(plain("".join(paragraph.itertext())))]
+        if property_value(paragraph, "pPr/pStyle") == HTML_STYLE:
+            content = [new_run(plain_text("".join(paragraph.itertext())))]
         runs += [new_run(GAP), *content]
     return runs[1:]
 
@@ -187,7 +187,7 @@ def _html(body: Element, package: Package) -> str:
 
     for mark in descendants(body, "footnoteReference", "endnoteReference"):  # in a note or a header
         package.unread["footnote"] += 1
-        remove(mark)
+        remove_element(mark)
     result = mammoth.convert_to_html(_as_file(body), style_map=_STYLE_MAP, include_default_style_map=False)
     for message in result.messages:
         unknown = re.fullmatch(r"An unrecognised element was ignored: .*?(\w+)", message.message)
@@ -208,9 +208,9 @@ def _as_file(body: Element) -> io.BytesIO:
         if target:
             etree.SubElement(relationships, f"{namespace}Relationship", Id=target, Target=target, Type="hyperlink")
         else:
-            replace(link, list(link))
+            replace_element(link, list(link))
     file = io.BytesIO()
     with zipfile.ZipFile(file, "w") as archive:
-        archive.writestr("word/document.xml", etree.tostring(new("document", body)))
+        archive.writestr("word/document.xml", etree.tostring(new_element("document", body)))
         archive.writestr("word/_rels/document.xml.rels", etree.tostring(relationships))
     return file

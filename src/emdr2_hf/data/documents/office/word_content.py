@@ -15,7 +15,6 @@ from emdr2_hf.data.documents.office.package import (
     check_box,
     choose_alternatives,
     descendants,
-    description,
     find,
     find_all,
     in_unicode,
@@ -23,38 +22,39 @@ from emdr2_hf.data.documents.office.package import (
     is_on,
     is_true,
     name_of,
+    picture_description,
+    property_value,
     qualified,
-    remove,
-    replace,
-    value,
+    remove_element,
+    replace_element,
 )
 from emdr2_hf.data.documents.office.word_styles import Styles
 
 # New elements.
 
 
-def new(name: str, *children: Element, val: str | None = None) -> Element:
+def new_element(name: str, *children: Element, val: str | None = None) -> Element:
     element = etree.Element(qualified(f"w:{name}"), {} if val is None else {qualified("w:val"): val})
     element.extend(children)
     return element
 
 
 def new_text(text: str) -> Element:
-    element = new("t")
+    element = new_element("t")
     element.text = text
     return element
 
 
 def new_run(text: str) -> Element:
-    return new("r", new_text(text))
+    return new_element("r", new_text(text))
 
 
 def new_paragraph(style: str, *children: Element) -> Element:
-    return new("p", new("pPr", new("pStyle", val=style)), *children)
+    return new_element("p", new_element("pPr", new_element("pStyle", val=style)), *children)
 
 
-def new_link(target: str, *children: Element) -> Element:
-    link = new("hyperlink", *children)
+def _new_link(target: str, *children: Element) -> Element:
+    link = new_element("hyperlink", *children)
     link.set(qualified("r:id"), target)
     return link
 
@@ -65,11 +65,11 @@ def new_link(target: str, *children: Element) -> Element:
 _CONTENT = ("t", "sym", "drawing", "pict", "object", "ffData", "footnoteReference", "endnoteReference")
 
 
-def remove_hidden(root: Element, styles: Styles) -> None:
+def _remove_hidden(root: Element, styles: Styles) -> None:
     _remove_rows_and_cells(root)
     for change in descendants(root, "del", "moveFrom"):
         if not name_of(change.getparent()).endswith("Pr"):
-            remove(change)
+            remove_element(change)
     is_plain_paper = not descendants(root, "background", "anchor", "pict") and name_of(root) == "document"
     for run in descendants(root, "r"):
         properties = styles.run_properties(run)
@@ -77,7 +77,7 @@ def remove_hidden(root: Element, styles: Styles) -> None:
             _empty(run)
     for shape in descendants(root, "anchor", "inline", "wsp", "grpSp", "pic", "shape", "rect", "roundrect", "group"):
         if _is_hidden_shape(shape):
-            remove(shape)
+            remove_element(shape)
     for paragraph in descendants(root, "p"):
         if find_all(paragraph, "pPr/rPr/del") or find_all(paragraph, "pPr/rPr/moveFrom"):
             _join_with_next(paragraph)
@@ -96,19 +96,19 @@ def _remove_rows_and_cells(root: Element) -> None:
     for row in descendants(root, "tr"):
         if is_on(find(row, "trPr/hidden")) or find(row, "trPr/del") is not None:
             _restart_merged_cells(row)
-            remove(row)
+            remove_element(row)
     for cell in descendants(root, "tc"):
         if find(cell, "tcPr/cellDel") is not None:
-            remove(cell)
+            remove_element(cell)
 
 
 def _restart_merged_cells(row: Element) -> None:
     """A merged cell that starts in this row must not give way to the label of the row before."""
     own = _by_column(row)
     for column, below in _by_column(next(row.itersiblings("{*}tr"), None)).items():
-        continues = find(below, "tcPr/vMerge") is not None and value(below, "tcPr/vMerge") != "restart"
-        if continues and value(own.get(column), "tcPr/vMerge") == "restart":
-            replace(below, [new("tc", *find_all(own[column], "tcPr"))])
+        continues = find(below, "tcPr/vMerge") is not None and property_value(below, "tcPr/vMerge") != "restart"
+        if continues and property_value(own.get(column), "tcPr/vMerge") == "restart":
+            replace_element(below, [new_element("tc", *find_all(own[column], "tcPr"))])
 
 
 def _by_column(row: Element | None) -> dict[int, Element]:
@@ -116,7 +116,7 @@ def _by_column(row: Element | None) -> dict[int, Element]:
     column = 0
     for cell in find_all(row, "tc"):
         cells[column] = cell
-        column += integer(value(cell, "tcPr/gridSpan"), 1)
+        column += integer(property_value(cell, "tcPr/gridSpan"), 1)
     return cells
 
 
@@ -126,7 +126,7 @@ def _empty(run: Element) -> None:
         if name_of(child) == "fldChar":
             child[:] = []
         elif name_of(child) != "instrText":
-            remove(child)
+            remove_element(child)
 
 
 def _is_hidden_shape(shape: Element) -> bool:
@@ -142,7 +142,7 @@ def _join_with_next(paragraph: Element) -> None:
         start = len(find_all(following, "pPr"))
         following[start:start] = [child for child in paragraph if name_of(child) != "pPr"]
     if not descendants(paragraph, *_CONTENT):
-        remove(paragraph)
+        remove_element(paragraph)
 
 
 # Word's fields and content controls as the text that they show.
@@ -175,21 +175,21 @@ class _Field:
         return (address[1] or address[2] or "").replace("\\\\", "\\") + (f"#{place[1]}" if place else "")
 
 
-def write_out_controls(root: Element) -> None:
+def _write_out_controls(root: Element) -> None:
     for control in reversed(descendants(root, "sdt")):
         box = find(control, "sdtPr/checkbox")
         if box is not None:
             for sign in descendants(control, "t", "sym")[:1]:
-                replace(sign, [new_text(check_box(is_on(find(box, "checked"))))])
-        replace(control, find_all(control, "sdtContent/*"))
+                replace_element(sign, [new_text(check_box(is_on(find(box, "checked"))))])
+        replace_element(control, find_all(control, "sdtContent/*"))
 
 
-def write_out_fields(root: Element, package: Package) -> None:
+def _write_out_fields(root: Element, package: Package) -> None:
     for simple in descendants(root, "fldSimple"):
-        code = new("instrText")
+        code = new_element("instrText")
         code.text = attribute(simple, "instr")
-        start = new("r", _new_mark("begin"), code, _new_mark("separate"))
-        replace(simple, [start, *simple, new("r", _new_mark("end"))])
+        start = new_element("r", _new_mark("begin"), code, _new_mark("separate"))
+        replace_element(simple, [start, *simple, new_element("r", _new_mark("end"))])
     _remove_unclosed(root)
     in_margin = name_of(root) in ("hdr", "ftr")
     fields: list[_Field] = []
@@ -199,13 +199,13 @@ def write_out_fields(root: Element, package: Package) -> None:
         elif name_of(piece) == "instrText":
             if fields:
                 fields[-1].code += piece.text or ""
-            remove(piece)
+            remove_element(piece)
         elif fields and name_of(piece) != "rPr":
             _show(piece, fields, in_margin)
 
 
 def _new_mark(kind: str) -> Element:
-    mark = new("fldChar")
+    mark = new_element("fldChar")
     mark.set(qualified("w:fldCharType"), kind)
     return mark
 
@@ -219,7 +219,7 @@ def _remove_unclosed(root: Element) -> None:
         elif attribute(mark, "fldCharType") == "end" and starts:
             starts.pop()
     for mark in starts:
-        remove(mark)
+        remove_element(mark)
 
 
 def _follow_mark(mark: Element, fields: list[_Field], package: Package) -> None:
@@ -232,19 +232,19 @@ def _follow_mark(mark: Element, fields: list[_Field], package: Package) -> None:
         field = fields.pop()
         if not field.has_value and not any(outer.in_code for outer in fields):
             mark.addprevious(new_text(_unstored_value(field, package)))
-    remove(mark)
+    remove_element(mark)
 
 
 def _show(piece: Element, fields: list[_Field], in_margin: bool) -> None:
     """The value of a field in another's code is not shown. A page's number means nothing away from its page."""
     if any(field.in_code or (in_margin and field.kind in _PAGE_NUMBERS) for field in fields):
-        remove(piece)
+        remove_element(piece)
         return
     run = piece.getparent()
     for field in fields:
         field.has_value = True
         if field.target and name_of(run.getparent()) != "hyperlink":
-            link = new_link(field.target)
+            link = _new_link(field.target)
             run.addprevious(link)
             link.append(run)
 
@@ -257,7 +257,7 @@ def _unstored_value(field: _Field, package: Package) -> str:
         return check_box(is_on(find(box, "default") if state is None else state))
     if choices is not None:
         entries = {number: attribute(entry, "val") for number, entry in enumerate(find_all(choices, "listEntry"))}
-        return entries.get(integer(value(choices, "result") or value(choices, "default")), "")
+        return entries.get(integer(property_value(choices, "result") or property_value(choices, "default")), "")
     if field.kind in ("MACROBUTTON", "GOTOBUTTON"):
         return "".join(field.code.split(maxsplit=2)[2:])
     if field.kind in _COMPUTED:
@@ -286,22 +286,22 @@ _UNREAD = {
 def simplified_part(name: str, package: Package, styles: Styles) -> Element:
     root = package.linked_xml(name)
     choose_alternatives(root)
-    write_out_controls(root)
-    remove_hidden(root, styles)
+    _write_out_controls(root)
+    _remove_hidden(root, styles)
     for wrapper in descendants(root, *_WRAPPERS):
-        replace(wrapper, [child for child in wrapper if not name_of(child).endswith("Pr")])
+        replace_element(wrapper, [child for child in wrapper if not name_of(child).endswith("Pr")])
     for equation in descendants(root, "oMathPara") + find_all(root, ".//oMath"):
         if ancestor(equation, "oMathPara") is None and ancestor(equation, "oMath") is None:
-            replace(equation, [new_run(equation_text(equation))])
-    write_out_fields(root, package)
+            replace_element(equation, [new_run(equation_text(equation))])
+    _write_out_fields(root, package)
     for element in descendants(root, *_UNREAD):
         package.unread[_UNREAD[name_of(element)]] += 1
     for element in descendants(root, *_UNREAD, *_WITHOUT_TEXT):
-        remove(element)
+        remove_element(element)
     for run in descendants(root, "r"):
         _simplify_run(run, styles)
     for ruby in descendants(root, "ruby"):
-        replace(ruby, [*find_all(ruby, "rubyBase/*"), new_text("("), *find_all(ruby, "rt/*"), new_text(")")])
+        replace_element(ruby, [*find_all(ruby, "rubyBase/*"), new_text("("), *find_all(ruby, "rt/*"), new_text(")")])
     for drawing in reversed(descendants(root, "drawing", "pict", "object")):
         _write_out_drawing(drawing, package)
     for row in descendants(root, "tr"):
@@ -312,16 +312,16 @@ def simplified_part(name: str, package: Package, styles: Styles) -> Element:
 def _simplify_run(run: Element, styles: Styles) -> None:
     """Of its format, only what changes the meaning stays. mammoth does not look into styles."""
     properties = styles.run_properties(run)
-    kept = new("rPr", new("vertAlign", val=attribute(properties.get("vertAlign"), "val")))
+    kept = new_element("rPr", new_element("vertAlign", val=attribute(properties.get("vertAlign"), "val")))
     if is_on(properties.get("strike")) or is_on(properties.get("dstrike")):
-        kept.append(new("strike"))
+        kept.append(new_element("strike"))
     for child in list(run):
         if name_of(child) == "rPr":
-            remove(child)
+            remove_element(child)
         elif name_of(child) in ("br", "cr"):  # mammoth joins the words around a page break
-            replace(child, [new("br")])
+            replace_element(child, [new_element("br")])
         elif name_of(child) == "ptab":
-            replace(child, [new("tab")])
+            replace_element(child, [new_element("tab")])
         elif name_of(child) == "t" and GAP not in (child.text or ""):
             child.text = in_unicode(child.text or "", attribute(properties.get("rFonts"), "ascii"))
     run.insert(0, kept)
@@ -334,11 +334,11 @@ def _write_out_drawing(drawing: Element, package: Package) -> None:
         if name_of(content) == "txbxContent":
             blocks += list(content)
         elif name_of(content) == "txBody":  # a shape that was pasted from a slide
-            blocks += [new("p", new_run("".join(line.itertext("{*}t")))) for line in find_all(content, "p")]
+            blocks += [new_element("p", new_run("".join(line.itertext("{*}t")))) for line in find_all(content, "p")]
         elif name_of(content) in GRAPHICS:
             blocks.append(new_paragraph(HTML_STYLE, new_run(graphic_html(content, package.xml, package))))
         elif attribute(content, "string"):  # WordArt
-            blocks.append(new("p", new_run(attribute(content, "string"))))
+            blocks.append(new_element("p", new_run(attribute(content, "string"))))
     paragraph = ancestor(drawing, "p")
     for block in reversed(blocks):
         (drawing if paragraph is None else paragraph).addnext(block)
@@ -346,12 +346,12 @@ def _write_out_drawing(drawing: Element, package: Package) -> None:
     properties = find(drawing, "*/docPr")
     described = attribute(properties, "descr") or attribute(properties, "title")
     described = described or attribute(find(drawing, "shape"), "alt")
-    words = new_text(description("" if blocks else described))
-    replace(drawing, [new_link(attribute(find(properties, "hlinkClick"), "id"), words)])
+    words = new_text(picture_description("" if blocks else described))
+    replace_element(drawing, [_new_link(attribute(find(properties, "hlinkClick"), "id"), words)])
 
 
 def _fill_start(row: Element) -> None:
     """A row may begin in a later column."""
-    skipped = integer(value(row, "trPr/gridBefore"))
+    skipped = integer(property_value(row, "trPr/gridBefore"))
     if skipped > 0:
-        row.insert(0, new("tc", new("tcPr", new("gridSpan", val=str(skipped)))))
+        row.insert(0, new_element("tc", new_element("tcPr", new_element("gridSpan", val=str(skipped)))))

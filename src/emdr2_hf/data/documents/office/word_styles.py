@@ -13,7 +13,7 @@ from emdr2_hf.data.documents.office.package import (
     is_on,
     is_true,
     name_of,
-    value,
+    property_value,
 )
 from emdr2_hf.data.text_files import NESTING
 from emdr2_hf.data.writing import TICKED, UNTICKED, numeral
@@ -38,20 +38,20 @@ class Styles:
             style = self._by_id.get(key)
             while style is not None and style not in chain and len(chain) < NESTING:
                 chain.append(style)
-                style = self._by_id.get(value(style, "basedOn"))
+                style = self._by_id.get(property_value(style, "basedOn"))
             self._chains[key] = chain
         return self._chains[key]
 
     def of_paragraph(self, paragraph: Element | None) -> list[Element]:
-        return self.chain(value(paragraph, "pPr/pStyle", self._default))
+        return self.chain(property_value(paragraph, "pPr/pStyle", self._default))
 
     def name(self, paragraph: Element) -> str:
         """Of its style, in lower case. Word stores the names of its own styles in English."""
-        key = value(paragraph, "pPr/pStyle")
-        return value(self._by_id.get(key), "name", key).lower()
+        key = property_value(paragraph, "pPr/pStyle")
+        return property_value(self._by_id.get(key), "name", key).lower()
 
     def paragraph_value(self, paragraph: Element, path: str) -> str:
-        values = (value(holder, f"pPr/{path}") for holder in [paragraph, *self.of_paragraph(paragraph)])
+        values = (property_value(holder, f"pPr/{path}") for holder in [paragraph, *self.of_paragraph(paragraph)])
         return next(filter(None, values), "")
 
     def heading_level(self, paragraph: Element) -> int:
@@ -69,9 +69,9 @@ class Styles:
     def run_properties(self, run: Element) -> dict[str, Element]:
         """By name."""
         styles = [
-            *self.chain(value(run, "rPr/rStyle")),
+            *self.chain(property_value(run, "rPr/rStyle")),
             *self.of_paragraph(ancestor(run, "p")),
-            *self.chain(value(ancestor(run, "tbl"), "tblPr/tblStyle")),
+            *self.chain(property_value(ancestor(run, "tbl"), "tblPr/tblStyle")),
         ]
         properties = {}
         for given in reversed([*(find(holder, "rPr") for holder in [run, *styles]), *self._run_defaults]):
@@ -130,38 +130,38 @@ class Numbering:
 
         counts = self._counts[definition]
         for above in range(level + 1):
-            restart = value(overrides.get(above), "startOverride")
-            start = integer(restart or value(levels.get(above), "start"))
+            restart = property_value(overrides.get(above), "startOverride")
+            start = integer(restart or property_value(levels.get(above), "start"))
             if above not in counts or (restart and (key, above) not in self._begun):
                 counts[above] = start
             elif above == level:
                 counts[above] += 1
             self._begun.add((key, above))
         for below in [other for other in counts if other > level]:
-            if level < integer(value(levels.get(below), "lvlRestart"), below):
+            if level < integer(property_value(levels.get(below), "lvlRestart"), below):
                 del counts[below]
 
-        if value(levels[level], "numFmt") == "bullet":
-            return level, _CHECK_BOXES.get(value(levels[level], "lvlText"), "")
+        if property_value(levels[level], "numFmt") == "bullet":
+            return level, _CHECK_BOXES.get(property_value(levels[level], "lvlText"), "")
         label = _label(levels, level, counts)
         return (level, label) if label else (None, "")
 
     def _definition(self, key: str) -> Element | None:
         """One may stand for a list style, whose own list has the real one."""
-        definition = self._definitions.get(value(self._lists.get(key), "abstractNumId"))
-        for style in self._styles.chain(value(definition, "numStyleLink"))[:1]:
-            linked = self._lists.get(value(style, "pPr/numPr/numId"))
-            return self._definitions.get(value(linked, "abstractNumId"))
+        definition = self._definitions.get(property_value(self._lists.get(key), "abstractNumId"))
+        for style in self._styles.chain(property_value(definition, "numStyleLink"))[:1]:
+            linked = self._lists.get(property_value(style, "pPr/numPr/numId"))
+            return self._definitions.get(property_value(linked, "abstractNumId"))
         return definition
 
     def _level(self, paragraph: Element, levels: dict[int, Element]) -> int:
         """The paragraph's own, or the level that is tied to its style, or the one that its style states."""
-        tied = {value(rules, "pStyle"): level for level, rules in levels.items()}
+        tied = {property_value(rules, "pStyle"): level for level, rules in levels.items()}
         for holder in [paragraph, *self._styles.of_paragraph(paragraph)]:
             if holder is not paragraph and attribute(holder, "styleId") in tied:
                 return tied[attribute(holder, "styleId")]
-            if value(holder, "pPr/numPr/ilvl"):
-                return integer(value(holder, "pPr/numPr/ilvl"))
+            if property_value(holder, "pPr/numPr/ilvl"):
+                return integer(property_value(holder, "pPr/numPr/ilvl"))
         return 0
 
 
@@ -175,9 +175,9 @@ def _label(levels: dict[int, Element], level: int, counts: dict[int, int]) -> st
 
     def shown(found: re.Match[str]) -> str:
         wanted = int(found[1]) - 1
-        first = _FIRST_NUMBERS.get(value(levels.get(wanted), "numFmt"), "1")
+        first = _FIRST_NUMBERS.get(property_value(levels.get(wanted), "numFmt"), "1")
         if wanted not in counts:
             return ""
         return numeral(counts[wanted], "1" if only_digits and first != "01" else first)
 
-    return re.sub("%([1-9])", shown, value(levels[level], "lvlText")[:_LONGEST_PATTERN]).strip()
+    return re.sub("%([1-9])", shown, property_value(levels[level], "lvlText")[:_LONGEST_PATTERN]).strip()

@@ -21,9 +21,9 @@ _ADVICE = 'Plug an OCR tool in with document_readers.register(".pdf"), as docs/d
 
 
 def read_pdf(path: Path) -> str:
-    from emdr2_hf.data.documents.pdf.loading import load  # it imports PDFium
+    from emdr2_hf.data.documents.pdf.loading import load_pages  # it imports PDFium
 
-    title, pages = load(path)
+    title, pages = load_pages(path)
     body = body_size(phrase for page in pages for phrase in page.phrases)
     drop_running_lines(pages, body)
     _report_pages_without_text(path, pages)

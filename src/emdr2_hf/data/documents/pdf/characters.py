@@ -16,11 +16,11 @@ from emdr2_hf.data.documents.pdf.layout import (
     HYPHEN,
     UNREADABLE,
     Box,
+    DrawnRun,
     Phrase,
-    Run,
     Span,
     body_size,
-    plain,
+    plain_text,
     runs_right_to_left,
     turned,
 )
@@ -52,7 +52,7 @@ class Characters:
         codes = [raw.FPDFText_GetUnicode(self._handle, n) for n in range(self._owner.count_chars())]
         self._text = "".join([chr(code) if code <= 0x10FFFF else UNREADABLE for code in codes])
 
-    def runs(self) -> Iterator[tuple[Run, bytes]]:
+    def runs(self) -> Iterator[tuple[DrawnRun, bytes]]:
         """Each with the address of its text object. A run ends at a wide gap, and at a blank to be filled in."""
         run = None
         owner = b""
@@ -66,10 +66,10 @@ class Characters:
         if run:
             yield self._finished(run), owner
 
-    def words(self, run: Run) -> list[Run]:
+    def words(self, run: DrawnRun) -> list[DrawnRun]:
         return self._split(run, _WORD) if " " in run.text else [run]
 
-    def letters(self, run: Run) -> list[Run]:
+    def letters(self, run: DrawnRun) -> list[DrawnRun]:
         return self._split(run, _LETTER)
 
     def ink(self, index: int) -> Box:
@@ -78,12 +78,12 @@ class Characters:
         raw.FPDFText_GetCharBox(self._handle, index, left, right, bottom, top)
         return Box(left.value, bottom.value, right.value, top.value)
 
-    def take_in_space(self, word: Run) -> None:
+    def take_in_space(self, word: DrawnRun) -> None:
         """OCR stretches a word together with the space after it over the word's picture."""
         if self._text[word.end : word.end + 1] == " " and not raw.FPDFText_IsGenerated(self._handle, word.end):
             word.right = max(word.right, self._room(word.end).turned(word.angle).right)
 
-    def has_own_font(self, word: Run) -> bool:
+    def has_own_font(self, word: DrawnRun) -> bool:
         font = raw.FPDFTextObj_GetFont(raw.FPDFText_GetTextObject(self._handle, word.order))
         return bool(raw.FPDFFont_GetIsEmbedded(font))
 
@@ -108,12 +108,12 @@ class Characters:
                 indices = list(group)
                 yield indices[0], indices[-1] + 1, address
 
-    def _split(self, run: Run, pattern: re.Pattern[str]) -> list[Run]:
+    def _split(self, run: DrawnRun, pattern: re.Pattern[str]) -> list[DrawnRun]:
         address = self._address(run.order)
         parts = pattern.finditer(self._text, run.order, run.end)
         return [self._finished(self._run(*part.span(), address)) for part in parts]
 
-    def _run(self, start: int, end: int, address: bytes) -> Run:
+    def _run(self, start: int, end: int, address: bytes) -> DrawnRun:
         if address not in self._styles:
             self._styles[address] = self._size_and_angle(start)
         size, angle = self._styles[address]
@@ -123,9 +123,9 @@ class Characters:
         right = last.right
         if last.left < left and end - start > 1:  # it is written from right to left
             left, right = last.left, self._room(start).turned(angle).right
-        return Run("", left, right, base, size, angle, start, end, self._text[start - 1] in " \xa0")
+        return DrawnRun("", left, right, base, size, angle, start, end, self._text[start - 1] in " \xa0")
 
-    def _extend(self, run: Run, start: int, end: int) -> bool:
+    def _extend(self, run: DrawnRun, start: int, end: int) -> bool:
         """By the next word, if that is level and follows after one ordinary space."""
         if run.angle or self._text[run.end : start] != " " or self._text[start] in "_.":
             return False
@@ -137,7 +137,7 @@ class Characters:
         run.end = end
         return True
 
-    def _finished(self, run: Run) -> Run:
+    def _finished(self, run: DrawnRun) -> DrawnRun:
         run.text = self._text[run.order : run.end]
         if not run.text.isprintable():
             text = run.text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
@@ -169,7 +169,7 @@ _RAISED = 0.2  # the least by which a superscript stands higher
 _STRIP = 8  # points; lines are looked up by strips of this height
 
 
-def phrases_of(runs: list[Run]) -> list[Phrase]:
+def phrases_of(runs: list[DrawnRun]) -> list[Phrase]:
     """They come in the order of drawing. Going from left to right, each joins the line that ends just before it."""
     _raise_initials(runs)
     returns = [(one, other) for one, other in pairwise(runs) if _is_line_feed(one, other)]
@@ -196,11 +196,11 @@ def phrases_of(runs: list[Run]) -> list[Phrase]:
     return [line.phrase() for line in lines]
 
 
-def _is_line_feed(one: Run, other: Run) -> bool:
+def _is_line_feed(one: DrawnRun, other: DrawnRun) -> bool:
     return other.left < one.right and 0.9 * one.size < one.base - other.base < 2 * one.size
 
 
-def _raise_initials(runs: list[Run]) -> None:
+def _raise_initials(runs: list[DrawnRun]) -> None:
     """A paragraph's large first letter stands on a lower line than the rest of its word."""
     for letter, rest in pairwise(runs):
         large = letter.size > 2 * rest.size and len(letter.text) == 1 and letter.text.isupper()
@@ -212,19 +212,19 @@ def _raise_initials(runs: list[Run]) -> None:
 
 
 class _Line:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: DrawnRun) -> None:
         self.runs = [run]
         self.right = run.right
         self.anchor = run  # the last run that is neither raised nor lowered
 
-    def takes(self, run: Run, widest_gap: float) -> bool:
+    def takes(self, run: DrawnRun, widest_gap: float) -> bool:
         anchor = self.anchor
         if run.left - self.right > widest_gap * max(run.size, anchor.size):
             return False
         small, large = sorted((run.size, anchor.size))
         return abs(run.base - anchor.base) <= min(0.6 * large, 0.9 * small)
 
-    def add(self, run: Run) -> None:
+    def add(self, run: DrawnRun) -> None:
         self.runs.append(run)
         self.right = max(self.right, run.right)
         level = abs(run.base - self.anchor.base) < 0.1 * run.size
@@ -240,10 +240,12 @@ class _Line:
         size = body_size(runs)
         order = min(run.order for run in runs)
         is_field = runs[0].is_field
-        return Phrase(plain(spans), left, self.right, self.anchor.base, size, runs[0].angle, order, spans, is_field)
+        return Phrase(
+            plain_text(spans), left, self.right, self.anchor.base, size, runs[0].angle, order, spans, is_field
+        )
 
 
-def _spans(runs: list[Run]) -> list[Span]:
+def _spans(runs: list[DrawnRun]) -> list[Span]:
     spans: list[Span] = []
     level = runs[1] if len(runs) > 1 and runs[0].size < 0.95 * runs[1].size else runs[0]
     for before, run in zip([None, *runs], runs, strict=False):
@@ -265,7 +267,7 @@ def _spans(runs: list[Run]) -> list[Span]:
     return spans
 
 
-def _gap(before: Run, run: Run, rises: bool) -> str:
+def _gap(before: DrawnRun, run: DrawnRun, rises: bool) -> str:
     size = max(before.size, run.size)
     distance = max(run.left - before.right, before.left - run.right) / size
     if before.is_field or run.is_field:

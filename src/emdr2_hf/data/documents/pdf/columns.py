@@ -14,26 +14,26 @@ from emdr2_hf.data.documents.pdf.layout import (
     Page,
     Phrase,
     Span,
-    after,
-    append,
+    append_spans,
     body_size,
-    plain,
-    rows,
+    plain_text,
+    rows_by_baseline,
     runs_right_to_left,
+    with_gap,
 )
 
 # Whether text side by side is columns of prose, or a table.
 
 
 FULL_STOP = re.compile(r"[.!?:。][\"'\u201d\u2019)\]]*$")
-NARROWEST = 7  # the width of a column's lines
-WIDE = 14
-TALLEST_CELL = 8  # lines
-PARAGRAPH_GAP = 0.7
+_NARROWEST = 7  # the width of a column's lines
+_WIDE = 14
+_TALLEST_CELL = 8  # lines
+_PARAGRAPH_GAP = 0.7
 _PUNCTUATION = re.compile(r"[^\W\d][.,;!?](?:\s|$)|[。、\uff0c\u060c]")
 
 
-def runs_on(above: Phrase, below: Phrase) -> bool:
+def _runs_on(above: Phrase, below: Phrase) -> bool:
     """Whether a sentence seems to go on from one line to the next."""
     if FULL_STOP.search(above.text) or above.is_field or below.is_field:
         return False
@@ -43,33 +43,33 @@ def runs_on(above: Phrase, below: Phrase) -> bool:
     return first.islower() and (" " in above.text or above.text[-1] in ("-", HYPHEN))
 
 
-def are_columns(left: list[Phrase], right: list[Phrase], size: float) -> bool:
+def _are_columns(left: list[Phrase], right: list[Phrase], size: float) -> bool:
     """The text decides. Where it leaves a doubt, so does the order of drawing."""
-    ends = [row[-1] for row in rows(left)]
-    starts = [row[0] for row in rows(right)]
-    if len(ends) < 2 or _are_table_rows(turns(left, right)):
+    ends = [row[-1] for row in rows_by_baseline(left)]
+    starts = [row[0] for row in rows_by_baseline(right)]
+    if len(ends) < 2 or _are_table_rows(_drawing_turns(left, right)):
         return False
-    drawn_apart = are_drawn_apart(left, right)
+    drawn_apart = _are_drawn_apart(left, right)
     edge = min(line.left for line in starts)
-    nearest = [line for line in starts if line.left < edge + NARROWEST * size]
-    tall = max(len(ends), len(starts)) > TALLEST_CELL
+    nearest = [line for line in starts if line.left < edge + _NARROWEST * size]
+    tall = max(len(ends), len(starts)) > _TALLEST_CELL
     if drawn_apart and tall and min(_unpaired(ends, nearest), _unpaired(nearest, ends)) >= 2:
         return not any(phrase.is_field for phrase in left + right)
     punctuated = drawn_apart or len(ends) < 4 or any(_PUNCTUATION.search(line.text) for line in ends + starts)
     if _is_prose(ends, size) and _is_prose([ends[-1], *starts] if len(starts) < 4 else starts, size):
-        long = min(statistics.median(line.width for line in side) for side in (ends, starts)) > WIDE * size
+        long = min(statistics.median(line.width for line in side) for side in (ends, starts)) > _WIDE * size
         return (punctuated or long) and (drawn_apart or not _paragraphs_begin_together(ends, starts))
     sentences = all(line.text.endswith(".") for line in ends + starts)
     filled = _fills_a_column(ends, size) and _fills_a_column(starts, size)
     return filled and (drawn_apart or sentences) and not _paragraphs_begin_together(ends, starts)
 
 
-def are_drawn_apart(left: list[Phrase], right: list[Phrase]) -> bool:
+def _are_drawn_apart(left: list[Phrase], right: list[Phrase]) -> bool:
     """Whether one side is drawn after the other, but for a stray line or two on a full page."""
-    return len(turns(left, right)) <= 1 + len(left + right) // 40
+    return len(_drawing_turns(left, right)) <= 1 + len(left + right) // 40
 
 
-def turns(left: list[Phrase], right: list[Phrase]) -> list[list[Phrase]]:
+def _drawing_turns(left: list[Phrase], right: list[Phrase]) -> list[list[Phrase]]:
     """In the order of drawing, parted wherever that comes back to the left side."""
     on_the_left = set(left)
     groups: list[list[Phrase]] = []
@@ -105,12 +105,12 @@ def _paragraphs_begin_together(left: list[Phrase], right: list[Phrase]) -> bool:
 
 
 def _after_gaps(lines: list[Phrase]) -> list[Phrase]:
-    apart = [below for above, below in pairwise(lines) if above.bottom - below.top > PARAGRAPH_GAP * below.size]
+    apart = [below for above, below in pairwise(lines) if above.bottom - below.top > _PARAGRAPH_GAP * below.size]
     return [line for line in apart if not line.text[0].islower()]
 
 
 def _is_prose(lines: list[Phrase], size: float) -> bool:
-    wrapped = [above for above, below in pairwise(lines) if runs_on(above, below) and above.width > NARROWEST * size]
+    wrapped = [above for above, below in pairwise(lines) if _runs_on(above, below) and above.width > _NARROWEST * size]
     return len(wrapped) >= 0.3 * (len(lines) - 1)
 
 
@@ -120,7 +120,7 @@ def _fills_a_column(lines: list[Phrase], size: float) -> bool:
         return False
     widths = [line.width for line in lines]
     labels = [line for line in lines if line.text[-1] in ":?"]
-    return statistics.median(widths) > max(WIDE * size, 0.75 * max(widths)) and len(labels) < len(lines) / 3
+    return statistics.median(widths) > max(_WIDE * size, 0.75 * max(widths)) and len(labels) < len(lines) / 3
 
 
 # A page as regions.
@@ -162,7 +162,7 @@ def _parted(phrases: list[Phrase], page: Page) -> list[list[Phrase]]:
     for gutter in sorted(gutters, key=_Gutter.height, reverse=True):
         gutter.trim()
         left, right = gutter.sides(gutter.start, gutter.stop)
-        if left and right and not gutter.lies_in_a_ruled_row() and are_columns(left, right, size):
+        if left and right and not gutter.lies_in_a_ruled_row() and _are_columns(left, right, size):
             above = [phrase for band in bands[: gutter.start] for phrase in band.phrases]
             below = [phrase for band in bands[gutter.stop :] for phrase in band.phrases]
             return [above, right, left, below] if runs_right_to_left(left + right) else [above, left, right, below]
@@ -220,7 +220,7 @@ class _Gutter:
     def lies_in_a_ruled_row(self) -> bool:
         top, bottom = self.bands[self.start].top, self.bands[self.stop - 1].bottom
         ruled = self._is_ruled(top, top + self.size) and self._is_ruled(bottom - self.size, bottom)
-        return ruled and self.height() < 1.3 * TALLEST_CELL * self.size and are_drawn_apart(*self._both())
+        return ruled and self.height() < 1.3 * _TALLEST_CELL * self.size and _are_drawn_apart(*self._both())
 
     def trim(self) -> None:
         """Leaves out what happens to stand over or under the columns, and does not cross the gutter."""
@@ -230,12 +230,12 @@ class _Gutter:
             self.stop -= 1
         self._trim_tables()
         self._trim_to_one_turn()
-        if not are_drawn_apart(*self._both()):
+        if not _are_drawn_apart(*self._both()):
             self._trim_later_text()
 
     def _trim_tables(self) -> None:
         others = [number for number in range(self.start, self.stop) if not self._is_table_row(number)]
-        if not others or (2 * len(others) < self.stop - self.start and are_drawn_apart(*self._both())):
+        if not others or (2 * len(others) < self.stop - self.start and _are_drawn_apart(*self._both())):
             return
         if others[0] - self.start >= 2 and self._is_apart(others[0]):
             self.start = others[0]
@@ -243,11 +243,11 @@ class _Gutter:
 
     def _trim_to_one_turn(self) -> None:
         """Where tall columns are drawn one after the other, what is drawn before or after is no part of them."""
-        longest = max(turns(*self._both()), key=len)
+        longest = max(_drawing_turns(*self._both()), key=len)
         turn = set(longest)
         numbers = [number for number in range(self.start, self.stop) if turn.intersection(self.bands[number].phrases)]
         left, right = self.sides(numbers[0], numbers[-1] + 1)
-        if len(numbers) > TALLEST_CELL and len(right) > 1 and turn == {*left, *right}:
+        if len(numbers) > _TALLEST_CELL and len(right) > 1 and turn == {*left, *right}:
             self.start, self.stop = numbers[0], numbers[-1] + 1
 
     def _trim_later_text(self) -> None:
@@ -256,13 +256,13 @@ class _Gutter:
         stop = self.stop
         while stop > self.start and all(phrase.order > last for phrase in self.bands[stop - 1].phrases):
             stop -= 1
-        if stop - self.start > 1 and are_drawn_apart(*self.sides(self.start, stop)):
+        if stop - self.start > 1 and _are_drawn_apart(*self.sides(self.start, stop)):
             self.stop = stop
 
     def _is_header(self, number: int) -> bool:
         """A date over the right column, or a line in the margin that does not keep to the columns."""
         left, right = self.sides(number, number + 1)
-        off_the_edge = bool(right) and all(phrase.left > self.edge + NARROWEST * self.size for phrase in right)
+        off_the_edge = bool(right) and all(phrase.left > self.edge + _NARROWEST * self.size for phrase in right)
         return off_the_edge and (not left or self.page.in_margin(left[0]))
 
     def _is_footer(self, number: int) -> bool:
@@ -274,12 +274,12 @@ class _Gutter:
 
     def _is_table_row(self, number: int) -> bool:
         left, right = self.sides(number, number + 1)
-        short = any(all(phrase.width < NARROWEST * self.size for phrase in side) for side in (left, right))
+        short = any(all(phrase.width < _NARROWEST * self.size for phrase in side) for side in (left, right))
         return bool(left and right) and short and all(self.edge - phrase.right > 3 * self.size for phrase in left)
 
     def _is_apart(self, number: int) -> bool:
         """From the band above it."""
-        return self.bands[number - 1].bottom - self.bands[number].top > PARAGRAPH_GAP * self.size
+        return self.bands[number - 1].bottom - self.bands[number].top > _PARAGRAPH_GAP * self.size
 
     def _is_ruled(self, bottom: float, top: float) -> bool:
         return self.page.is_ruled_between(bottom, top, self.edge - 3 * self.size, self.edge + self.size)
@@ -313,12 +313,12 @@ def lines_of(region: list[Phrase], page: Page) -> Iterator[Line]:
     for band in bands:
         phrases = [phrase for stack in band for phrase in stack]
         if len(band) == len(phrases) or len(band) == 1 or _holds_rows(band, second_cells):
-            for row in rows(phrases):
+            for row in rows_by_baseline(phrases):
                 row = _with_empty_cells(row, above)
                 above = row
                 as_read = row[::-1] if runs_right_to_left(row) else row
                 yield _line([[phrase] for phrase in as_read])
-        elif max(map(len, band)) <= TALLEST_CELL:
+        elif max(map(len, band)) <= _TALLEST_CELL:
             yield _line(band)
         else:
             yield from (_line([[phrase]]) for phrase in phrases)
@@ -351,7 +351,7 @@ def _ends_with_a_first_cell(stack: _Stack, phrase: Phrase) -> bool:
     """Whether its last line and the phrase are one row, under lines that reach over both or are too many for a cell."""
     *others, last = stack
     level = abs(last.base - phrase.base) < 0.6 * last.size
-    return level and (len(others) >= TALLEST_CELL or any(line.right > phrase.left for line in others))
+    return level and (len(others) >= _TALLEST_CELL or any(line.right > phrase.left for line in others))
 
 
 def _begins_a_row(stacks: list[_Stack], phrase: Phrase) -> bool:
@@ -394,7 +394,7 @@ def _holds_rows(band: list[_Stack], second_cells: Counter[int]) -> bool:
         return False
     height = max(map(len, band))
     tallest = [stack for stack in band if len(stack) == height]
-    aligned = len(rows(phrase for stack in band for phrase in stack)) == height
+    aligned = len(rows_by_baseline(phrase for stack in band for phrase in stack)) == height
     return aligned and not all(map(_is_wrapped, tallest))
 
 
@@ -405,19 +405,19 @@ def _stand_side_by_side(band: list[_Stack]) -> bool:
 
 
 def _is_paragraph(stack: _Stack) -> bool:
-    return len(stack) > 1 and stack[0].width > NARROWEST * stack[0].size and _is_wrapped(stack)
+    return len(stack) > 1 and stack[0].width > _NARROWEST * stack[0].size and _is_wrapped(stack)
 
 
 def _is_wrapped(stack: _Stack) -> bool:
-    return 3 * sum(runs_on(above, below) for above, below in pairwise(stack)) >= len(stack) - 1
+    return 3 * sum(_runs_on(above, below) for above, below in pairwise(stack)) >= len(stack) - 1
 
 
 def _line(cells: list[_Stack]) -> Line:
     joined: list[Span] = []
     for first, *others in cells:
-        joined += after(" " if joined else "", first.spans)
+        joined += with_gap(" " if joined else "", first.spans)
         for phrase in others:
-            append(joined, " ", phrase.spans)
+            append_spans(joined, " ", phrase.spans)
     first = cells[0][0]
     longest = max((cell[0] for cell in cells), key=lambda phrase: len(phrase.text))
-    return Line(joined, plain(joined), min(first.size, longest.size), first.base, len(cells) > 1)
+    return Line(joined, plain_text(joined), min(first.size, longest.size), first.base, len(cells) > 1)

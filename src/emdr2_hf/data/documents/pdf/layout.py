@@ -29,23 +29,23 @@ class Span(NamedTuple):
     target: str = ""
 
 
-def plain(spans: list[Span]) -> str:
+def plain_text(spans: list[Span]) -> str:
     return "".join(span.text for span in spans)
 
 
-def after(gap: str, spans: list[Span]) -> list[Span]:
+def with_gap(gap: str, spans: list[Span]) -> list[Span]:
     return [spans[0]._replace(text=gap + spans[0].text), *spans[1:]]
 
 
-def append(spans: list[Span], gap: str, following: list[Span]) -> None:
+def append_spans(spans: list[Span], gap: str, following: list[Span]) -> None:
     """A word that is broken at the end of `spans` goes on without the gap."""
     if spans and re.search(rf"\w[-{HYPHEN}]$", spans[-1].text[-2:]) and following[0].text[0].isalpha():
         spans[-1] = spans[-1]._replace(text=spans[-1].text[:-1] + HYPHEN)
         gap = ""
-    spans.extend(after(gap if spans else "", following))
+    spans.extend(with_gap(gap if spans else "", following))
 
 
-def cut(spans: list[Span], offset: int) -> tuple[list[Span], list[Span]]:
+def cut_spans(spans: list[Span], offset: int) -> tuple[list[Span], list[Span]]:
     head = []
     tail = []
     for span in spans:
@@ -60,13 +60,13 @@ def cut(spans: list[Span], offset: int) -> tuple[list[Span], list[Span]]:
 def paragraph_markdown(spans: list[Span]) -> str:
     if not any(span.target for span in spans):
         return writing.fenced(_marked(spans).strip())
-    lines = [line.strip() for line in inline(spans).split("\n")]
+    lines = [line.strip() for line in inline_markdown(spans).split("\n")]
     # What would begin a list, or underline a heading.
     lines = [re.sub(r"^(\d+(?=[.)])|(?=[-+=:]))", r"\1\\", line) for line in lines if line]
     return "\\\n".join(lines) + "\n\n"
 
 
-def inline(spans: list[Span]) -> str:
+def inline_markdown(spans: list[Span]) -> str:
     """As inline Markdown, with a line for each line."""
     pieces = []
     for target, group in groupby(spans, lambda span: span.target):
@@ -90,7 +90,7 @@ def _marked(spans: list[Span]) -> str:
 def _with_carets(spans: list[Span]) -> str:
     pieces = []
     for is_raised, group in groupby(spans, lambda span: span.raised):
-        gap, words = _gap_and_words(plain(list(group)))
+        gap, words = _gap_and_words(plain_text(list(group)))
         pieces.append(gap + (raised(words) if is_raised else words))
     return "".join(pieces)
 
@@ -157,7 +157,7 @@ class Box(NamedTuple):
         """As it lies for a reader of text that runs at this angle."""
         if not angle:
             return self
-        return around(turned(x, y, angle) for x in (self.left, self.right) for y in (self.bottom, self.top))
+        return box_around(turned(x, y, angle) for x in (self.left, self.right) for y in (self.bottom, self.top))
 
 
 def turned(x: float, y: float, angle: int) -> tuple[float, float]:
@@ -167,7 +167,7 @@ def turned(x: float, y: float, angle: int) -> tuple[float, float]:
     return x * cos + y * sin, y * cos - x * sin
 
 
-def around(points: Iterable[tuple[float, float]]) -> Box:
+def box_around(points: Iterable[tuple[float, float]]) -> Box:
     xs, ys = zip(*points, strict=True)
     return Box(min(xs), min(ys), max(xs), max(ys))
 
@@ -198,7 +198,7 @@ class Text:
 
 
 @dataclass(slots=True, eq=False)
-class Run(Text):
+class DrawnRun(Text):
     """Characters that one text object draws side by side. Their `order` is the index of the first."""
 
     end: int = -1  # the index after its last character
@@ -249,7 +249,7 @@ def runs_right_to_left(texts: Iterable[Text]) -> bool:
     return not joined.isascii() and 2 * len(_RIGHT_TO_LEFT.findall(joined)) > sum(map(str.isalpha, joined))
 
 
-def rows(phrases: Iterable[Phrase]) -> list[list[Phrase]]:
+def rows_by_baseline(phrases: Iterable[Phrase]) -> list[list[Phrase]]:
     """From the top down, the groups that stand on about one baseline, each from left to right."""
     found: list[list[Phrase]] = []
     for phrase in sorted(phrases, key=lambda phrase: -phrase.base):

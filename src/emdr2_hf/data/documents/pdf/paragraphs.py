@@ -8,7 +8,17 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from emdr2_hf.data.documents.pdf.columns import FULL_STOP, Line, lines_of, regions
-from emdr2_hf.data.documents.pdf.layout import Page, Phrase, Span, append, cut, inline, paragraph_markdown, plain, rows
+from emdr2_hf.data.documents.pdf.layout import (
+    Page,
+    Phrase,
+    Span,
+    append_spans,
+    cut_spans,
+    inline_markdown,
+    paragraph_markdown,
+    plain_text,
+    rows_by_baseline,
+)
 from emdr2_hf.data.splitting import sentence_spans
 
 # Running headers and footers. A line that may be content stays.
@@ -91,7 +101,7 @@ def drop_running_lines(pages: list[Page], body: float) -> None:
 def _margins(page: Page, number: int) -> Iterator[list[_Row]]:
     """The rows of the upper and of the lower margin, each from the edge inwards."""
     box = page.box.turned(page.angle)
-    downwards = rows(phrase for phrase in page.phrases if phrase.angle == page.angle)
+    downwards = rows_by_baseline(phrase for phrase in page.phrases if phrase.angle == page.angle)
     for at_top, inwards in ((True, downwards), (False, downwards[::-1])):
         margin = []
         for row, following in zip(inwards, [*inwards[1:], None], strict=False):
@@ -139,11 +149,11 @@ def _may_be_content(phrase: Phrase, text: str, body: float) -> bool:
 # Footnotes, which leave the page's foot for the sentence that has their mark.
 
 
-_MARK = re.compile(r"\d{1,3}(?!\d|[.,]\d)|[*\u2217†‡§¶]+|[a-z]\b")
+_NOTE_MARK = re.compile(r"\d{1,3}(?!\d|[.,]\d)|[*\u2217†‡§¶]+|[a-z]\b")
 _SMALLER = 0.96  # a note's letters, against those of the line with its mark
 
 
-def take_notes(phrases: list[Phrase]) -> tuple[list[Phrase], dict[str, list[Span]]]:
+def _take_notes(phrases: list[Phrase]) -> tuple[list[Phrase], dict[str, list[Span]]]:
     """The rest of a page, and its notes by their marks. A note begins with a mark that stands raised above it."""
     holders = {mark: phrase for phrase in reversed(phrases) for mark in _marks(phrase.spans[1:])}
     if not holders:
@@ -151,19 +161,19 @@ def take_notes(phrases: list[Phrase]) -> tuple[list[Phrase], dict[str, list[Span
     notes: dict[str, list[Span]] = {}
     taken: set[Phrase] = set()
     for start in sorted(phrases, key=lambda phrase: -phrase.base):
-        found = _MARK.match(start.spans[0].text)
+        found = _NOTE_MARK.match(start.spans[0].text)
         if not found or found[0] not in holders or found[0] in notes or start in taken:
             continue
-        lines = _note(start, holders[found[0]], phrases, set(holders))
+        lines = _note_lines(start, holders[found[0]], phrases, set(holders))
         if lines:
             note = notes.setdefault(found[0], [])
             for line in lines:
-                append(note, " ", line.spans)
+                append_spans(note, " ", line.spans)
             taken.update(lines)
     return [phrase for phrase in phrases if phrase not in taken], notes
 
 
-def with_notes(paragraph: list[Span], notes: dict[str, list[Span]]) -> list[Span]:
+def _with_notes(paragraph: list[Span], notes: dict[str, list[Span]]) -> list[Span]:
     """Each note that is placed leaves `notes`."""
     ends: list[tuple[int, str, list[Span]]] = []
     length = 0
@@ -173,15 +183,15 @@ def with_notes(paragraph: list[Span], notes: dict[str, list[Span]]) -> list[Span
             ends.extend((length, mark, notes.pop(mark)) for mark in dict.fromkeys(_marks([span])) if mark in notes)
     if not ends:
         return paragraph
-    text = plain(paragraph)
+    text = plain_text(paragraph)
     stops = [end for _, end in sentence_spans(text)]
     for end, mark, note in reversed(ends):
         after_a_stop = re.search(r"[.!?]\W?[\d,*†‡]+$", text[max(end - 12, 0) : end])
         stop = end if after_a_stop else next((stop for stop in stops if stop >= end), len(text))
         line_end = text.find("\n", end, stop)
-        before, after = cut(paragraph, stop if line_end < 0 else line_end)
-        whole = plain(note)
-        words = cut(note, len(whole) - len(whole.removeprefix(mark).lstrip(".) ")))[1]
+        before, after = cut_spans(paragraph, stop if line_end < 0 else line_end)
+        whole = plain_text(note)
+        words = cut_spans(note, len(whole) - len(whole.removeprefix(mark).lstrip(".) ")))[1]
         paragraph = [*before, Span(f" [^{mark}: "), *words, Span("]"), *after]
     return paragraph
 
@@ -190,25 +200,25 @@ def _marks(parts: list[Span]) -> list[str]:
     return [mark.strip() for span in parts if span.raised for mark in span.text.split(",")]
 
 
-def _note(start: Phrase, holder: Phrase, phrases: list[Phrase], marks: set[str]) -> list[Phrase]:
+def _note_lines(start: Phrase, holder: Phrase, phrases: list[Phrase], marks: set[str]) -> list[Phrase]:
     """The lines of the note that begins at `start`. There are none unless only small type lies under it."""
     if start.base >= holder.base:
         return []
     beside = [other for other in phrases if abs(other.base - start.base) < 0.8 * start.size and other.left > start.left]
     first = [start]
-    if _MARK.fullmatch(start.text.rstrip(".)")) and beside:  # the mark stands before an indented note
+    if _NOTE_MARK.fullmatch(start.text.rstrip(".)")) and beside:  # the mark stands before an indented note
         first.append(min(beside, key=lambda other: other.left))
     size = first[-1].size
     right = first[-1].right
-    if _MARK.fullmatch(first[-1].text) or not (size < _SMALLER * holder.size or start.spans[0].raised):
+    if _NOTE_MARK.fullmatch(first[-1].text) or not (size < _SMALLER * holder.size or start.spans[0].raised):
         return []
     lower = [other for other in phrases if other.base < first[-1].bottom and other not in first]
-    under = rows(other for other in lower if other.left < right and other.right > start.left - 2 * size)
-    if len(rows(row[0] for row in under if row[0].size > size / _SMALLER)) > 1:
+    under = rows_by_baseline(other for other in lower if other.left < right and other.right > start.left - 2 * size)
+    if len(rows_by_baseline(row[0] for row in under if row[0].size > size / _SMALLER)) > 1:
         return []
     lines = first
     for row in under:
-        found = _MARK.match(row[0].spans[0].text)
+        found = _NOTE_MARK.match(row[0].spans[0].text)
         begins_another = found and (row[0].spans[0].raised or (found[0] in marks and row[0].left < start.left + 1))
         if begins_another or lines[-1].base - row[0].base > 1.6 * size:
             break
@@ -231,7 +241,7 @@ class Paragraph:
 
     def markdown(self) -> str:
         if self.level:
-            return f"{'#' * min(self.level, 6)} {' '.join(inline(self.spans).split())}\n\n"
+            return f"{'#' * min(self.level, 6)} {' '.join(inline_markdown(self.spans).split())}\n\n"
         return paragraph_markdown(self.spans) if self.spans else ""
 
 
@@ -239,7 +249,7 @@ def paragraphs_by_page(pages: list[Page], body: float) -> list[list[Paragraph]]:
     page_lines = []
     page_notes = []
     for page in pages:
-        phrases, notes = take_notes([phrase for phrase in page.phrases if phrase.angle == page.angle])
+        phrases, notes = _take_notes([phrase for phrase in page.phrases if phrase.angle == page.angle])
         page_lines.append(_lines(page, phrases))
         page_notes.append(notes)
     lines = [line for own in page_lines for line in own]
@@ -270,12 +280,12 @@ def _paragraphs(lines: list[Line], levels: dict[int, int], body: float, full: fl
         level = levels[round(line.size)] if line.size > _LARGER * body else 0
         if above and level == found[-1].level and _continues(above, line, usual):
             wraps = _wraps(above.text, line.text, full) and not (above.has_cells and line.has_cells)
-            append(found[-1].spans, " " if wraps else "\n", line.spans)
+            append_spans(found[-1].spans, " " if wraps else "\n", line.spans)
         else:
             found.append(Paragraph(list(line.spans), level))
         found[-1].last_line = line.text
     for paragraph in found:
-        if len(plain(paragraph.spans)) > _LONGEST_HEADING:
+        if len(plain_text(paragraph.spans)) > _LONGEST_HEADING:
             paragraph.level = 0
     return found
 
@@ -299,7 +309,7 @@ def _wraps(line: str, following: str, full: float) -> bool:
 def _place_notes(paragraphs: list[Paragraph], notes: dict[str, list[Span]]) -> None:
     """The note of a heading becomes the first paragraph under it."""
     for number, paragraph in reversed(list(enumerate(paragraphs))):
-        noted = with_notes(paragraph.spans, notes) if notes else paragraph.spans
+        noted = _with_notes(paragraph.spans, notes) if notes else paragraph.spans
         if not paragraph.level:
             paragraph.spans = noted
         elif len(noted) > len(paragraph.spans):
@@ -309,9 +319,9 @@ def _place_notes(paragraphs: list[Paragraph], notes: dict[str, list[Span]]) -> N
 
 def _finish_sentence(last: Paragraph, first: Paragraph, full: float) -> None:
     """A sentence that runs on to the next page stays with the page where it began."""
-    text = plain(first.spans)
+    text = plain_text(first.spans)
     if last.level or first.level or not last.spans or FULL_STOP.search(last.last_line):
         return
     if _wraps(last.last_line, text, full):
-        ending, first.spans = cut(first.spans, sentence_spans(text)[0][1])
-        append(last.spans, " ", ending)
+        ending, first.spans = cut_spans(first.spans, sentence_spans(text)[0][1])
+        append_spans(last.spans, " ", ending)

@@ -12,7 +12,7 @@ import pypdfium2 as pdfium
 from pypdfium2 import raw
 
 from emdr2_hf.data.documents.pdf.characters import Characters
-from emdr2_hf.data.documents.pdf.layout import Box, Run, around
+from emdr2_hf.data.documents.pdf.layout import Box, DrawnRun, box_around
 
 # The objects that a page draws: text, pictures and shapes.
 
@@ -29,7 +29,7 @@ class _Group(NamedTuple):
 
 
 @dataclass(eq=False)
-class Coat:
+class _Coat:
     """Text objects that are drawn alike, with no picture or area between them. None can hide another."""
 
     lightness: int  # 0 is black, and 255 is white or clear
@@ -40,7 +40,7 @@ class Coat:
     handles: list[Any] = field(default_factory=list)
 
 
-class Area(NamedTuple):
+class _Area(NamedTuple):
     """A picture or a filled shape."""
 
     box: Box
@@ -49,11 +49,11 @@ class Area(NamedTuple):
 
 class Drawings:
     def __init__(self, page: Any) -> None:
-        self.coats: dict[bytes, Coat] = {}  # by the address of each text object
+        self.coats: dict[bytes, _Coat] = {}  # by the address of each text object
         self.pictures: list[tuple[Any, Box]] = []
         self.shapes: list[Box] = []
-        self.areas: list[Area] = []
-        self._alike: dict[Hashable, Coat] = {}
+        self.areas: list[_Area] = []
+        self._alike: dict[Hashable, _Coat] = {}
         for number in range(raw.FPDFPage_CountObjects(page)):
             self._add(raw.FPDFPage_GetObject(page.raw, number), None)
 
@@ -70,12 +70,12 @@ class Drawings:
                 self._add(raw.FPDFFormObj_GetObject(handle, number), inner)
         elif kind == raw.FPDF_PAGEOBJ_IMAGE:
             self.pictures.append((handle, _bounds(handle, group)))
-            self.areas.append(Area(_bounds(handle, group), 0))
+            self.areas.append(_Area(_bounds(handle, group), 0))
         else:
             box = _bounds(handle, group)
             self.shapes.append(box)
             if min(box.width, box.height) > THIN and _is_filled(handle):
-                self.areas.append(Area(box, min(_colour(handle)[:3])))
+                self.areas.append(_Area(box, min(_colour(handle)[:3])))
 
     def _add_text(self, handle: Any, group: _Group | None) -> None:
         colour = _colour(handle)
@@ -86,12 +86,12 @@ class Drawings:
         if key not in self._alike:
             lightness = 255 - (255 - min(colour[:3])) * colour[3] // 255
             unusual = bool(layers or group) or mode != raw.FPDF_TEXTRENDERMODE_FILL
-            self._alike[key] = Coat(lightness, mode in _INVISIBLE, unusual, _inside(clip), len(self.areas))
+            self._alike[key] = _Coat(lightness, mode in _INVISIBLE, unusual, _inside(clip), len(self.areas))
         self._alike[key].handles.append(handle)
         self.coats[bytes(handle)] = self._alike[key]
 
 
-def rules(drawings: Drawings, angle: int) -> list[Box]:
+def level_rules(drawings: Drawings, angle: int) -> list[Box]:
     """Level lines and edges. Those that continue each other, as the borders of a table's cells do, are one."""
     edges: set[tuple[int, float, float]] = set()
     for box in [*drawings.shapes, *(box for _, box in drawings.pictures)]:
@@ -137,7 +137,7 @@ def _inside(clip: Any) -> Box | None:
         for number in range(raw.FPDFClipPath_CountPathSegments(clip, path)):
             raw.FPDFPathSegment_GetPoint(raw.FPDFClipPath_GetPathSegment(clip, path, number), x, y)
             points.append((x.value, y.value))
-        boxes.append(around(points or [(0, 0)]))
+        boxes.append(box_around(points or [(0, 0)]))
     if not boxes:
         return None
     lefts, bottoms, rights, tops = zip(*boxes, strict=True)
@@ -182,12 +182,12 @@ def is_picture(page: Box, drawings: Drawings) -> bool:
     return sum(box.area for _, box in drawings.pictures) > _WHOLE_PAGE * page.area
 
 
-def shown_runs(page: Any, characters: Characters, drawings: Drawings) -> list[Run]:
+def shown_runs(page: Any, characters: Characters, drawings: Drawings) -> list[DrawnRun]:
     """In the order of drawing. A run that may be hidden is judged word by word."""
     bounds = Box(*page.get_bbox())
-    shown: set[Run] = set()
-    inks: dict[Run, Box] = {}
-    doubtful: dict[Coat, list[Run]] = defaultdict(list)
+    shown: set[DrawnRun] = set()
+    inks: dict[DrawnRun, Box] = {}
+    doubtful: dict[_Coat, list[DrawnRun]] = defaultdict(list)
     for run, address in characters.runs():
         coat = drawings.coats.get(address)
         if coat is None or _is_plain_to_see(run, coat, bounds, drawings.areas):
@@ -208,7 +208,7 @@ def shown_runs(page: Any, characters: Characters, drawings: Drawings) -> list[Ru
     return sorted(shown, key=lambda run: run.order)
 
 
-def _is_plain_to_see(run: Run, coat: Coat, page: Box, areas: list[Area]) -> bool:
+def _is_plain_to_see(run: DrawnRun, coat: _Coat, page: Box, areas: list[_Area]) -> bool:
     """Whether it is dark text on a light ground, which spares the drawing."""
     if coat.unusual or coat.lightness >= _DARK or run.size < _TINY:
         return False
@@ -221,7 +221,7 @@ def _is_plain_to_see(run: Run, coat: Coat, page: Box, areas: list[Area]) -> bool
     return True
 
 
-def _ink(word: Run, characters: Characters) -> Box:
+def _ink(word: DrawnRun, characters: Characters) -> Box:
     """The box of one letter in its middle, which stands for the word."""
     middle = (word.end - word.order) // 2
     if not word.text[middle : middle + 1].isalnum():
@@ -230,14 +230,14 @@ def _ink(word: Run, characters: Characters) -> Box:
     return Box(left, bottom, max(right, left + 0.1), max(top, bottom + 0.1))
 
 
-def _may_lack_a_font(word: Run, characters: Characters) -> bool:
+def _may_lack_a_font(word: DrawnRun, characters: Characters) -> bool:
     """PDFium brings Latin letters only. Others are drawn as nothing if neither the file nor this machine has them."""
     return any(letter.isalpha() and letter > "\u024f" for letter in word.text) and not characters.has_own_font(word)
 
 
 def _recognized(
-    page: Box, drawings: Drawings, coats: dict[Coat, list[Run]], inks: dict[Run, Box], shown: set[Run]
-) -> list[Run]:
+    page: Box, drawings: Drawings, coats: dict[_Coat, list[DrawnRun]], inks: dict[DrawnRun, Box], shown: set[DrawnRun]
+) -> list[DrawnRun]:
     """The words that OCR has put unseen over a scan, or behind one that fills the page."""
     pictures = [box for _, box in drawings.pictures]
     if shown and sum(box.area for box in pictures) < _SMALLEST_SCAN * page.area:
@@ -256,7 +256,9 @@ def _recognized(
     return unseen if len(unseen) > seen else []
 
 
-def _changing_the_page(page: Any, drawings: Drawings, coats: dict[Coat, list[Run]], inks: dict[Run, Box]) -> set[Run]:
+def _changing_the_page(
+    page: Any, drawings: Drawings, coats: dict[_Coat, list[DrawnRun]], inks: dict[DrawnRun, Box]
+) -> set[DrawnRun]:
     """Each coat is drawn alone with the page's shapes and pictures, so that no other text is taken for its own."""
     if not coats:
         return set()

@@ -15,7 +15,7 @@ from emdr2_hf.core.errors import warn
 from emdr2_hf.core.words import counted
 from emdr2_hf.data import writing
 from emdr2_hf.data.documents.web import shown
-from emdr2_hf.data.documents.web.shown import LABEL
+from emdr2_hf.data.documents.web.shown import ITEM_LABEL_ATTRIBUTE
 from emdr2_hf.data.documents.web.styles import SHOWN_AS
 from emdr2_hf.data.text_files import TextFile, declared_encoding, decoded, read_bytes, require_row_size
 from emdr2_hf.data.writing import link_target, raised
@@ -23,9 +23,9 @@ from emdr2_hf.data.writing import link_target, raised
 # Footnotes and endnotes, moved to where their marks are.
 
 
-NOTE = "data-note"  # the attribute of a mark that has been given its note's content
+_NOTE = "data-note"  # the attribute of a mark that has been given its note's content
 
-_MARKS = (
+_NOTE_MARKS = (
     r"a:is([role=doc-noteref], [epub\:type~=noteref], [data-footnote-ref], [rel=footnote], "
     ".footnote, .footnote-ref, .footnote-reference, .footnoteRef), .footnote-ref > a"
 )
@@ -48,11 +48,11 @@ def move_notes(pages: Mapping[str, LexborHTMLParser], place: str) -> None:
     # A mark within a note stays as it is, and so does a note that only such marks lead to.
     pairs = [(mark, note) for mark, note in pairs if not _is_within(mark, notes)]
     notes = {note.mem_id: note for _, note in pairs}
-    contents = {key: _content(note) for key, note in notes.items()}
+    contents = {key: _note_content(note) for key, note in notes.items()}
     require_row_size(place, sum(len(contents[note.mem_id]) for _, note in pairs))
     outermost = [note for note in notes.values() if not _is_within(note, notes)]
     for mark, note in pairs:
-        _fill(mark, contents[note.mem_id])
+        _fill_mark(mark, contents[note.mem_id])
     for note in outermost:
         note.decompose()
 
@@ -62,7 +62,7 @@ def _marks_and_notes(pages: Mapping[str, LexborHTMLParser]) -> Iterator[tuple[Le
     targets = {(path, node.id): node for path, page in pages.items() for node in page.css("[id]")}
     notes = {node.mem_id for page in pages.values() for node in page.css(_NOTES)}
     for path, page in pages.items():
-        marks = {node.mem_id for node in page.css(_MARKS)}
+        marks = {node.mem_id for node in page.css(_NOTE_MARKS)}
         for link in page.css("a[href*='#']"):
             file, _, name = unquote(link.attributes["href"] or "").partition("#")
             linked = posixpath.normpath(posixpath.join(posixpath.dirname(path), file)) if file else path
@@ -85,17 +85,17 @@ def _is_within(node: LexborNode, notes: Mapping[int, LexborNode]) -> bool:
     return any(ancestor.mem_id in notes for ancestor in _ancestors(node))
 
 
-def _content(note: LexborNode) -> str:
+def _note_content(note: LexborNode) -> str:
     copy = LexborHTMLParser(f"<body>{note.inner_html}")
     for way_back in reversed(copy.css(_WAYS_BACK)):
         way_back.decompose()
     return (copy.body and copy.body.inner_html) or ""
 
 
-def _fill(mark: LexborNode, content: str) -> None:
+def _fill_mark(mark: LexborNode, content: str) -> None:
     """A heading's note follows the heading, which titles passages and is not in them."""
     mark.inner_html = content
-    mark.attrs[NOTE] = ""
+    mark.attrs[_NOTE] = ""
     heading = next((ancestor for ancestor in _ancestors(mark) if ancestor.tag in _HEADINGS), None)
     if heading:
         heading.insert_after(mark)
@@ -174,13 +174,13 @@ class _Converter(_Library):
         for code in soup.find_all(["code", "kbd", "samp"]):
             code.name = "span"  # its text is escaped like any other, and may hold links
         for link in soup.find_all("a", href=True):
-            if not link.has_attr(NOTE) and link.find(_BLOCKS):
+            if not link.has_attr(_NOTE) and link.find(_BLOCKS):
                 _link_first_words(link, soup)
         return super().convert_soup(soup)
 
     def process_tag(self, node: Any, parent_tags: Any = None) -> str:
         look = node.get(SHOWN_AS)
-        if node.has_attr(NOTE):
+        if node.has_attr(_NOTE):
             node.name = "span"
             return writing.footnote(super().process_tag(node, (parent_tags - _STRUCK) | {"_inline"}))
         if look in ("sup", "sub"):
@@ -215,7 +215,7 @@ class _Converter(_Library):
         return f" {writing.escaped(el.get('alt') or '')} "
 
     def convert_sup(self, el: Any, text: str, parent_tags: set[str]) -> str:
-        if el.find(attrs={NOTE: True}):
+        if el.find(attrs={_NOTE: True}):
             return text
         after = _text_of(el.next_sibling)
         if after.strip() in _SLASHES and getattr(el.next_sibling.next_sibling, "name", "") == "sub":
@@ -231,7 +231,7 @@ class _Converter(_Library):
         return writing.escaped(text) if "_inline" in parent_tags else "\n\n" + writing.fenced(text.strip("\n"), "")
 
     def convert_li(self, el: Any, text: str, parent_tags: set[str]) -> str:
-        label = el.get(LABEL)
+        label = el.get(ITEM_LABEL_ATTRIBUTE)
         if not text.strip():
             return ""
         if label and "_inline" in parent_tags:

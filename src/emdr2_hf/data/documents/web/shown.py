@@ -16,15 +16,15 @@ _NO_TEXT = ("password", "hidden", "file", "image", "submit", "reset", "button")
 _SWITCHES = ".tabbed-set > input, .sd-tab-set > input, input.md-toggle, pre > input[type=checkbox], pre > button"
 
 
-def write_fields(content: LexborNode) -> None:
+def _write_fields(content: LexborNode) -> None:
     for switch in content.css(_SWITCHES):
         switch.decompose()
-    for tag, shown in (("input", _input), ("select", _selected), ("textarea", LexborNode.text)):
+    for tag, shown in (("input", _input_text), ("select", _selected_text), ("textarea", LexborNode.text)):
         for field in reversed(content.css(tag)):
             field.replace_with(f" {shown(field)} ")
 
 
-def _input(field: LexborNode) -> str:
+def _input_text(field: LexborNode) -> str:
     attributes = field.attributes
     kind = (attributes.get("type") or "").strip().lower()
     if kind in ("checkbox", "radio"):
@@ -34,7 +34,7 @@ def _input(field: LexborNode) -> str:
     return attributes.get("value") or ""
 
 
-def _selected(field: LexborNode) -> str:
+def _selected_text(field: LexborNode) -> str:
     """A drop-down shows the last option that is marked, or else its first."""
     chosen = field.css("option[selected]")
     if "multiple" not in field.attributes:
@@ -50,11 +50,11 @@ _INVISIBLE_OPERATORS = dict.fromkeys(range(0x2061, 0x2065), " ")
 _ONE_TERM = re.compile(r"[-\u2212]?(?:\d+(?:[.,]\d+)*|[^\W\d_]+|.?)|\([^()]*\)")
 
 
-def write_formulas(content: LexborNode) -> None:
+def _write_formulas(content: LexborNode) -> None:
     for drawn in reversed(content.css(".katex-mathml + .katex-html")):
         drawn.decompose()
     for formula in reversed(content.css(r"math, m\:math, mml\:math")):
-        line = " ".join(_line(formula).split())
+        line = " ".join(_formula_line(formula).split())
         formula.replace_with(f" {line} " if _needs_gaps(formula) else line)
 
 
@@ -64,36 +64,36 @@ def _needs_gaps(formula: LexborNode) -> bool:
     return before.isalnum() or after.isalnum() or formula.attributes.get("display") == "block"
 
 
-def _line(node: LexborNode) -> str:
+def _formula_line(node: LexborNode) -> str:
     name = (node.tag or "").rpartition(":")[2]
     if name in ("annotation", "annotation-xml", "mphantom", "mspace"):
         return " "
-    parts = [_line(child) for child in node.iter() if child.is_element_node]
+    parts = [_formula_line(child) for child in node.iter() if child.is_element_node]
     if not parts:
         return node.text().strip().translate(_INVISIBLE_OPERATORS)
     if name in _SIGNS:
-        scripts = [sign + term(part) for sign, part in zip(_SIGNS[name], parts[1:], strict=False)]
-        return f"{term(parts[0])}{''.join(scripts)} "
+        scripts = [sign + as_one_term(part) for sign, part in zip(_SIGNS[name], parts[1:], strict=False)]
+        return f"{as_one_term(parts[0])}{''.join(scripts)} "
     if name == "mfrac":
         has_no_bar = re.fullmatch(r"0[a-z]*", node.attributes.get("linethickness") or "")
-        return f" {(' choose ' if has_no_bar else '/').join(map(term, parts))} "
+        return f" {(' choose ' if has_no_bar else '/').join(map(as_one_term, parts))} "
     if name == "mfenced":
         return f"{node.attributes.get('open', '(') or ''}{', '.join(parts)}{node.attributes.get('close', ')') or ''}"
-    return _joined(name, parts)
+    return _joined_terms(name, parts)
 
 
-def _joined(name: str, parts: list[str]) -> str:
+def _joined_terms(name: str, parts: list[str]) -> str:
     if name == "msqrt":
-        return f"√{term(_row(parts))} "
+        return f"√{as_one_term(_side_by_side(parts))} "
     if name == "mroot":
-        return f"{term(parts[0])}^(1/{term(parts[-1])})"
+        return f"{as_one_term(parts[0])}^(1/{as_one_term(parts[-1])})"
     if name in ("semantics", "maction"):
         return parts[0]
     separator = {"mtable": "; ", "mtr": ", ", "mlabeledtr": ", ", "mmultiscripts": " "}.get(name)
-    return separator.join(part.strip() for part in parts) if separator else _row(parts)
+    return separator.join(part.strip() for part in parts) if separator else _side_by_side(parts)
 
 
-def _row(parts: list[str]) -> str:
+def _side_by_side(parts: list[str]) -> str:
     """With a gap where two numbers meet."""
     line = ""
     for part in parts:
@@ -105,7 +105,7 @@ def _row(parts: list[str]) -> str:
     return line
 
 
-def term(line: str) -> str:
+def as_one_term(line: str) -> str:
     """In brackets, if it is more than one number or name."""
     line = line.strip()
     return line if _ONE_TERM.fullmatch(line) else f"({line})"
@@ -114,9 +114,11 @@ def term(line: str) -> str:
 # The numbers and letters that a browser puts before a list's items.
 
 
-LABEL = "data-shown-label"  # the attribute by which a reader that writes HTML says what stands before an <li>
+ITEM_LABEL_ATTRIBUTE = (
+    "data-shown-label"  # the attribute by which a reader that writes HTML says what stands before an <li>
+)
 
-_TYPES = ("1", "a", "A", "i", "I")
+_LIST_TYPES = ("1", "a", "A", "i", "I")
 _DOCUTILS_TYPES = {"loweralpha": "a", "upperalpha": "A", "lowerroman": "i", "upperroman": "I"}
 
 
@@ -129,24 +131,24 @@ def label_items(content: LexborNode) -> None:
         if owner:
             owned.setdefault(owner.mem_id, (owner, []))[1].append(item)
     for owner, items in owned.values():
-        kind = _type(owner, "1" if owner.tag == "ol" else "")
+        kind = _list_type(owner, "1" if owner.tag == "ol" else "")
         if kind:
-            _count(owner, items, kind)
+            _number_items(owner, items, kind)
 
 
-def _count(owner: LexborNode, items: list[LexborNode], kind: str) -> None:
+def _number_items(owner: LexborNode, items: list[LexborNode], kind: str) -> None:
     is_reversed = "reversed" in owner.attributes
     number = _integer(owner, "start", len(items) if is_reversed else 1)
     for item in items:
         number = _integer(item, "value", number)
-        if LABEL not in item.attributes:
-            item.attrs[LABEL] = f"{_written(number, _type(item, kind))}."
+        if ITEM_LABEL_ATTRIBUTE not in item.attributes:
+            item.attrs[ITEM_LABEL_ATTRIBUTE] = f"{_item_numeral(number, _list_type(item, kind))}."
         number += -1 if is_reversed else 1
 
 
-def _type(node: LexborNode, default: str) -> str:
+def _list_type(node: LexborNode, default: str) -> str:
     given = node.attributes.get("type") or ""
-    if given in _TYPES:
+    if given in _LIST_TYPES:
         return given
     classes = (node.attributes.get("class") or "").split()
     return next((_DOCUTILS_TYPES[name] for name in classes if name in _DOCUTILS_TYPES), default)
@@ -157,7 +159,7 @@ def _integer(node: LexborNode, attribute: str, default: int) -> int:
     return int(found[1]) if found else default
 
 
-def _written(number: int, kind: str) -> str:
+def _item_numeral(number: int, kind: str) -> str:
     """After z, a browser counts aa, ab, where Word counts aa, bb."""
     if kind not in "aA" or number < 1:
         return numeral(number, kind)
@@ -201,8 +203,8 @@ def simplify(content: LexborNode) -> int:
     """Returns the number of frames, drawings and the like whose text cannot be read."""
     unread = len(content.css(_EMBEDDED))
     _remove(content, "iframe, svg")
-    write_fields(content)
-    write_formulas(content)
+    _write_fields(content)
+    _write_formulas(content)
     _write_ruby(content)
     label_items(content)
     _unwrap_type(content)

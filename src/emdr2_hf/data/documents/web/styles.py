@@ -13,7 +13,7 @@ from selectolax.lexbor import LexborHTMLParser, LexborNode, SelectolaxError
 # The cascade: which value of a CSS property holds for an element, on a wide screen.
 
 
-Style = dict[str, str]
+_Style = dict[str, str]
 
 _PROPERTIES = re.compile(
     r"display|(content-)?visibility|opacity|color|font(-size)?|(max-)?(height|width)|overflow(-[xy])?|clip(-path)?|"
@@ -28,13 +28,13 @@ _ANY_ELEMENT = ":nth-child(n)"
 
 
 @dataclass(frozen=True)
-class Rule:
+class _CssRule:
     selector: str
     specificity: tuple[int, int, int]
     declarations: tuple[tuple[str, str, bool], ...]  # the property, its value, and whether it is important
 
 
-_HIDDEN_ATTRIBUTE = Rule(
+_HIDDEN_ATTRIBUTE = _CssRule(
     "[hidden]:not([hidden=until-found i]), dialog:not([open])", (-1, 0, 0), (("display", "none", False),)
 )
 
@@ -45,13 +45,13 @@ def sheets_of(page: LexborHTMLParser) -> list[str]:
     return [node.text() for node in nodes if holds_on_screen(node.attributes.get("media") or "all")]
 
 
-def rules_of(sheets: Iterable[str]) -> list[Rule]:
+def _rules_of(sheets: Iterable[str]) -> list[_CssRule]:
     """The weakest first."""
-    rules = [rule for sheet in sheets for rule in _parsed(sheet)]
+    rules = [rule for sheet in sheets for rule in _parsed_sheet(sheet)]
     return sorted([_HIDDEN_ATTRIBUTE, *rules], key=lambda rule: rule.specificity)
 
 
-def when_opened(rule: Rule) -> Rule:
+def _when_opened(rule: _CssRule) -> _CssRule:
     """The rule as it holds once a reader has pointed at, ticked or opened whatever it waits for."""
     if rule is _HIDDEN_ATTRIBUTE:
         return rule
@@ -60,7 +60,7 @@ def when_opened(rule: Rule) -> Rule:
     return replace(rule, selector=selector)
 
 
-def computed(page: LexborHTMLParser, rules: list[Rule]) -> dict[int, Style]:
+def _computed_styles(page: LexborHTMLParser, rules: list[_CssRule]) -> dict[int, _Style]:
     """The elements' own styles, without inherited values, by their `mem_id`."""
     declared = defaultdict[int, list[tuple[str, str, bool]]](list)
     for rule in rules:
@@ -99,19 +99,19 @@ def _is_met(condition: str) -> bool:
 
 
 @functools.lru_cache(maxsize=8)  # a book's chapters share their sheets
-def _parsed(sheet: str) -> list[Rule]:
-    return list(_rules(tinycss2.parse_stylesheet(sheet, skip_comments=True)))
+def _parsed_sheet(sheet: str) -> list[_CssRule]:
+    return list(_rules_in(tinycss2.parse_stylesheet(sheet, skip_comments=True)))
 
 
-def _rules(nodes: list[Any]) -> Iterator[Rule]:
+def _rules_in(nodes: list[Any]) -> Iterator[_CssRule]:
     for node in nodes:
         if node.type == "qualified-rule":
             declarations = _declarations(node.content)
             if declarations:
                 for selector in _selectors(node.prelude):
-                    yield Rule(selector, _specificity(selector), declarations)
+                    yield _CssRule(selector, _specificity(selector), declarations)
         elif node.type == "at-rule" and node.content and _applies(node):
-            yield from _rules(tinycss2.parse_rule_list(node.content, skip_comments=True))
+            yield from _rules_in(tinycss2.parse_rule_list(node.content, skip_comments=True))
 
 
 def _applies(group: Any) -> bool:
@@ -172,12 +172,12 @@ _OPENERS = ("aria-controls", "data-target", "data-bs-target", "popovertarget", "
 
 def apply_styles(page: LexborHTMLParser, sheets: Sequence[str] = ()) -> None:
     """Remove what is hidden, and turn the other styles into attributes. `sheets` hold beside the page's own."""
-    rules = rules_of([*sheets, *sheets_of(page)])
-    at_first = computed(page, rules)
+    rules = _rules_of([*sheets, *sheets_of(page)])
+    at_first = _computed_styles(page, rules)
     if not at_first:
         return
-    opened_rules = [when_opened(rule) for rule in rules]
-    opened = at_first if opened_rules == rules else computed(page, opened_rules)
+    opened_rules = [_when_opened(rule) for rule in rules]
+    opened = at_first if opened_rules == rules else _computed_styles(page, opened_rules)
     readable = _readable(page)
     hidden = _hidden(page, at_first, readable)
     if opened is not at_first:
@@ -215,7 +215,7 @@ def _readable(page: LexborHTMLParser) -> set[int]:
     return {node.mem_id for node in nodes}
 
 
-def _hidden(page: LexborHTMLParser, own_styles: dict[int, Style], readable: set[int]) -> set[int]:
+def _hidden(page: LexborHTMLParser, own_styles: dict[int, _Style], readable: set[int]) -> set[int]:
     gone: set[int] = set()
     blanked: dict[int, frozenset[str]] = {}  # the inherited properties by which an element's text is not drawn
     for node in _nodes(page):
@@ -233,7 +233,7 @@ def _hidden(page: LexborHTMLParser, own_styles: dict[int, Style], readable: set[
     return gone
 
 
-def _hides_all(node: LexborNode, style: Style) -> bool:
+def _hides_all(node: LexborNode, style: _Style) -> bool:
     """Whether nothing within the element can be seen."""
     if style.get("display") == "none" or style.get("content-visibility") == "hidden":
         return True
@@ -252,7 +252,7 @@ def _hides_all(node: LexborNode, style: Style) -> bool:
     )
 
 
-def _blanking(node: LexborNode, style: Style, inherited: frozenset[str]) -> frozenset[str]:
+def _blanking(node: LexborNode, style: _Style, inherited: frozenset[str]) -> frozenset[str]:
     causes = set(inherited)
     if "font" in style or (node.is_element_node and "class" in node.attributes):
         causes.discard("font-size")  # layouts set it to 0, and back in a sheet that may be elsewhere
@@ -270,7 +270,7 @@ def _blanking(node: LexborNode, style: Style, inherited: frozenset[str]) -> froz
     return frozenset(causes)
 
 
-def _remove(node: LexborNode, style: Style) -> None:
+def _remove(node: LexborNode, style: _Style) -> None:
     """What is merely not drawn keeps its room: a text leaves a gap, and a cell or an item stays empty."""
     if style.get("display") == "none":
         node.decompose()
@@ -278,7 +278,7 @@ def _remove(node: LexborNode, style: Style) -> None:
         node.replace_with(" ")
 
 
-def _mark(node: LexborNode, style: Style) -> None:
+def _mark(node: LexborNode, style: _Style) -> None:
     """The attributes that were obeyed go, since a part of the page may be read again without the rest."""
     if "line-through" in style.get("text-decoration", "") + style.get("text-decoration-line", ""):
         node.attrs[SHOWN_AS] = "del"
@@ -296,7 +296,7 @@ def _mark(node: LexborNode, style: Style) -> None:
             del node.attrs[name]
 
 
-def _set_apart(node: LexborNode, style: Style) -> None:
+def _set_apart(node: LexborNode, style: _Style) -> None:
     """The words of two boxes do not run together."""
     display = style.get("display", "")
     boxes = list(node.iter()) if display.endswith(("flex", "grid")) else []
