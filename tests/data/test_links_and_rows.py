@@ -30,7 +30,9 @@ def split(table, room=10**6):
 
 def links(passage):
     found = passage.metadata.get("links") or []
-    assert all(passage.text[link["start"] : link["end"]] in (link["text"], "") for link in found)
+    for link in found:
+        is_in_a_heading = link["end"] == 0 and link["text"] in passage.title
+        assert is_in_a_heading or passage.text[link["start"] : link["end"]] == link["text"]
     return [(link["text"], link["url"]) for link in found]
 
 

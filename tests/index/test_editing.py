@@ -104,12 +104,18 @@ def test_candidates_come_from_both_searches(make_model, model, monkeypatch):
 @pytest.mark.parametrize("factory", [None, "hnsw"])
 def test_copies_of_a_text_take_one_place(make_model, lexical, factory):
     model = make_model(lexical=lexical)
-    expected = [hit.text for hit in model.retrieve(ASKED[0], 12)]
-    best = next(row for row in PASSAGES if row["text"] == expected[0])
+    (first,) = model.retrieve(ASKED[0], 1)
+    best = next(row for row in PASSAGES if row["id"] == first.id)
     copies = [best | {"id": f"copy-{n}", "team": f"team-{n}"} for n in range(130)]
     model.index_passages([*PASSAGES, *copies], factory=factory, search_parameters=factory and "efSearch=256")
     found = [hit.text for hit in model.retrieve(ASKED[0], 4)]
-    assert len(set(found)) == 4 and (lexical or factory or found == expected[:4])
+    every_text = [hit.text for hit in model.retrieve(ASKED[0], 20)]
     assert [hit.id for hit in model.retrieve(ASKED[0], 4, where={"team": "team-7"})] == ["copy-7"]
+
+    # The copies make their words commoner, which may change BM25's order. So the ranking is taken again.
     model.config.distinct_passages = False
-    assert len({hit.text for hit in model.retrieve(ASKED[0], 20)}) < 13
+    with_copies = [hit.text for hit in model.retrieve(ASKED[0], len(model.index))]
+    assert with_copies.count(best["text"]) > 20
+    assert every_text == list(dict.fromkeys(with_copies))
+    assert found == every_text[:4]
+    assert [hit.text for hit in model.retrieve(ASKED[0], 20)] == with_copies[:20]
