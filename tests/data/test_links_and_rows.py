@@ -8,10 +8,9 @@ import pyarrow as pa
 import pytest
 
 from emdr2_hf import Answer, Passage, load_passages
-from emdr2_hf.data.documents import writing
-from emdr2_hf.data.documents.outline import OUTLINE, packed
+from emdr2_hf.data import writing
 from emdr2_hf.data.documents.parsing import parse
-from emdr2_hf.data.splitting import split_documents, without_outlines
+from emdr2_hf.data.splitting import OUTLINE, pack_outline, split_documents, without_outlines
 from emdr2_hf.readers.citing import quote_of, sentences_of
 from emdr2_hf.readers.wording import answer_text
 from emdr2_hf.serving import routes
@@ -19,7 +18,9 @@ from emdr2_hf.serving import routes
 
 def document(markdown):
     title, text, sections = parse(markdown, "Prices", "a")
-    return pa.table({"id": ["a"], "file": ["a"], "title": [title], "text": [text], OUTLINE: [packed(text, sections)]})
+    return pa.table(
+        {"id": ["a"], "file": ["a"], "title": [title], "text": [text], OUTLINE: [pack_outline(text, sections)]}
+    )
 
 
 def split(table, room=10**6):
@@ -29,7 +30,9 @@ def split(table, room=10**6):
 
 def links(passage):
     found = passage.metadata.get("links") or []
-    assert all(passage.text[link["start"] : link["end"]] in (link["text"], "") for link in found)
+    for link in found:
+        is_in_a_heading = link["end"] == 0 and link["text"] in passage.title
+        assert is_in_a_heading or passage.text[link["start"] : link["end"]] == link["text"]
     return [(link["text"], link["url"]) for link in found]
 
 
@@ -87,7 +90,7 @@ def test_an_answer_gives_its_own_links_and_then_its_evidences():
 def test_links_and_rows_are_saved_with_an_index(make_model, tmp_path):
     (tmp_path / "docs").mkdir()
     (tmp_path / "docs/a.md").write_text("The fox fills in [this form](/form).")
-    (tmp_path / "docs/b.md").write_text(writing.rows([1, 2]) + writing.table([["owl"], ["eel"]]))
+    (tmp_path / "docs/b.md").write_text(writing.row_numbers([1, 2]) + writing.table([["owl"], ["eel"]]))
     model = make_model(passages=tmp_path / "docs", lexical="bm25")
     model.save_pretrained(tmp_path / "qa")
     model = type(model).from_pretrained(tmp_path / "qa")
@@ -101,7 +104,7 @@ def test_links_and_rows_are_saved_with_an_index(make_model, tmp_path):
 
 def test_a_passage_names_its_sheet_and_its_own_rows():
     name, numbers = "Boats --> & <oars>", [3, 4, 5, 9, 10, 11]
-    markdown = writing.sheet(name) + writing.heading(2, name) + writing.rows(numbers)
+    markdown = writing.sheet(name) + writing.heading(2, name) + writing.row_numbers(numbers)
     markdown += writing.table([[f"r{number:02}"] for number in numbers])
     markdown += writing.sheet("Notes") + writing.heading(2, "Notes") + writing.heading(3, "May") + "Shut."
     assert [(part.text, part.location) for part in split(document(markdown), room=25)] == [
@@ -114,7 +117,7 @@ def test_a_passage_names_its_sheet_and_its_own_rows():
 
 def test_a_wide_table_of_short_rows_loses_nothing():
     rows = [["h"] * 300, *([f"r{number}"] for number in range(2, 500))]
-    parts = split(document(writing.rows(range(1, 500)) + writing.table(rows)))
+    parts = split(document(writing.row_numbers(range(1, 500)) + writing.table(rows)))
     lines = [line for part in parts for line in part.text.splitlines()[1:]]
     assert lines == [f"| r{number} |" + "  |" * 299 for number in range(2, 500)]
     assert (parts[0].metadata["rows"][0], parts[-1].metadata["rows"][1]) == (1, 499)

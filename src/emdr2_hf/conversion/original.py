@@ -1,4 +1,4 @@
-"""The checkpoints of the paper's authors: their tokenizers and their settings, around the converted weights."""
+"""The checkpoints of the paper's authors: opening one, renaming its tensors, and adding its tokenizers and settings."""
 
 import argparse
 import os
@@ -31,10 +31,11 @@ from emdr2_hf.modeling.reader import EMDR2FiDReader
 from emdr2_hf.modeling.retriever import EMDR2Retriever
 from emdr2_hf.storage.files import StrPath, reading
 
-# Opening a checkpoint of the EMDR2 authors' code, without running anything that it names.
+# Opening a checkpoint, without running anything that it names.
 
 
-_FILE, _LATEST = "model_optim_rng.pt", "latest_checkpointed_iteration.txt"
+_CHECKPOINT_FILE = "model_optim_rng.pt"
+_LATEST = "latest_checkpointed_iteration.txt"
 _COMBINED = {"reader": "encoder/t5_model", "retriever": "retriever/biencoder_model"}
 _UNSUPPORTED = ("openai_gelu", "bias_gelu_fusion", "apply_residual_connection_post_layernorm")
 
@@ -55,7 +56,7 @@ _ALLOWED: list[Any] = [
 
 
 @dataclass(frozen=True)
-class Part:
+class _Part:
     """A checkpoint's reader or retriever."""
 
     file: Path
@@ -64,23 +65,24 @@ class Part:
     interleaved: bool  # whether the rows of queries, keys and values alternate, or come in blocks
 
 
-def read_parts(source: StrPath) -> dict[str, Part]:
+def _read_parts(source: StrPath) -> dict[str, _Part]:
     """The "reader", the "retriever", or both."""
     file = _checkpoint_file(Path(source))
-    saved = _load(file)
+    saved = _load_safely(file)
     with reading(file):
         model = saved.get("model") if isinstance(saved, Mapping) else None
         trees = _trees(model) if isinstance(model, Mapping) else {}
         if not trees:
             raise InputError(f"{file} holds neither a reader nor a retriever of the EMDR2 authors' code.")
         flags = dict(vars(saved.get("args", argparse.Namespace())))
-        if used := [name for name in _UNSUPPORTED if flags.get(name)]:
+        used = [name for name in _UNSUPPORTED if flags.get(name)]
+        if used:
             raise InputError(f"{file} was trained with {used[0]}, which the released models lack. It cannot convert.")
         # Their code looks at the version of a combined file only.
         version = saved.get("checkpoint_version", 0) if set(model or ()) & set(_COMBINED.values()) else 1
         if version not in (0, 1):
             raise InputError(f"{file} has checkpoint_version {version!r:.20}, and the authors' code writes 0 or 1.")
-        return {name: Part(file, dict(_flattened(tree)), flags, version == 1) for name, tree in trees.items()}
+        return {name: _Part(file, dict(_flattened(tree)), flags, version == 1) for name, tree in trees.items()}
 
 
 def _checkpoint_file(source: Path) -> Path:
@@ -91,10 +93,10 @@ def _checkpoint_file(source: Path) -> Path:
         with reading(source / _LATEST):
             step = (source / _LATEST).read_text("ascii").strip()
             source /= step if step == "release" else f"iter_{int(step):07}"
-    places = (_FILE, f"mp_rank_*/{_FILE}", f"*/mp_rank_*/{_FILE}")
+    places = (_CHECKPOINT_FILE, f"mp_rank_*/{_CHECKPOINT_FILE}", f"*/mp_rank_*/{_CHECKPOINT_FILE}")
     found = [source] if source.is_file() else sorted(file for place in places for file in source.glob(place))
     if not found:
-        raise InputError(f"{source} holds no iter_*/mp_rank_00/{_FILE}.")
+        raise InputError(f"{source} holds no iter_*/mp_rank_00/{_CHECKPOINT_FILE}.")
     if any(found[0].resolve().parent.parent.glob("mp_rank_01")):
         raise InputError(f"{source} is split over several model-parallel ranks, which cannot be joined here.")
     if len(found) > 1:
@@ -103,12 +105,13 @@ def _checkpoint_file(source: Path) -> Path:
     return found[0]
 
 
-def _load(file: Path) -> Any:
+def _load_safely(file: Path) -> Any:
     try:
         with torch.serialization.safe_globals(_ALLOWED):
             return torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
     except pickle.UnpicklingError as error:  # its message advises to load the file unsafely
-        if named := re.search(r"GLOBAL (\S+)", str(error)):
+        named = re.search(r"GLOBAL (\S+)", str(error))
+        if named:
             raise InputError(f"{file} would run {named[1]!r}, which no checkpoint needs. It is not opened.") from None
         raise InputError(f"{file} is damaged, or holds more than tensors and flags. It is not opened.") from None
     except OSError as error:
@@ -136,15 +139,16 @@ def _flattened(tree: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
 # The authors' tensors under the names of transformers' MegatronBERT and Blenderbot, which compute the same.
 
 
-_HEAD_WIDTH, _EPSILON = 64, 1e-5
+_HEAD_WIDTH = 64
+_EPSILON = 1e-5
 _WORDS = "language_model.embedding.word_embeddings.weight"
 _POSITIONS = "language_model.embedding.position_embeddings.weight"
 _TYPES = "language_model.embedding.tokentype_embeddings.weight"
 _FIRST_LAYER = "language_model.encoder.layers.0.mlp.dense_h_to_4h.weight"
 
 # A module of one of their layers, and the modules that it packs.
-Names = dict[str, list[str]]
-_TOWER_LAYER: Names = {
+_LayerNames = dict[str, list[str]]
+_TOWER_LAYER: _LayerNames = {
     "input_layernorm": ["attention.ln"],
     "self_attention.query_key_value": ["attention.self.query", "attention.self.key", "attention.self.value"],
     "self_attention.dense": ["attention.output.dense"],
@@ -152,7 +156,7 @@ _TOWER_LAYER: Names = {
     "mlp.dense_h_to_4h": ["intermediate.dense"],
     "mlp.dense_4h_to_h": ["output.dense"],
 }
-_ENCODER_LAYER: Names = {
+_ENCODER_LAYER: _LayerNames = {
     "input_layernorm": ["self_attn_layer_norm"],
     "self_attention.query_key_value": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
     "self_attention.dense": ["self_attn.out_proj"],
@@ -160,7 +164,7 @@ _ENCODER_LAYER: Names = {
     "mlp.dense_h_to_4h": ["fc1"],
     "mlp.dense_4h_to_h": ["fc2"],
 }
-_DECODER_LAYER: Names = _ENCODER_LAYER | {
+_DECODER_LAYER: _LayerNames = _ENCODER_LAYER | {
     "post_attention_layernorm": ["encoder_attn_layer_norm"],
     "inter_attention.query": ["encoder_attn.q_proj"],
     "inter_attention.key_value": ["encoder_attn.k_proj", "encoder_attn.v_proj"],
@@ -169,14 +173,16 @@ _DECODER_LAYER: Names = _ENCODER_LAYER | {
 }
 
 
-class Network:
+class _Network:
     """One of a part's networks. Each tensor is taken once, so that one which is left over shows."""
 
-    def __init__(self, part: Part, prefix: str, heads: int | None) -> None:
-        self._part, self._prefix = part, prefix
+    def __init__(self, part: _Part, prefix: str, heads: int | None) -> None:
+        self._part = part
+        self._prefix = prefix
         self._left = {name.removeprefix(prefix): t for name, t in part.tensors.items() if name.startswith(prefix)}
         self.rows, self.width = self._tensor(_WORDS).shape
-        self.positions, self.inner = len(self._tensor(_POSITIONS)), len(self._tensor(_FIRST_LAYER))
+        self.positions = len(self._tensor(_POSITIONS))
+        self.inner = len(self._tensor(_FIRST_LAYER))
         self.epsilon: float = part.flags.get("layernorm_epsilon", _EPSILON)
         self.heads: int = part.flags.get("num_attention_heads") or heads or 0
         if not self.heads and self.width % _HEAD_WIDTH:
@@ -232,13 +238,15 @@ class Network:
         self._write(folder, config, weights)
         GenerationConfig(**tokens).save_pretrained(folder)
 
-    def _stack(self, half: str, names: Names, layers: str, last_norm: str) -> dict[str, Tensor]:
-        weights, depth = {}, self._depth(half)
+    def _stack(self, half: str, names: _LayerNames, layers: str, last_norm: str) -> dict[str, Tensor]:
+        weights = {}
+        depth = self._depth(half)
         for kind in ("weight", "bias"):
             weights[f"{last_norm}.{kind}"] = self._take(f"language_model.{half}.final_layernorm.{kind}")
             for layer in range(depth):
                 for theirs, ours in names.items():
-                    packed, count = self._take(f"language_model.{half}.layers.{layer}.{theirs}.{kind}"), len(ours)
+                    packed = self._take(f"language_model.{half}.layers.{layer}.{theirs}.{kind}")
+                    count = len(ours)
                     for n, name in enumerate(ours):
                         rows = packed[n::count] if self._part.interleaved else packed.chunk(count)[n]
                         weights[f"{layers}.{layer}.{name}.{kind}"] = rows
@@ -265,13 +273,21 @@ class Network:
         save_file({name: tensor.contiguous().clone() for name, tensor in weights.items()}, folder / "model.safetensors")
 
 
-# The checkpoints of the paper's authors: their tokenizers and their settings, around the converted weights.
+# A whole model: the tokenizers and the settings, around the converted weights.
 
 
-_OWN = {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]", "mask_token": "[MASK]"}
-_START, _END = "[BOS]", "[EOS]"
+_SPECIAL_TOKENS = {
+    "pad_token": "[PAD]",
+    "unk_token": "[UNK]",
+    "cls_token": "[CLS]",
+    "sep_token": "[SEP]",
+    "mask_token": "[MASK]",
+}
+_START = "[BOS]"
+_END = "[EOS]"
 _SENTINELS = [f"<extra_id_{n}>" for n in range(100)]
-_ROW_MULTIPLE, _LONGEST_WORD = 128, 200
+_ROW_MULTIPLE = 128
+_LONGEST_WORD = 200
 
 
 def convert_emdr2(
@@ -291,15 +307,18 @@ def convert_emdr2(
         >>> convert_emdr2("iter_0009896", "vocab.txt").save_pretrained("emdr2-nq")  # doctest: +SKIP
     """
     require_count("heads", 1 if heads is None else heads)
-    words, parts = _read_vocabulary(Path(vocab)), dict[str, Part]()
-    for place in [source] if isinstance(source, str | os.PathLike) else source:
-        for name, part in read_parts(place).items():
+    words = _read_vocabulary(Path(vocab))
+    places = [source] if isinstance(source, str | os.PathLike) else source
+    parts: dict[str, _Part] = {}
+    for place in places:
+        for name, part in _read_parts(place).items():
             if parts.setdefault(name, part) is not part:
                 raise InputError(f"{parts[name].file} and {part.file} both hold a {name}. Name one of each part.")
     if not parts:
         raise InputError("Name a checkpoint to convert.")
     with scratch_folder() as folder:
-        towers, reader = [folder / "query_model", folder / "context_model"], folder / "reader"
+        towers = [folder / "query_model", folder / "context_model"]
+        reader = folder / "reader"
         ranks = _write_towers(parts["retriever"], heads, words, towers) if "retriever" in parts else {}
         reads = _write_reader(parts["reader"], heads, words, reader) if "reader" in parts else {}
         if not reads:
@@ -311,19 +330,19 @@ def convert_emdr2(
         return credited(EMDR2ForOpenQA.from_backbones(towers, reader, **ranks, **reads, **joint), "emdr2")
 
 
-def _write_towers(part: Part, heads: int | None, words: list[str], folders: list[Path]) -> dict[str, Any]:
+def _write_towers(part: _Part, heads: int | None, words: list[str], folders: list[Path]) -> dict[str, Any]:
     """Returns the retriever's settings."""
     for folder in folders:
-        network = Network(part, f"{folder.name}.", heads)
+        network = _Network(part, f"{folder.name}.", heads)
         network.write_tower(folder)
         _tokenizer(words, [], network.rows).save_pretrained(folder)
     length = part.flags.get("seq_length_ret") or min(256, network.positions)
     return {"retriever_max_length": length, "distinct_passages": False}
 
 
-def _write_reader(part: Part, heads: int | None, words: list[str], folder: Path) -> dict[str, Any]:
+def _write_reader(part: _Part, heads: int | None, words: list[str], folder: Path) -> dict[str, Any]:
     """Returns the reader's settings."""
-    network = Network(part, "", heads)
+    network = _Network(part, "", heads)
     network.write_reader(folder, start=len(words), end=len(words) + 1)
     _tokenizer(words, _SENTINELS, network.rows).save_pretrained(folder)
     return {
@@ -340,7 +359,8 @@ def _write_reader(part: Part, heads: int | None, words: list[str], folder: Path)
 def _read_vocabulary(file: Path) -> list[str]:
     with reading(file):
         words = [line.strip() for line in file.read_text("utf-8").removesuffix("\n").split("\n")]
-    if missing := [token for token in _OWN.values() if token not in words]:
+    missing = [token for token in _SPECIAL_TOKENS.values() if token not in words]
+    if missing:
         raise InputError(f"{file} lacks {missing[0]}. The vocabulary is bert-base-uncased's vocab.txt.")
     return words
 
@@ -355,7 +375,8 @@ def _tokenizer(words: list[str], more: list[str], rows: int) -> PreTrainedTokeni
         )
     ids = {piece: n for n, piece in enumerate(pieces)}
     tokenizer = Tokenizer(models.WordPiece(ids, unk_token="[UNK]", max_input_chars_per_word=_LONGEST_WORD))
-    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
+    tokenizer.normalizer = normalizers.BertNormalizer()
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     tokenizer.decoder = decoders.WordPiece()
     marks = [(token, ids[token]) for token in ("[CLS]", "[SEP]")]
     tokenizer.post_processor = processors.TemplateProcessing("[CLS] $A [SEP]", "[CLS] $A [SEP] $B:0 [SEP]:0", marks)
@@ -365,5 +386,5 @@ def _tokenizer(words: list[str], more: list[str], rows: int) -> PreTrainedTokeni
         bos_token=_START,
         eos_token=_END,
         extra_special_tokens=more,
-        **_OWN,
+        **_SPECIAL_TOKENS,
     )

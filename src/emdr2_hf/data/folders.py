@@ -28,13 +28,13 @@ from emdr2_hf.data.documents.readers import (
     suffix,
 )
 from emdr2_hf.data.records import TABLE_SUFFIXES, Record, file_rows, holds_questions, named_records
-from emdr2_hf.data.tables.cells import Columns, NoHeaderError, optional_text, required_text
+from emdr2_hf.data.tables.cells import Columns, NoHeaderError, may_name_a_secret, optional_text, required_text
 from emdr2_hf.storage.digests import long_text_digest
 
-# Records as passages: the columns that they need, and the layouts of well-known data sets.
+# One record as a passage, in a folder or not: the columns that it needs, and the layouts of well-known data sets.
 
 
-_USUAL = {
+_USUAL_NAMES = {
     "text": (
         "contents",
         "content",
@@ -55,13 +55,14 @@ class PassageRows:
     """Reads the records of one source, in order. A row that has no id of its own gets None."""
 
     def __init__(self, chosen: Mapping[str, str] | None) -> None:
-        self.columns = Columns(_USUAL, chosen)
+        self.columns = Columns(_USUAL_NAMES, chosen)
         self._paragraphs = Counter[str]()  # of SQuAD, by their article's title
         self._seen = set[bytes]()
 
     def of(self, records: Iterable[Record]) -> Iterator[Record]:
         for place, record in records:
-            if (row := self._in_our_layout(place, record)) is not None:
+            row = self._in_our_layout(place, record)
+            if row is not None:
                 yield place, clean_passage(place, row, None)
 
     def _in_our_layout(self, place: str, row: dict[str, Any]) -> dict[str, Any] | None:
@@ -74,7 +75,8 @@ class PassageRows:
 
     def _paragraph_of_squad(self, place: str, row: dict[str, Any]) -> dict[str, Any] | None:
         """The Hub's layout repeats a paragraph for each of its questions."""
-        title, text = optional_text(place, row, "title"), required_text(place, row, "text")
+        title = optional_text(place, row, "title")
+        text = required_text(place, row, "text")
         key = long_text_digest(f"{title}\0{text}")
         if key in self._seen and "qas" not in row:
             return None
@@ -105,13 +107,14 @@ def _passage_of_flashrag(place: str, row: dict[str, Any]) -> dict[str, Any]:
 
 
 # Starting the processes takes about as long as reading so much does.
-_FILES_FOR_ALL_CORES, _BYTES_FOR_ALL_CORES = 500, 2_000_000
+_FILES_FOR_ALL_CORES = 500
+_BYTES_FOR_ALL_CORES = 2_000_000
 _TURNS_OF_A_PROCESS = 100
 _NEW_DIGEST: Any = xxhash.xxh3_64  # it has hashlib's methods, but not its type
 
 
 @dataclass(frozen=True)
-class DocumentFile:
+class _DocumentFile:
     """`name` is its path within its folder, and `reader` the name of the document reader for it."""
 
     name: str
@@ -119,7 +122,7 @@ class DocumentFile:
     reader: str
 
 
-def content_digests(files: list[DocumentFile]) -> dict[str, str]:
+def _content_digests(files: list[_DocumentFile]) -> dict[str, str]:
     """By name. A file that a plug-in reads has none, since the plug-in may have changed."""
     digests = {}
     for file in files:
@@ -129,26 +132,30 @@ def content_digests(files: list[DocumentFile]) -> dict[str, str]:
     return digests
 
 
-def unchanged_names(files: list[DocumentFile], digests: Mapping[str, str], known: Mapping[str, str]) -> set[str]:
+def _unchanged_names(files: list[_DocumentFile], digests: Mapping[str, str], known: Mapping[str, str]) -> set[str]:
     """Those that need no reading. The smallest is read in any case, to give a table the columns that documents have."""
     unchanged = [file for file in files if file.name in digests and digests[file.name] == known.get(file.name)]
-    return {file.name for file in sorted(unchanged, key=_size)[1:]}
+    return {file.name for file in sorted(unchanged, key=_file_size)[1:]}
 
 
-def read_documents(files: list[DocumentFile]) -> Iterator[Document | InputError]:
+def _read_documents(files: list[_DocumentFile]) -> Iterator[Document | InputError]:
     """In order, each one's row or why it cannot be read. Plug-ins exist only in this process, so they read here."""
     shared = [file for file in files if is_our_own(file.reader)]
     processes = _processes_for(shared)
     if processes < 2:
-        yield from map(_read, files)
+        yield from map(_document_or_error, files)
         return
     import loky  # unlike multiprocessing, it does not run the user's script again
 
     pool = loky.ProcessPoolExecutor(processes)
     try:
-        results = pool.map(_read_elsewhere, shared, chunksize=1 + len(shared) // (_TURNS_OF_A_PROCESS * processes))
+        files_per_turn = 1 + len(shared) // (_TURNS_OF_A_PROCESS * processes)
+        results = pool.map(_read_in_a_worker, shared, chunksize=files_per_turn)
         for file in files:
-            row, remarks = next(results) if is_our_own(file.reader) else (_read(file), [])
+            if not is_our_own(file.reader):
+                yield _document_or_error(file)
+                continue
+            row, remarks = next(results)
             for message, category in remarks:
                 warn(message, category)
             yield row
@@ -156,8 +163,8 @@ def read_documents(files: list[DocumentFile]) -> Iterator[Document | InputError]
         pool.shutdown(kill_workers=True)  # a process that multiprocessing has started would wait for them at its end
 
 
-def _processes_for(files: list[DocumentFile]) -> int:
-    is_much = len(files) >= _FILES_FOR_ALL_CORES or sum(map(_size, files)) >= _BYTES_FOR_ALL_CORES
+def _processes_for(files: list[_DocumentFile]) -> int:
+    is_much = len(files) >= _FILES_FOR_ALL_CORES or sum(map(_file_size, files)) >= _BYTES_FOR_ALL_CORES
     if not is_much or multiprocessing.current_process().daemon:  # a daemon may start none
         return 1
     import loky
@@ -165,36 +172,33 @@ def _processes_for(files: list[DocumentFile]) -> int:
     return min(int(loky.cpu_count()), len(files))
 
 
-def _read(file: DocumentFile) -> Document | InputError:
+def _document_or_error(file: _DocumentFile) -> Document | InputError:
     try:
         return read_document(file.path, file.name, file.reader)
     except InputError as error:
         return error
 
 
-def _read_elsewhere(file: DocumentFile) -> tuple[Document | InputError, list[tuple[str, type[Warning]]]]:
+def _read_in_a_worker(file: _DocumentFile) -> tuple[Document | InputError, list[tuple[str, type[Warning]]]]:
     with warnings.catch_warnings(record=True, action="always") as caught:
-        row = _read(file)
+        row = _document_or_error(file)
     return row, [(str(warning.message), warning.category) for warning in caught or ()]
 
 
-def _size(file: DocumentFile) -> int:
+def _file_size(file: _DocumentFile) -> int:
     try:
         return file.path.stat().st_size
     except OSError:
         return 0
 
 
-# The passages of a folder: the rows of its tables, and then its documents.
+# Which files are tables and which are documents, and what is kept of each.
 
 
-_TABLE = "doc_table"  # the file of a row whose table has a `file` column of its own
+_TABLE_COLUMN = "doc_table"  # the file of a row whose table has a `file` column of its own
 _PAGE_SUFFIXES = (".md", ".markdown", ".mdx", ".rst", ".html", ".htm")
 _PICTURE_SUFFIX = re.compile(r"\.(?i:png|jpe?g|gif|svg|webp)\b")
 _PICTURE = re.compile(rf"(?<![\w%@.-])[\w%@.-]+{_PICTURE_SUFFIX.pattern}")
-_SECRET = re.compile(
-    r"(?i)pass(wd|word|phrase)|pwd|secret(?!ar)|credential|^authorization$|(api|access|private)[\W_]?key|token$"
-)
 _DESCRIBES_A_TEXT = re.compile(
     r"(?i)id|title|text|doc_id|file|url|source|section|topic|category|tags?|lang(uage)?|date|year|version|product|"
     r"team|department"
@@ -226,14 +230,14 @@ def folder_passages(
                 documents.add(name)
         except InputError as error:
             account.fail(name, error)
-    in_order = [DocumentFile(name, path, readers[name]) for name, path in files.items() if name in documents]
-    yield from _documents(in_order, rows, account, known)
+    in_order = [_DocumentFile(name, path, readers[name]) for name, path in files.items() if name in documents]
+    yield from _passages_of_documents(in_order, rows, account, known)
     account.left_out |= dict.fromkeys(_illustrations(files, account), Why.ILLUSTRATION)
 
 
 def files_of(passages: pa.Table) -> pa.ChunkedArray:
     """The file of a folder that each passage came from, or null."""
-    names = [name for name in (_TABLE, "file") if name in passages.column_names]
+    names = [name for name in (_TABLE_COLUMN, "file") if name in passages.column_names]
     columns = [passages[name] for name in names if passages[name].type == pa.string()]
     return pc.coalesce(*columns, pa.chunked_array([pa.nulls(len(passages), pa.string())]))
 
@@ -243,12 +247,14 @@ def _table_passages(
 ) -> Iterator[Record]:
     found = file_rows(path, rows.columns)
     head = list(islice(found, 2))
-    if why := _against_table(path, head, rows.columns, beside_documents):
+    why = _against_table(path, head, rows.columns, beside_documents)
+    if why:
         account.left_out[name] = why
         return
     for place, row in rows.of(named_records(chain(head, found), rows.columns)):
         kept = _searchable(row, rows.columns.origin("text"), account)
-        yield place, kept | {_TABLE if "file" in kept else "file": name}
+        file_column = _TABLE_COLUMN if "file" in kept else "file"
+        yield place, kept | {file_column: name}
     account.tables.append(name)
 
 
@@ -269,27 +275,29 @@ def _against_table(path: Path, head: list[tuple[str, Any]], columns: Columns, be
     return None
 
 
-def _documents(
-    files: list[DocumentFile], rows: PassageRows, account: Account, known: Mapping[str, str]
+def _passages_of_documents(
+    files: list[_DocumentFile], rows: PassageRows, account: Account, known: Mapping[str, str]
 ) -> Iterator[Record]:
-    account.digests = content_digests(files)
-    account.unchanged = unchanged_names(files, account.digests, known)
+    account.digests = _content_digests(files)
+    account.unchanged = _unchanged_names(files, account.digests, known)
     account.documents += [file.name for file in files if file.name in account.unchanged]
     changed = [file for file in files if file.name not in account.unchanged]
-    for file, document in zip(changed, read_documents(changed), strict=True):
+    for file, document in zip(changed, _read_documents(changed), strict=True):
         try:
             if isinstance(document, InputError):
                 raise document
-            yield from _document(file.name, file.path, document, rows, account)
+            yield from _passages_of_document(file.name, file.path, document, rows, account)
         except InputError as error:
             account.fail(file.name, error)
-    afterwards = content_digests(changed)
+    afterwards = _content_digests(changed)
     for file in changed:
         if account.digests.get(file.name) != afterwards.get(file.name):  # its rows may be of either version
             account.digests.pop(file.name, None)
 
 
-def _document(name: str, path: Path, document: Document, rows: PassageRows, account: Account) -> Iterator[Record]:
+def _passages_of_document(
+    name: str, path: Path, document: Document, rows: PassageRows, account: Account
+) -> Iterator[Record]:
     if not document["text"].strip():
         account.left_out[name] = Why.NO_TEXT
         return
@@ -319,7 +327,7 @@ def _searchable(row: dict[str, Any], text_column: str | None, account: Account) 
     kept = {}
     for column, value in row.items():
         meant_for_us = text_column == "text" or _DESCRIBES_A_TEXT.fullmatch(column)
-        if meant_for_us and _is_flat(value) and not _SECRET.search(column):
+        if meant_for_us and _is_flat(value) and not may_name_a_secret(column):
             kept[column] = value
         else:
             account.left_out_columns[column] += 1

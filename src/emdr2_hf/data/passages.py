@@ -30,8 +30,6 @@ from emdr2_hf.data.records import (
 )
 from emdr2_hf.data.tables.arrow import as_dataset, build_dataset, without_empty_columns
 
-# Where passages came from, and how they were read.
-
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Origin:
@@ -61,7 +59,7 @@ class Origin:
     def of(
         cls, source: Source, columns: Mapping[str, str] | None = None, exclude: Iterable[str] = (), first_id: int = 0
     ) -> "Origin":
-        place = place_of(source)
+        place = _place_of(source)
         patterns = exclusions(exclude, Path(place or ""))
         return cls(place=place, in_memory=place is None, columns=columns, exclude=patterns, first_id=first_id)
 
@@ -84,7 +82,7 @@ class Origin:
         return None
 
 
-def place_of(source: Source) -> str | None:
+def _place_of(source: Source) -> str | None:
     if not isinstance(source, str | os.PathLike):
         return None
     name = os.path.expanduser(source)  # noqa: PTH111, since a Path would rewrite a Hub data set's name
@@ -98,9 +96,6 @@ def _exists(name: str) -> bool:
 
 def _resolved(path: Path) -> Path:
     return Path(os.path.realpath(path))  # Path.resolve raises at a loop of links
-
-
-# Loading passages.
 
 
 @dataclass(frozen=True)
@@ -186,7 +181,8 @@ def read_passages(
 
     ids = _Ids(origin.first_id)
     passages = build_dataset(describe(source), (row for _, row in ids.given_to(records())))
-    if suspects := ids.suspects():
+    suspects = ids.suspects()
+    if suspects:
         with warnings.catch_warnings(action="ignore"):
             places = ((place, row["id"]) for place, row in _Ids(origin.first_id).given_to(records()))
             for _, error in _repeated_ids(places, suspects):
@@ -195,7 +191,8 @@ def read_passages(
 
 
 def _read_folder(folder: Path, origin: Origin, part: Path, known: Mapping[str, str]) -> Loaded:
-    account, ids = Account(str(folder)), _Ids(origin.first_id)
+    account = Account(str(folder))
+    ids = _Ids(origin.first_id)
     files = files_in(folder, Rules(folder, origin.exclude or ()).against, account, part)
 
     def rows() -> Iterator[dict[str, Any]]:
@@ -206,7 +203,8 @@ def _read_folder(folder: Path, origin: Origin, part: Path, known: Mapping[str, s
 
     passages = build_dataset(str(folder), rows(), mixed=True)
     loaded = Loaded(passages, np.array(ids.numbered, bool), origin, account).without_unreadable()
-    if suspects := ids.suspects():
+    suspects = ids.suspects()
+    if suspects:
         places = zip(files_of(loaded.table).to_pylist(), loaded.table["id"].to_pylist(), strict=True)
         for name, error in _repeated_ids(places, suspects):
             if name not in account.unreadable:
@@ -220,7 +218,8 @@ class _Ids:
 
     def __init__(self, first: int) -> None:
         self.numbered = bytearray()
-        self._first, self._hashes = first, array("q")
+        self._first = first
+        self._hashes = array("q")
 
     def given_to(self, records: Iterable[Record]) -> Iterator[Record]:
         for number, (place, row) in enumerate(records, self._first):

@@ -35,7 +35,12 @@ from emdr2_hf.data.text_files import (
 )
 from emdr2_hf.storage.files import StrPath
 
-# JSON Lines, JSON lists and SQuAD's layout, read a value at a time.
+Source: TypeAlias = StrPath | Dataset | Iterable[Any]
+Rows = Iterator[tuple[str, Any]]  # as the source has them, each after its place
+Record = tuple[str, dict[str, Any]]  # a place, and a row with our names for its columns
+
+# JSON Lines, JSON lists and SQuAD's layout, read a value at a time by the standard library's decoder. Streaming parsers
+# such as ijson give no line numbers, refuse the NaN that Python writes, and do not keep a number's spelling.
 
 
 _BLOCK = 2**20
@@ -44,19 +49,21 @@ _BEGINNING = re.compile(r'\s*(?:\{\s*(?:["\'}]|$)|\[\s*(?:[\[{"\]]|$))')
 _BEGINNING_OF_ROWS = re.compile(r'\s*(?:\[\s*)?\{\s*"|\s*\[\s*"(?:[^"\\]|\\.)*(?:"\s*(?:,\s*"|\]\s*$)|$)')
 
 
-def is_json(file: TextFile, may_be_prose: bool) -> bool:
-    return (_BEGINNING_OF_ROWS if may_be_prose else _BEGINNING).match(file.read(4096)) is not None
+def _is_json(file: TextFile, may_be_prose: bool) -> bool:
+    beginning = _BEGINNING_OF_ROWS if may_be_prose else _BEGINNING
+    return beginning.match(file.read(4096)) is not None
 
 
-def read_json_rows(file: TextFile, columns: Columns) -> Iterator[tuple[str, Any]]:
+def _read_json_rows(file: TextFile, columns: Columns) -> Rows:
     with file.open() as opened:
-        stream = _Stream(opened, str(file.path))
-        while character := stream.peek():
-            for place, value in _items(stream) if character == "[" else [stream.value()]:
+        stream = _JsonStream(opened, str(file.path))
+        for character in iter(stream.peek, ""):
+            values = _list_items(stream) if character == "[" else [stream.value()]
+            for place, value in values:
                 yield from _unwrapped(place, value, columns)
 
 
-def _items(stream: "_Stream") -> Iterator[tuple[str, Any]]:
+def _list_items(stream: "_JsonStream") -> Rows:
     stream.take("[")
     number = 0
     while stream.peek() != "]":
@@ -68,7 +75,7 @@ def _items(stream: "_Stream") -> Iterator[tuple[str, Any]]:
     stream.take("]")
 
 
-def _unwrapped(place: str, value: Any, columns: Columns) -> Iterator[tuple[str, Any]]:
+def _unwrapped(place: str, value: Any, columns: Columns) -> Rows:
     """The rows of `{"data": [...]}`. For SQuAD, these are its paragraphs: `title`, `context` and `qas`."""
     rows = value.get("data", value.get("Data")) if isinstance(value, dict) else None
     if not isinstance(rows, list) or columns.has_main(value):
@@ -86,12 +93,15 @@ def _unwrapped(place: str, value: Any, columns: Columns) -> Iterator[tuple[str, 
             raise InputError(f"{place}, article {number}: not in SQuAD's layout ({error!r}).") from None
 
 
-class _Stream:
+class _JsonStream:
     """JSON values from a file, of which only the present block is held."""
 
     def __init__(self, file: IO[str], name: str) -> None:
-        self._file, self._name = file, name
-        self._text, self._position, self._line = "", 0, 1
+        self._file = file
+        self._name = name
+        self._text = ""
+        self._position = 0
+        self._line = 1
         self._decoder = json.JSONDecoder(parse_float=TypedFloat, object_pairs_hook=self._object)
 
     @property
@@ -100,12 +110,14 @@ class _Stream:
 
     def peek(self) -> str:
         """The next character that is not white space; "" at the end."""
-        while (found := _VISIBLE.search(self._text, self._position)) is None:
+        while True:
+            found = _VISIBLE.search(self._text, self._position)
+            if found:
+                self._advance(found.start())
+                return found[0]
             self._advance(len(self._text))
             if not self._read_more():
                 return ""
-        self._advance(found.start())
-        return found[0]
 
     def take(self, character: str) -> None:
         if self.peek() != character:
@@ -135,7 +147,8 @@ class _Stream:
             return place, value
 
     def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(row := dict(pairs)) < len(pairs):
+        row = dict(pairs)
+        if len(row) < len(pairs):
             require_distinct(self._place, [name for name, _ in pairs])
         return row
 
@@ -147,18 +160,21 @@ class _Stream:
         held = len(self._text) - self._position
         require_row_size(self._place, held)
         more = self._file.read(max(_BLOCK, min(held, ROW_CHARACTERS + 1 - held)))
-        self._text, self._position = self._text[self._position :] + more, 0
+        self._text = self._text[self._position :] + more
+        self._position = 0
         return bool(more)
 
 
 # Parquet files, Excel workbooks and feedback files.
 
 
-def read_parquet(path: Path, file: IO[bytes], columns: Columns) -> Iterator[tuple[str, Any]]:
+def _read_parquet(path: Path, file: IO[bytes], columns: Columns) -> Rows:
     try:
         metadata = parquet.read_metadata(file)
         require_unpacked_size(path, sum(metadata.row_group(n).total_byte_size for n in range(metadata.num_row_groups)))
-        schema, number, size = metadata.schema.to_arrow_schema(), 0, 0
+        schema = metadata.schema.to_arrow_schema()
+        number = 0
+        size = 0
         require_distinct(str(path), schema.names)
         # As dictionaries, repeated texts take their full size only a few rows at a time.
         texts = [field.name for field in schema if field.type in (pa.string(), pa.large_string())]
@@ -166,14 +182,15 @@ def read_parquet(path: Path, file: IO[bytes], columns: Columns) -> Iterator[tupl
         for batch in table.iter_batches(1024, use_threads=False):
             for row in (row for start in range(0, len(batch), 16) for row in batch.slice(start, 16).to_pylist()):
                 number += 1
-                size += size_of(place := f"{path}, row {number}", row)
+                place = f"{path}, row {number}"
+                size += size_of(place, row)
                 require_unpacked_size(path, size)
                 yield place, row
     except pa.ArrowException as error:
         raise InputError(f"{path} is a damaged or cut-off Parquet file: {error}") from None
 
 
-def read_feedback(path: Path, file: IO[bytes], columns: Columns) -> Iterator[tuple[str, Any]]:
+def _read_feedback(path: Path, file: IO[bytes], columns: Columns) -> Rows:
     """The reviewed questions of a feedback file. What only askers have said is never read."""
     reviews = FeedbackFile(path).reviews()
     if columns.main != "question":
@@ -183,7 +200,7 @@ def read_feedback(path: Path, file: IO[bytes], columns: Columns) -> Iterator[tup
     return ((f"{path}, review {number}", review.as_question()) for number, review in enumerate(reviews, 1))
 
 
-def read_workbook(path: Path, file: IO[bytes], columns: Columns) -> Iterator[tuple[str, Any]]:
+def _read_workbook(path: Path, file: IO[bytes], columns: Columns) -> Rows:
     from emdr2_hf.data.tables.workbooks import workbook_rows  # openpyxl takes a while to import
 
     return workbook_rows(path, file, columns)
@@ -192,9 +209,8 @@ def read_workbook(path: Path, file: IO[bytes], columns: Columns) -> Iterator[tup
 # The rows of one file. A table is judged by its content, and a document by its suffix.
 
 
-Rows = Iterator[tuple[str, Any]]
 _NAMED_FOR_QUESTIONS = re.compile(r"(?i)(?<![a-z])(?<!asked.)(questions|train|dev|test|eval)(?![a-z])")
-_BINARY_READERS = {b"PAR1": read_parquet, b"PK\x03\x04": read_workbook, b"SQLi": read_feedback}
+_BINARY_READERS = {b"PAR1": _read_parquet, b"PK\x03\x04": _read_workbook, b"SQLi": _read_feedback}
 
 
 def file_rows(path: Path, columns: Columns, reader: str | None = None) -> Rows:
@@ -202,7 +218,7 @@ def file_rows(path: Path, columns: Columns, reader: str | None = None) -> Rows:
     if reader is None or suffix(path) == ".txt" or is_spreadsheet(reader):
         try:
             with readable(path):
-                yield from _table_rows(path, columns, may_be_prose=suffix(path) == ".txt" and reader is not None)
+                yield from _rows_by_content(path, columns, may_be_prose=suffix(path) == ".txt" and reader is not None)
             return
         except NoHeaderError:
             if reader is None or (is_spreadsheet(reader) and (columns.main_is_named or holds_questions(path))):
@@ -221,16 +237,19 @@ def holds_questions(path: Path) -> bool:
         return False
 
 
-def _table_rows(path: Path, columns: Columns, may_be_prose: bool) -> Rows:
+def _rows_by_content(path: Path, columns: Columns, may_be_prose: bool) -> Rows:
     with open_bytes(path) as file:
         reader = _BINARY_READERS.get(file.read(4))
+        is_compressed = hasattr(file, "fileobj")
     if reader:
-        with tempfile.TemporaryFile() if hasattr(file, "fileobj") else path.open("rb") as unpacked:
-            if unpacked.writable():
+        with tempfile.TemporaryFile() if is_compressed else path.open("rb") as unpacked:
+            if is_compressed:
                 unpacked.writelines(blocks(path))
             yield from reader(path, unpacked, columns)
-    elif is_json(text := TextFile(path), may_be_prose):
-        yield from read_json_rows(text, columns)
+        return
+    text = TextFile(path)
+    if _is_json(text, may_be_prose):
+        yield from _read_json_rows(text, columns)
     else:
         yield from read_delimited(text, columns, may_be_prose)
 
@@ -251,23 +270,25 @@ def files_in(
         path = root / name
         try:
             with readable(path):
-                if name != WHOLE_FOLDER and (why := against(name)):
-                    account.left_out[name_of(name)] = why
+                why = None if name == WHOLE_FOLDER else against(name)
+                if why:
+                    account.left_out[entry_name(name)] = why
                 elif path.is_file():
-                    yield name_of(name), path
+                    yield entry_name(name), path
                 elif path.is_dir():
-                    for entry in (name / child for child in sorted(os.listdir(path), key=os.path.normcase)):  # noqa: PTH208
+                    for child in sorted(os.listdir(path), key=os.path.normcase):  # noqa: PTH208
+                        entry = name / child
                         if part == WHOLE_FOLDER or entry.is_relative_to(part) or part.is_relative_to(entry):
                             yield from walk(entry)
                 else:
                     raise InputError(f"{path} is a broken link, a pipe or a device.")
         except InputError as error:
-            account.fail(name_of(name), error)
+            account.fail(entry_name(name), error)
 
     return dict(walk(WHOLE_FOLDER))
 
 
-def table_rows(folder: Path, columns: Columns) -> Rows:
+def _folder_rows(folder: Path, columns: Columns) -> Rows:
     """The rows of every table in a folder, such as one of questions. Any fault is an error."""
     account = Account(str(folder))
     files = files_in(folder, lambda name: against_any_reading(folder / name), account)
@@ -279,7 +300,7 @@ def table_rows(folder: Path, columns: Columns) -> Rows:
         yield from file_rows(path, columns)
 
 
-def name_of(relative: Path) -> str:
+def entry_name(relative: Path) -> str:
     """What passages and accounts call an entry of a folder."""
     return printable(relative.as_posix())
 
@@ -293,10 +314,9 @@ _FILE_NAME = re.compile(
 )
 
 
-def is_saved_dataset(path: Path) -> bool:
-    return (path / "dataset_dict.json").is_file() or all(
-        (path / f"{n}.json").is_file() for n in ("state", "dataset_info")
-    )
+def _is_saved_dataset(path: Path) -> bool:
+    has_splits = (path / "dataset_dict.json").is_file()
+    return has_splits or ((path / "state.json").is_file() and (path / "dataset_info.json").is_file())
 
 
 def is_on_the_hub(source: str) -> bool:
@@ -305,12 +325,12 @@ def is_on_the_hub(source: str) -> bool:
     return bool(_HUB_NAME.fullmatch(source)) and not (_FILE_NAME.search(name) or Path(name.partition("/")[0]).exists())
 
 
-def open_dataset(source: str) -> datasets.Dataset:
+def _open_dataset(source: str) -> datasets.Dataset:
     """For a source that is no file, and no folder of files."""
     folder, _, split = (source, "", "") if Path(source).exists() else source.rpartition(":")
-    if folder and is_saved_dataset(Path(folder)):
+    if folder and _is_saved_dataset(Path(folder)):
         try:
-            return _chosen(source, datasets.load_from_disk(folder), split)
+            return _chosen_split(source, datasets.load_from_disk(folder), split)
         except InputError:
             raise
         except (OSError, ValueError, KeyError) as error:
@@ -322,25 +342,22 @@ def open_dataset(source: str) -> datasets.Dataset:
         loaded = datasets.load_dataset(name, *rest[:-1], split=rest[-1] if rest else None)
     except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
         raise InputError(f"{source}: no such file or folder, and it does not load from the Hub: {error}") from None
-    return _chosen(source, loaded, "")
+    return _chosen_split(source, loaded, "")
 
 
-def _chosen(source: str, loaded: Any, split: str) -> datasets.Dataset:
+def _chosen_split(source: str, loaded: Any, split: str) -> datasets.Dataset:
     if not isinstance(loaded, datasets.DatasetDict):
         if split:
             raise InputError(f"{source}: this data set has no splits.")
         return loaded
     if not split and len(loaded) > 1:
         raise InputError(f"{source} has the splits {', '.join(loaded)}. Name one, as in {source}:{next(iter(loaded))}.")
-    require_known("split", split := split or next(iter(loaded)), loaded)
+    split = split or next(iter(loaded))
+    require_known("split", split, loaded)
     return loaded[split]
 
 
-# Any source as a stream of records, each with its place for error messages.
-
-
-Source: TypeAlias = StrPath | Dataset | Iterable[Any]
-Record = tuple[str, dict[str, Any]]
+# Telling the kinds of source apart, and giving their columns our names.
 
 
 def describe(source: Source) -> str:
@@ -352,7 +369,7 @@ def is_folder(source: Source) -> bool:
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         return False
     path = Path(source).expanduser()
-    return os.path.isdir(path) and not is_saved_dataset(path)  # noqa: PTH112, which would raise for a long text
+    return os.path.isdir(path) and not _is_saved_dataset(path)  # noqa: PTH112, which would raise for a long text
 
 
 def with_split(source: Source, split: str | None) -> Source:
@@ -365,7 +382,7 @@ def with_split(source: Source, split: str | None) -> Source:
 
 def read_records(source: Source, columns: Columns | None = None) -> Iterator[Record]:
     columns = columns or Columns({})
-    return named_records(_rows(source, columns), columns, in_memory=not isinstance(source, str | os.PathLike))
+    return named_records(_source_rows(source, columns), columns, in_memory=not isinstance(source, str | os.PathLike))
 
 
 def named_records(rows: Rows, columns: Columns, in_memory: bool = False) -> Iterator[Record]:
@@ -382,19 +399,21 @@ def named_records(rows: Rows, columns: Columns, in_memory: bool = False) -> Iter
         yield place, named
 
 
-def _rows(source: Source, columns: Columns) -> Rows:
+def _source_rows(source: Source, columns: Columns) -> Rows:
     prefix = ""
     if isinstance(source, str | os.PathLike):
         if not os.fspath(source) or len(os.fspath(source)) > 1000 or "\n" in os.fspath(source):
             raise InputError(f"{source!r:.60} is not the name of a file. Give texts as a list, even if there is one.")
         readers = readable_suffixes() if columns.main == "text" else {}
-        if (path := Path(source).expanduser()).is_file():
+        path = Path(source).expanduser()
+        if path.is_file():
             return file_rows(path, columns, readers.get(suffix(path)))
         if is_folder(path):
-            return table_rows(path, columns)
+            return _folder_rows(path, columns)
         if path.exists() and not path.is_dir():
             raise InputError(f"{path} is a pipe or a device. Save its content to a file first.")
-        prefix, source = f"{os.fspath(source)}, ", open_dataset(os.path.expanduser(source))  # noqa: PTH111
+        prefix = f"{os.fspath(source)}, "
+        source = _open_dataset(os.path.expanduser(source))  # noqa: PTH111
     if isinstance(source, Mapping | bytes) or not isinstance(source, Iterable):
         raise InputError(
             f"Expected a file name, a Dataset, a DataFrame or a list of rows, not a {type(source).__name__}."

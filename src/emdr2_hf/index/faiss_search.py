@@ -31,12 +31,12 @@ def _is_a(part: Any, name: str) -> bool:
     return any(kind.__name__ == name for kind in type(part).__mro__)
 
 
-def can_refine(part: Any) -> bool:
+def _can_refine(part: Any) -> bool:
     """Whether it scores single rows, as the index in `Refine(...)` must."""
     return any(_is_a(part, name) for name in ("IndexFlatCodes", "IndexHNSW", "IndexPreTransform", "VectorTransform"))
 
 
-def loses_vectors(part: Any) -> bool:
+def _loses_vectors(part: Any) -> bool:
     """Whether the vectors that faiss decodes through this part, if any, are not those that its search scores."""
     if _is_a(part, "PCAMatrix"):
         return bool(part.eigen_power)  # it whitens
@@ -47,7 +47,7 @@ def loses_vectors(part: Any) -> bool:
     return getattr(part, "bbs", _DECODED_BLOCK) != _DECODED_BLOCK
 
 
-def link_decoder(part: Any) -> None:
+def _link_decoder(part: Any) -> None:
     """Fast-scan lists are read from a file, or copied, without the pointer to their decoder. Decoding then crashes."""
     if not _is_a(part, "IndexIVFFastScan"):
         return
@@ -56,13 +56,13 @@ def link_decoder(part: Any) -> None:
             part.fine_quantizer = getattr(part, name)
 
 
-def quieten_training(part: Any) -> None:
+def _quieten_training(part: Any) -> None:
     """A small corpus gets a line on stderr for each of hundreds of codebooks. The measured recall says more."""
     if _is_a(part, "Index") and hasattr(part, "pq"):
         part.pq.cp.min_points_per_centroid = 1
 
 
-# Everything that touches faiss, which is imported on first use.
+# Importing faiss, and making, filling and saving its indexes.
 
 
 _MAX_TRAINING_ROWS = 65_536
@@ -151,12 +151,14 @@ def new_index(factory: str, width: int, search_parameters: str | None) -> Any:
         index = faiss.index_factory(width, factory, faiss.METRIC_INNER_PRODUCT)
     except RuntimeError as error:
         raise InputError(f"faiss cannot make a {factory!r} index of width {width}: {cause(error)}") from None
-    if problem := next(_search_problems(index), None):
+    problem = next(_search_problems(index), None)
+    if problem:
         raise InputError(f"A {factory!r} index cannot be used: {problem}. Choose hnsw, ivfpq or another factory.")
     for part in _parts(index):
-        quieten_training(part)
+        _quieten_training(part)
     # faiss's own defaults, one list or 16 candidates, lose most of the neighbours.
-    if (inverted := faiss.try_extract_index_ivf(index)) is not None:
+    inverted = faiss.try_extract_index_ivf(index)
+    if inverted is not None:
         inverted.nprobe = min(inverted.nlist, max(16, inverted.nlist // 8))
     elif "HNSW" in factory:
         set_parameters(index, "efSearch=128")
@@ -189,7 +191,7 @@ def _search_problems(index: Any) -> Iterator[str]:
     for part in _parts(index):
         if isinstance(part, faiss.IndexIDMap | faiss.IndexRowwiseMinMaxBase):
             yield "it takes no vectors by row"
-        if isinstance(part, faiss.IndexRefine) and not all(map(can_refine, _parts(part.refine_index))):
+        if isinstance(part, faiss.IndexRefine) and not all(map(_can_refine, _parts(part.refine_index))):
             yield "faiss cannot refine with lists or with fast-scan codes"
         if isinstance(part, faiss.IndexIVF) and part.by_residual and faiss.try_extract_index_ivf(part.quantizer):
             yield "faiss cannot encode residuals against centroids that are themselves in lists"
@@ -197,7 +199,7 @@ def _search_problems(index: Any) -> Iterator[str]:
 
 def require_vectors(index: Any) -> None:
     """Refuse an index, empty or full, that cannot give its vectors back."""
-    if any(map(loses_vectors, _parts(index, only_stored=True))):
+    if any(map(_loses_vectors, _parts(index, only_stored=True))):
         raise InputError(_NO_VECTORS)
 
 
@@ -215,7 +217,8 @@ def bytes_per_vector(index: Any, factory: str) -> int:
     except RuntimeError:
         code = 4 * index.d
     graph = re.match(r"(?:[^,]*,)*HNSW(\d*)", factory)
-    return int(code + 8 + (8 * int(graph[1] or 32) + 16 if graph else 0))
+    links = 8 * int(graph[1] or 32) + 16 if graph else 0
+    return int(code + 8 + links)
 
 
 def training_rows(index: Any, count: int) -> int:
@@ -229,7 +232,8 @@ def fill(index: Any, vectors: Vectors) -> None:
     """Train on a random sample, since a corpus's first rows are seldom typical of it, and add every vector."""
     count = len(vectors.array)
     try:
-        if rows := training_rows(index, count):
+        rows = training_rows(index, count)
+        if rows:
             sample = np.sort(np.random.default_rng(0).choice(count, rows, replace=False))
             index.train(vectors.array[sample].astype(np.float32, copy=False))
     except RuntimeError as error:
@@ -259,7 +263,7 @@ def _prepare_decoding(index: Any) -> None:
     """This is done at each use, since pickle and `copy.deepcopy` make indexes too."""
     with _LOCK:
         for part in _parts(index, only_stored=True):
-            link_decoder(part)
+            _link_decoder(part)
             if isinstance(part, _faiss().IndexIVF) and part.direct_map.no():
                 part.make_direct_map()
 
@@ -268,7 +272,8 @@ def emptied(index: Any) -> Any:
     """A copy with the same training and settings, and no vectors."""
     faiss = _faiss()
     copy = faiss.deserialize_index(faiss.serialize_index(index))
-    if (inverted := faiss.try_extract_index_ivf(copy)) is not None:
+    inverted = faiss.try_extract_index_ivf(copy)
+    if inverted is not None:
         inverted.make_direct_map(False)
     copy.reset()
     return copy

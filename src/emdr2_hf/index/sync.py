@@ -10,12 +10,12 @@ import numpy as np
 import pyarrow as pa
 
 from emdr2_hf.core.errors import InputError, warn
-from emdr2_hf.data.account import Account, exactly, exclusions, printable
+from emdr2_hf.data.account import Account, exclusions, pattern_for, printable
 from emdr2_hf.data.passages import Loaded, Origin, read_passages
 from emdr2_hf.data.records import WHOLE_FOLDER, Source, describe
 from emdr2_hf.data.tables.arrow import without_empty_columns
 from emdr2_hf.index.corpus import Corpus, Sources
-from emdr2_hf.index.editing import Edit, joined, warn_of_copies, warn_of_mixing, without_rows
+from emdr2_hf.index.editing import Edit, joined_passages, warn_of_copies, warn_of_mixing, without_rows
 from emdr2_hf.index.matching import (
     claimed_rows,
     files_held,
@@ -30,14 +30,14 @@ from emdr2_hf.index.matching import (
     resembles,
     row_ids_in,
     rows_from,
+    rows_within,
     sparing_unreadable,
     touched_documents,
     whose_file_is_there,
     with_free_ids,
-    within,
 )
 
-# A corpus in which the passages of one source are new.
+# One step: a corpus in which the passages of one source are new.
 
 
 # The columns that splitting adds: to every document, and to those that need them.
@@ -45,14 +45,14 @@ _ALWAYS_ADDED = ("doc_id", "doc_position", "doc_start", "doc_end", "headings")
 _SOMETIMES_ADDED = ("page", "slide", "sheet", "links", "rows")
 
 
-class Splitting(Protocol):
+class _Splitting(Protocol):
     cutting: str  # as an `Origin` has it
 
     def __call__(self, passages: pa.Table, splitting: str) -> Corpus:
         """Cut documents into passages, in the way that is named."""
 
 
-def merged(old: Corpus, own: np.ndarray, renewed: np.ndarray, loaded: Loaded, split: Splitting) -> Edit:
+def _with_source_renewed(old: Corpus, own: np.ndarray, renewed: np.ndarray, loaded: Loaded, split: _Splitting) -> Edit:
     """`own` marks the source's old passages, and `renewed` those that go. Only those that stay have an old row."""
     by_hand = old.sources.rows_of(None)
     stays = ~renewed
@@ -63,9 +63,10 @@ def merged(old: Corpus, own: np.ndarray, renewed: np.ndarray, loaded: Loaded, sp
     kept = old.table.filter(stays & own)
     taken = ids_in(old.table.filter(stays & ~own)) | row_ids_in(kept)
     fresh = split(with_free_ids(loaded, taken), splitting)
-    source, source_rows = fresh.table, np.full(len(fresh), -1)
+    source = fresh.table
+    source_rows = np.full(len(fresh), -1)
     if len(kept):
-        source = joined(fresh.table, without_empty_columns(kept))
+        source = joined_passages(fresh.table, without_empty_columns(kept))
         order = _order_of_files(source)
         source = _with_columns_in_order(source.take(order), loaded)
         source_rows = np.concatenate([source_rows, np.flatnonzero(stays & own)])[order]
@@ -73,8 +74,9 @@ def merged(old: Corpus, own: np.ndarray, renewed: np.ndarray, loaded: Loaded, sp
     origin = replace(origin, digests=_digests(old, stays & own, loaded, origin))
 
     others = np.flatnonzero(stays & ~own)
-    before, after = np.split(others, [np.searchsorted(others, own.argmax() if own.any() else len(old))])
-    table = _joined(old.table.take(before), source, old.table.take(after))
+    first_own = own.argmax() if own.any() else len(old)
+    before, after = np.split(others, [np.searchsorted(others, first_own)])
+    table = _joined_without_empty_columns(old.table.take(before), source, old.table.take(after))
     sources = old.sources.take(before) + Sources.of(origin, len(source)) + old.sources.take(after)
 
     if not own.any():
@@ -97,10 +99,10 @@ def _digests(old: Corpus, kept: np.ndarray, loaded: Loaded, new: Origin) -> dict
     return digests
 
 
-def _joined(*tables: pa.Table) -> pa.Table:
+def _joined_without_empty_columns(*tables: pa.Table) -> pa.Table:
     """A column goes with the last passage that had it."""
     filled = [without_empty_columns(table) for table in tables if len(table)]
-    return joined(*filled) if len(filled) > 1 else next(table for table in tables if len(table))
+    return joined_passages(*filled) if len(filled) > 1 else next(table for table in tables if len(table))
 
 
 def _order_of_files(passages: pa.Table) -> np.ndarray:
@@ -119,7 +121,7 @@ def _with_columns_in_order(passages: pa.Table, loaded: Loaded) -> pa.Table:
     return passages.select(sorted(passages.column_names, key=place))
 
 
-# An index's passages as a sync changes them, one source after another. Nothing is embedded here.
+# Which sources to read, and what to do when one has moved or cannot be read.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,12 +150,14 @@ class Draft:
     `next_id` is the first number that no passage has had.
     """
 
-    def __init__(self, corpus: Corpus, request: Request, split: Splitting, next_id: int) -> None:
+    def __init__(self, corpus: Corpus, request: Request, split: _Splitting, next_id: int) -> None:
         self.corpus = corpus
         self.untouched = np.arange(len(corpus))
         self.accounts: list[Account] = []
         self.unreadable: dict[str, str] = {}
-        self._request, self._split, self._next_id = request, split, next_id
+        self._request = request
+        self._split = split
+        self._next_id = next_id
 
     def follow_all(self) -> None:
         """Read each source again. One that fails keeps its passages, and it is an error if all do."""
@@ -240,7 +244,8 @@ class Draft:
         for origin in self._origins:
             own = self.corpus.sources.rows_of(origin)
             is_lost = origin.place is None or origin.is_missing
-            if is_lost and given.path and (root := folder_above(given.path, self.corpus, own)):
+            root = folder_above(given.path, self.corpus, own) if is_lost and given.path else None
+            if root and given.path:
                 part = given.path.relative_to(root)
                 own = rows_from(root, self.corpus, origin)
                 return self._merge(self._read(root, origin, part), own, part)
@@ -278,25 +283,27 @@ class Draft:
     ) -> Loaded:
         """A folder leaves out what is a source of its own."""
         origin = self._request.applied_to(origin)
-        others = [exactly(origin.part_at(inner) or WHOLE_FOLDER) for inner in self._inside(origin)]
+        others = [pattern_for(origin.part_at(inner) or WHOLE_FOLDER) for inner in self._inside(origin)]
         loaded = read_passages(source, replace(origin, exclude=(*(origin.exclude or ()), *others)), part, known)
         return replace(loaded, origin=replace(loaded.origin, exclude=origin.exclude))
 
     def _merge(self, loaded: Loaded, own: np.ndarray, part: Path = WHOLE_FOLDER) -> None:
         """Let what was read of `part` take the place of that part of the `own` passages."""
-        old, origin = self.corpus, loaded.origin
+        old = self.corpus
+        origin = loaded.origin
         if origin.exclude is None:
             raise InputError(
                 "This source was indexed with patterns to exclude, which are never published. Give them again, as "
                 "--exclude or exclude=, or give that option with none."
             )
-        renewed = own & within(old, part) & ~of_unchanged_files(old, loaded)
-        if account := loaded.account:
+        renewed = own & rows_within(old, part) & ~of_unchanged_files(old, loaded)
+        account = loaded.account
+        if account:
             loaded, renewed = sparing_unreadable(loaded, old, own, renewed)
             loaded.reported(self._request.strict)
             self.accounts.append(account)
             self.unreadable |= account.unreadable
-        self.corpus, old_rows = merged(old, own, renewed, loaded, self._split)
+        self.corpus, old_rows = _with_source_renewed(old, own, renewed, loaded, self._split)
         self.untouched = np.where(old_rows < 0, -1, self.untouched[old_rows])
         if not self._request.allow_removal:
             before, after = touched_documents(old.table, self.corpus.table, old_rows, own)
@@ -304,10 +311,11 @@ class Draft:
             refuse_large_removal(printable(origin.place or "the source"), before, after, count)
 
     def _drop(self, origin: Origin, part: Path) -> None:
-        gone = self.corpus.sources.rows_of(origin) & within(self.corpus, part)
+        gone = self.corpus.sources.rows_of(origin) & rows_within(self.corpus, part)
         if not gone.any():
             raise InputError(f"{Path(str(origin.place), part)}: no such file or folder.")
-        self.corpus, self.untouched = without_rows(self.corpus, gone), self.untouched[~gone]
+        self.corpus = without_rows(self.corpus, gone)
+        self.untouched = self.untouched[~gone]
 
 
 def _moved(origin: Origin, given: Origin) -> Origin:

@@ -1,4 +1,4 @@
-"""An Excel workbook's cells, as Excel shows them."""
+"""An Excel workbook's visible sheets, with their cells as Excel shows them."""
 
 import operator
 import re
@@ -21,16 +21,17 @@ import openpyxl
 from openpyxl.cell.rich_text import CellRichText
 from openpyxl.packaging.relationship import get_dependents, get_rels_path
 from openpyxl.utils import coordinate_to_tuple, range_boundaries
+from openpyxl.utils.datetime import to_excel
 from openpyxl.utils.escape import unescape
 
 from emdr2_hf.core.errors import InputError, warn
 from emdr2_hf.core.internals import sheet_part
 from emdr2_hf.core.words import counted
-from emdr2_hf.data.documents.web.pages import raised
 from emdr2_hf.data.tables.cells import TITLE_ROWS, Cell, Columns, Line, NoHeaderError, Row, find_table, grid_records
 from emdr2_hf.data.text_files import open_zip
+from emdr2_hf.data.writing import raised
 
-# Values as Excel shows them. IronCalc lays out digits and dates, but gets much of a whole format wrong.
+# Formats of numbers and dates. IronCalc lays out digits and dates, but gets much of a whole format wrong.
 
 
 _ESCAPED = r'"[^"]*"|[\\_*].|\[[^]]*\]'  # quoted text, a literal character, padding, or a colour or currency
@@ -63,7 +64,8 @@ class CellFormats:
         return self._time(value, sections[0]) if sections[0] else ""
 
     def _number(self, number: float, section: str) -> str:
-        parts, codes = _NUMBER.fullmatch(section), re.sub(_ESCAPED, "", section)
+        parts = _NUMBER.fullmatch(section)
+        codes = re.sub(_ESCAPED, "", section)
         if parts is None or section == "General" or re.search("(?i)@|yy|dd|h:m", codes):  # of a text or a date
             return _general(number)
         percent = 100 if "%" in codes else 1
@@ -75,7 +77,8 @@ class CellFormats:
     def _digits(self, size: Decimal, form: str) -> str:
         if form == "General":
             return _general(float(size))
-        if fraction := _FRACTION.fullmatch(form):
+        fraction = _FRACTION.fullmatch(form)
+        if fraction:
             return _fraction(Fraction(size), fraction)
         decimals = re.search(r"\.([0#?]+)", form)
         places = len(decimals[1]) if decimals else 0
@@ -86,8 +89,6 @@ class CellFormats:
         return _general(float(size)) if text == "#VALUE!" else text
 
     def _time(self, value: Any, form: str) -> str:
-        from openpyxl.utils.datetime import to_excel
-
         plain = str(value).removesuffix(" 00:00:00")
         if _PLAIN_TIME.search(form):
             return plain
@@ -115,7 +116,9 @@ def _section_for(number: float, sections: list[str]) -> tuple[float, str]:
         return number, "General"
     if number < 0 and len(sections) > 1 and sections[1] != "@":
         return -number, sections[1]
-    return number, sections[2 if number == 0 and len(sections) > 2 and sections[2] != "@" else 0]
+    if number == 0 and len(sections) > 2 and sections[2] != "@":
+        return number, sections[2]
+    return number, sections[0]
 
 
 def _literal(form: str, text: str = "") -> str:
@@ -150,12 +153,13 @@ def _general(number: float) -> str:
 # What openpyxl does not tell of a sheet that it reads a row at a time: what is hidden, merged or linked.
 
 
-Place = tuple[int, int]  # a row and a column, counted from 1
-_LAST_ROW, _LAST_COLUMN = 2**20, 2**14
+_Place = tuple[int, int]  # a row and a column, counted from 1
+_LAST_ROW = 2**20
+_LAST_COLUMN = 2**14
 _LINK_FORMULA = re.compile(r'(?i)HYPERLINK\("([^"]+)"\s*[,)]')
 
 
-class Area(NamedTuple):
+class _Area(NamedTuple):
     left: int
     top: int
     right: int
@@ -163,20 +167,21 @@ class Area(NamedTuple):
 
 
 @dataclass
-class Layout:
+class _Layout:
     hidden_rows: set[int] = field(default_factory=set)
     hidden_columns: set[int] = field(default_factory=set)
     filled_columns: set[int] = field(default_factory=set)
-    merged: list[Area] = field(default_factory=list)
-    links: dict[Place, str] = field(default_factory=dict)
-    styled_texts: dict[Place, CellRichText] = field(default_factory=dict)  # those that are stored in the sheet itself
-    uncomputed: set[Place] = field(default_factory=set)  # visible formulas whose values were not saved
+    merged: list[_Area] = field(default_factory=list)
+    links: dict[_Place, str] = field(default_factory=dict)
+    styled_texts: dict[_Place, CellRichText] = field(default_factory=dict)  # those that are stored in the sheet itself
+    uncomputed: set[_Place] = field(default_factory=set)  # visible formulas whose values were not saved
     is_painted: bool = False  # by a table's style, a rule or a picture, behind cells that have no fill of their own
 
 
-def read_layout(xml: IO[bytes], targets: dict[str, str], zero_is_unsaved: bool) -> Layout:
+def _read_layout(xml: IO[bytes], targets: dict[str, str], zero_is_unsaved: bool) -> _Layout:
     """`targets` has the addresses that the sheet refers to, by their ids."""
-    layout, row = Layout(), 0
+    layout = _Layout()
+    row = 0
     for _, element in ElementTree.iterparse(xml):
         tag = element.tag.rpartition("}")[2]
         if tag == "row":
@@ -195,7 +200,7 @@ def read_layout(xml: IO[bytes], targets: dict[str, str], zero_is_unsaved: bool) 
     return layout
 
 
-def _note_row(layout: Layout, row: int, element: Any, zero_is_unsaved: bool) -> None:
+def _note_row(layout: _Layout, row: int, element: Any, zero_is_unsaved: bool) -> None:
     if _is_hidden(element, "ht"):
         layout.hidden_rows.add(row)
     column = 0
@@ -208,7 +213,8 @@ def _note_row(layout: Layout, row: int, element: Any, zero_is_unsaved: bool) -> 
             layout.styled_texts[row, column] = CellRichText.from_tree(parts["is"])
         if "f" not in parts:
             continue
-        if link := _LINK_FORMULA.match(parts["f"].text or ""):
+        link = _LINK_FORMULA.match(parts["f"].text or "")
+        if link:
             layout.links[row, column] = link[1]
         is_saved = "v" in parts and (parts["v"].text or cell.get("t") == "str")
         is_placeholder = zero_is_unsaved and is_saved and parts["v"].text == "0"
@@ -217,11 +223,12 @@ def _note_row(layout: Layout, row: int, element: Any, zero_is_unsaved: bool) -> 
             layout.uncomputed.add((row, column))
 
 
-def _note_link(layout: Layout, element: Any, targets: dict[str, str]) -> None:
+def _note_link(layout: _Layout, element: Any, targets: dict[str, str]) -> None:
     """One without an id leads to a cell of the workbook."""
     identifier = next((value for name, value in element.items() if name.endswith("}id")), None)
     if identifier in targets:
-        area, anchor = _area(element.get("ref")), element.get("location")
+        area = _area(element.get("ref"))
+        anchor = element.get("location")
         layout.links[area.top, area.left] = f"{targets[identifier]}#{anchor}" if anchor else targets[identifier]
 
 
@@ -229,9 +236,9 @@ def _is_hidden(element: Any, size: str) -> bool:
     return element.get("hidden") in ("1", "true") or float(element.get(size, 1)) == 0
 
 
-def _area(reference: str) -> Area:
+def _area(reference: str) -> _Area:
     left, top, right, bottom = range_boundaries(reference)
-    return Area(left or 1, top or 1, right or _LAST_COLUMN, bottom or _LAST_ROW)
+    return _Area(left or 1, top or 1, right or _LAST_COLUMN, bottom or _LAST_ROW)
 
 
 # The visible rows of a workbook's sheets.
@@ -245,10 +252,11 @@ class Sheet:
 
     def __init__(self, sheet: Any, package: zipfile.ZipFile) -> None:
         self.name: str = sheet.title
-        self._sheet, self._formats = sheet, CellFormats()
+        self._sheet = sheet
+        self._formats = CellFormats()
         related = _related(package, sheet_part(sheet))
         with package.open(sheet_part(sheet)) as xml:
-            self.layout = read_layout(
+            self.layout = _read_layout(
                 xml, {relation.id: relation.target for relation in related}, _awaits_excel(package)
             )
         self._columns = sorted(self.layout.filled_columns - self.layout.hidden_columns)
@@ -257,10 +265,10 @@ class Sheet:
 
     def lines(self) -> Iterator[Line]:
         """The rows that show something of their own. A merged cell stands in each row and column that it covers."""
-        starting = defaultdict[int, list[Area]](list)
+        starting = defaultdict[int, list[_Area]](list)
         for area in self.layout.merged:
             starting[area.top].append(area)
-        covering: dict[Area, Cell] = {}
+        covering: dict[_Area, Cell] = {}
         after_gap = False
         for number, row in enumerate(self._sheet.iter_rows(), 1):
             own = self._cells(number, row)
@@ -269,13 +277,14 @@ class Sheet:
             if number in self.layout.hidden_rows:
                 continue
             cells = {column: cell for column, cell in own.items() if column not in self.layout.hidden_columns}
-            for area, cell in covering.items() if own else ():
-                cells |= self._spread(area, cell)
+            if own:
+                for area, cell in covering.items():
+                    cells |= self._spread(area, cell)
             if cells:
                 yield Line(number, dict(sorted(cells.items())), after_gap)
             after_gap = not (cells or covering)
 
-    def _spread(self, area: Area, cell: Cell) -> dict[int, Cell]:
+    def _spread(self, area: _Area, cell: Cell) -> dict[int, Cell]:
         columns = self._columns[bisect_left(self._columns, area.left) : bisect_right(self._columns, area.right)]
         return {column: cell._replace(continues=column != columns[0]) for column in columns}
 
@@ -329,13 +338,17 @@ def visible_sheets(path: Path, file: IO[bytes]) -> Iterator[list[Sheet]]:
 def _report(path: Path, package: zipfile.ZipFile, sheets: list[Sheet], hidden: list[str]) -> None:
     if hidden:
         warn(f"{path}: skipped {counted(len(hidden), 'hidden sheet')}: {', '.join(map(repr, hidden)):.200}.")
-    if rows := sum(len(sheet.layout.hidden_rows) for sheet in sheets):
+    rows = sum(len(sheet.layout.hidden_rows) for sheet in sheets)
+    if rows:
         warn(f"{path}: skipped {counted(rows, 'row')} that Excel hides or filters out.")
-    if formulas := sum(len(sheet.layout.uncomputed) for sheet in sheets):
+    formulas = sum(len(sheet.layout.uncomputed) for sheet in sheets)
+    if formulas:
         warn(f"{path}: cannot read {counted(formulas, 'formula')} without a saved value. Save the file in Excel first.")
-    if boxes := sum(sheet.text_boxes for sheet in sheets):
+    boxes = sum(sheet.text_boxes for sheet in sheets)
+    if boxes:
         warn(f"{path}: cannot read {counted(boxes, 'text box', 'text boxes')}.")
-    if charts := sum(bool(re.fullmatch(r"xl/charts/chart\w*\.xml", name)) for name in package.namelist()):
+    charts = sum(bool(re.fullmatch(r"xl/charts/chart\w*\.xml", name)) for name in package.namelist())
+    if charts:
         warn(f"{path}: skipped {counted(charts, 'chart')}. A chart's data is read where visible cells hold it.")
 
 
@@ -370,8 +383,8 @@ def _text_boxes(package: zipfile.ZipFile, related: list[Any]) -> int:
 def workbook_rows(path: Path, file: IO[bytes], columns: Columns) -> Iterator[tuple[str, Any]]:
     """The rows of every visible sheet that has a header."""
     with visible_sheets(path, file) as sheets:
-        heads = {sheet: head for sheet in sheets if (head := list(islice(_rows(path, sheet), TITLE_ROWS)))}
-        headers = {sheet: find_table([cells for _, cells in head], columns) for sheet, head in heads.items()}
+        heads = {sheet: list(islice(_rows(path, sheet), TITLE_ROWS)) for sheet in sheets}
+        headers = {sheet: find_table([cells for _, cells in head], columns) for sheet, head in heads.items() if head}
         others = [sheet for sheet, header in headers.items() if header is None]
         # Beside sheets of another kind, one that is headed "Contents" does not make this a table of passages.
         is_sure = any(columns.is_sure_of(header.names) for header in headers.values() if header)

@@ -1,8 +1,8 @@
 """PDF, which has characters at places on pages, and no lines, columns, paragraphs or headings.
 
-PDFium is asked in `loading`, `drawings`, `characters`, `visibility` and `annotations`. The other modules arrange what
-it found: runs of characters become `phrases`, which lose their `running` lines and `footnotes`, are ordered by
-`columns` and `rows`, and are joined into `paragraphs`.
+`loading` asks PDFium for each page: `characters` joins them into runs and phrases, and `visibility` keeps those that
+can be seen. Then `columns` puts the phrases in the order of reading, and `paragraphs` takes out running lines, places
+footnotes and joins the rest. `layout` has the types that they share.
 """
 
 import re
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from emdr2_hf.core.errors import InputError, warn
 from emdr2_hf.core.words import counted
-from emdr2_hf.data.documents import writing
+from emdr2_hf.data import writing
 from emdr2_hf.data.documents.pdf.layout import UNREADABLE, Page, body_size, unbroken
 from emdr2_hf.data.documents.pdf.paragraphs import drop_running_lines, paragraphs_by_page
 
@@ -21,9 +21,9 @@ _ADVICE = 'Plug an OCR tool in with document_readers.register(".pdf"), as docs/d
 
 
 def read_pdf(path: Path) -> str:
-    from emdr2_hf.data.documents.pdf.loading import load  # it imports PDFium
+    from emdr2_hf.data.documents.pdf.loading import load_pages  # it imports PDFium
 
-    title, pages = load(path)
+    title, pages = load_pages(path)
     body = body_size(phrase for page in pages for phrase in page.phrases)
     drop_running_lines(pages, body)
     _report_pages_without_text(path, pages)
@@ -32,7 +32,8 @@ def read_pdf(path: Path) -> str:
         pieces.append(writing.mark("page", number))
         pieces.extend(paragraph.markdown() for paragraph in paragraphs)
     markdown = unbroken("".join(pieces))
-    if count := markdown.count(UNREADABLE):
+    count = markdown.count(UNREADABLE)
+    if count:
         warn(f"{path}: {counted(count, 'character')} could not be read, since a font does not say what it draws.")
     return writing.titled("" if _NO_TITLE.fullmatch(title) else title, markdown)
 

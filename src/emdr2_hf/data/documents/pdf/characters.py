@@ -1,4 +1,4 @@
-"""A page's characters as phrases."""
+"""A page's characters, joined into runs as they are drawn, and into phrases as they stand."""
 
 import ctypes
 import math
@@ -16,17 +16,14 @@ from emdr2_hf.data.documents.pdf.layout import (
     HYPHEN,
     UNREADABLE,
     Box,
+    DrawnRun,
     Phrase,
-    Run,
     Span,
     body_size,
-    plain,
+    plain_text,
     runs_right_to_left,
     turned,
 )
-
-# A page's characters as runs.
-
 
 _WORD = re.compile("[^ \t\r\n\xa0\u2000-\u200b\u3000\x02]+\x02?|\x02")  # PDFium gives a line's last hyphen as \x02
 _LETTER = re.compile("[^ ][\udc00-\udfff]?")
@@ -40,7 +37,9 @@ class Characters:
     """In the order of drawing, with the spaces and line ends that PDFium adds."""
 
     def __init__(self, page: Any) -> None:
-        self._x, self._y, self._rect = ctypes.c_double(), ctypes.c_double(), raw.FS_RECTF()
+        self._x = ctypes.c_double()
+        self._y = ctypes.c_double()
+        self._rect = raw.FS_RECTF()
         self._sides = [ctypes.c_double() for _ in range(4)]
         self._styles: dict[bytes, tuple[float, int]] = {}
         self._load(page)
@@ -53,22 +52,24 @@ class Characters:
         codes = [raw.FPDFText_GetUnicode(self._handle, n) for n in range(self._owner.count_chars())]
         self._text = "".join([chr(code) if code <= 0x10FFFF else UNREADABLE for code in codes])
 
-    def runs(self) -> Iterator[tuple[Run, bytes]]:
+    def runs(self) -> Iterator[tuple[DrawnRun, bytes]]:
         """Each with the address of its text object. A run ends at a wide gap, and at a blank to be filled in."""
-        run, owner = None, b""
+        run = None
+        owner = b""
         for start, end, address in self._pieces():
             if run and address == owner and self._extend(run, start, end):
                 continue
             if run:
                 yield self._finished(run), owner
-            run, owner = self._run(start, end, address), address
+            run = self._run(start, end, address)
+            owner = address
         if run:
             yield self._finished(run), owner
 
-    def words(self, run: Run) -> list[Run]:
+    def words(self, run: DrawnRun) -> list[DrawnRun]:
         return self._split(run, _WORD) if " " in run.text else [run]
 
-    def letters(self, run: Run) -> list[Run]:
+    def letters(self, run: DrawnRun) -> list[DrawnRun]:
         return self._split(run, _LETTER)
 
     def ink(self, index: int) -> Box:
@@ -77,12 +78,12 @@ class Characters:
         raw.FPDFText_GetCharBox(self._handle, index, left, right, bottom, top)
         return Box(left.value, bottom.value, right.value, top.value)
 
-    def take_in_space(self, word: Run) -> None:
+    def take_in_space(self, word: DrawnRun) -> None:
         """OCR stretches a word together with the space after it over the word's picture."""
         if self._text[word.end : word.end + 1] == " " and not raw.FPDFText_IsGenerated(self._handle, word.end):
             word.right = max(word.right, self._room(word.end).turned(word.angle).right)
 
-    def has_own_font(self, word: Run) -> bool:
+    def has_own_font(self, word: DrawnRun) -> bool:
         font = raw.FPDFTextObj_GetFont(raw.FPDFText_GetTextObject(self._handle, word.order))
         return bool(raw.FPDFFont_GetIsEmbedded(font))
 
@@ -98,7 +99,8 @@ class Characters:
         last = b""
         for found in _WORD.finditer(self._text):
             start, end = found.span()
-            before, last = last, self._address(end - 1)
+            before = last
+            last = self._address(end - 1)
             if last == before or end - start == 1 or last == self._address(start):
                 yield start, end, last
                 continue
@@ -106,12 +108,12 @@ class Characters:
                 indices = list(group)
                 yield indices[0], indices[-1] + 1, address
 
-    def _split(self, run: Run, pattern: re.Pattern[str]) -> list[Run]:
+    def _split(self, run: DrawnRun, pattern: re.Pattern[str]) -> list[DrawnRun]:
         address = self._address(run.order)
         parts = pattern.finditer(self._text, run.order, run.end)
         return [self._finished(self._run(*part.span(), address)) for part in parts]
 
-    def _run(self, start: int, end: int, address: bytes) -> Run:
+    def _run(self, start: int, end: int, address: bytes) -> DrawnRun:
         if address not in self._styles:
             self._styles[address] = self._size_and_angle(start)
         size, angle = self._styles[address]
@@ -121,9 +123,9 @@ class Characters:
         right = last.right
         if last.left < left and end - start > 1:  # it is written from right to left
             left, right = last.left, self._room(start).turned(angle).right
-        return Run("", left, right, base, size, angle, start, end, self._text[start - 1] in " \xa0")
+        return DrawnRun("", left, right, base, size, angle, start, end, self._text[start - 1] in " \xa0")
 
-    def _extend(self, run: Run, start: int, end: int) -> bool:
+    def _extend(self, run: DrawnRun, start: int, end: int) -> bool:
         """By the next word, if that is level and follows after one ordinary space."""
         if run.angle or self._text[run.end : start] != " " or self._text[start] in "_.":
             return False
@@ -131,10 +133,11 @@ class Characters:
         if self._text[run.end - 1] == "_" or not 0 <= self._x.value - run.right < _WIDEST_SPACE * run.size:
             return False
         raw.FPDFText_GetLooseCharBox(self._handle, end - 1, self._rect)
-        run.right, run.end = self._rect.right, end
+        run.right = self._rect.right
+        run.end = end
         return True
 
-    def _finished(self, run: Run) -> Run:
+    def _finished(self, run: DrawnRun) -> DrawnRun:
         run.text = self._text[run.order : run.end]
         if not run.text.isprintable():
             text = run.text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
@@ -166,11 +169,12 @@ _RAISED = 0.2  # the least by which a superscript stands higher
 _STRIP = 8  # points; lines are looked up by strips of this height
 
 
-def phrases_of(runs: list[Run]) -> list[Phrase]:
+def phrases_of(runs: list[DrawnRun]) -> list[Phrase]:
     """They come in the order of drawing. Going from left to right, each joins the line that ends just before it."""
     _raise_initials(runs)
     returns = [(one, other) for one, other in pairwise(runs) if _is_line_feed(one, other)]
-    ends, starts = {one for one, _ in returns}, {other for _, other in returns}
+    ends = {one for one, _ in returns}
+    starts = {other for _, other in returns}
     lines: list[_Line] = []
     strips: dict[int, list[_Line]] = defaultdict(list)
     for run in sorted(runs, key=lambda run: run.left):
@@ -192,32 +196,35 @@ def phrases_of(runs: list[Run]) -> list[Phrase]:
     return [line.phrase() for line in lines]
 
 
-def _is_line_feed(one: Run, other: Run) -> bool:
+def _is_line_feed(one: DrawnRun, other: DrawnRun) -> bool:
     return other.left < one.right and 0.9 * one.size < one.base - other.base < 2 * one.size
 
 
-def _raise_initials(runs: list[Run]) -> None:
+def _raise_initials(runs: list[DrawnRun]) -> None:
     """A paragraph's large first letter stands on a lower line than the rest of its word."""
     for letter, rest in pairwise(runs):
         large = letter.size > 2 * rest.size and len(letter.text) == 1 and letter.text.isupper()
         if large and letter.base + rest.size < rest.base < letter.top and abs(rest.left - letter.right) < rest.size:
-            letter.base, letter.size, letter.right = rest.base, rest.size, rest.left
+            letter.base = rest.base
+            letter.size = rest.size
+            letter.right = rest.left
             rest.after_space = rest.after_space and rest.order != letter.end
 
 
 class _Line:
-    def __init__(self, run: Run) -> None:
-        self.runs, self.right = [run], run.right
+    def __init__(self, run: DrawnRun) -> None:
+        self.runs = [run]
+        self.right = run.right
         self.anchor = run  # the last run that is neither raised nor lowered
 
-    def takes(self, run: Run, widest_gap: float) -> bool:
+    def takes(self, run: DrawnRun, widest_gap: float) -> bool:
         anchor = self.anchor
         if run.left - self.right > widest_gap * max(run.size, anchor.size):
             return False
         small, large = sorted((run.size, anchor.size))
         return abs(run.base - anchor.base) <= min(0.6 * large, 0.9 * small)
 
-    def add(self, run: Run) -> None:
+    def add(self, run: DrawnRun) -> None:
         self.runs.append(run)
         self.right = max(self.right, run.right)
         level = abs(run.base - self.anchor.base) < 0.1 * run.size
@@ -225,17 +232,20 @@ class _Line:
             self.anchor = run
 
     def phrase(self) -> Phrase:
-        runs, left = self.runs, self.runs[0].left
+        runs = self.runs
+        left = self.runs[0].left
         if runs_right_to_left(runs):  # PDFium has put them in the order of reading
             runs = sorted(runs, key=lambda run: run.order)
         spans = _spans(runs)
         size = body_size(runs)
         order = min(run.order for run in runs)
         is_field = runs[0].is_field
-        return Phrase(plain(spans), left, self.right, self.anchor.base, size, runs[0].angle, order, spans, is_field)
+        return Phrase(
+            plain_text(spans), left, self.right, self.anchor.base, size, runs[0].angle, order, spans, is_field
+        )
 
 
-def _spans(runs: list[Run]) -> list[Span]:
+def _spans(runs: list[DrawnRun]) -> list[Span]:
     spans: list[Span] = []
     level = runs[1] if len(runs) > 1 and runs[0].size < 0.95 * runs[1].size else runs[0]
     for before, run in zip([None, *runs], runs, strict=False):
@@ -257,7 +267,7 @@ def _spans(runs: list[Run]) -> list[Span]:
     return spans
 
 
-def _gap(before: Run, run: Run, rises: bool) -> str:
+def _gap(before: DrawnRun, run: DrawnRun, rises: bool) -> str:
     size = max(before.size, run.size)
     distance = max(run.left - before.right, before.left - run.right) / size
     if before.is_field or run.is_field:

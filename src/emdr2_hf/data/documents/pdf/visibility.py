@@ -12,7 +12,7 @@ import pypdfium2 as pdfium
 from pypdfium2 import raw
 
 from emdr2_hf.data.documents.pdf.characters import Characters
-from emdr2_hf.data.documents.pdf.layout import Box, Run, around
+from emdr2_hf.data.documents.pdf.layout import Box, DrawnRun, box_around
 
 # The objects that a page draws: text, pictures and shapes.
 
@@ -29,7 +29,7 @@ class _Group(NamedTuple):
 
 
 @dataclass(eq=False)
-class Coat:
+class _Coat:
     """Text objects that are drawn alike, with no picture or area between them. None can hide another."""
 
     lightness: int  # 0 is black, and 255 is white or clear
@@ -40,7 +40,7 @@ class Coat:
     handles: list[Any] = field(default_factory=list)
 
 
-class Area(NamedTuple):
+class _Area(NamedTuple):
     """A picture or a filled shape."""
 
     box: Box
@@ -49,11 +49,11 @@ class Area(NamedTuple):
 
 class Drawings:
     def __init__(self, page: Any) -> None:
-        self.coats: dict[bytes, Coat] = {}  # by the address of each text object
+        self.coats: dict[bytes, _Coat] = {}  # by the address of each text object
         self.pictures: list[tuple[Any, Box]] = []
         self.shapes: list[Box] = []
-        self.areas: list[Area] = []
-        self._alike: dict[Hashable, Coat] = {}
+        self.areas: list[_Area] = []
+        self._alike: dict[Hashable, _Coat] = {}
         for number in range(raw.FPDFPage_CountObjects(page)):
             self._add(raw.FPDFPage_GetObject(page.raw, number), None)
 
@@ -70,26 +70,28 @@ class Drawings:
                 self._add(raw.FPDFFormObj_GetObject(handle, number), inner)
         elif kind == raw.FPDF_PAGEOBJ_IMAGE:
             self.pictures.append((handle, _bounds(handle, group)))
-            self.areas.append(Area(_bounds(handle, group), 0))
+            self.areas.append(_Area(_bounds(handle, group), 0))
         else:
             box = _bounds(handle, group)
             self.shapes.append(box)
             if min(box.width, box.height) > THIN and _is_filled(handle):
-                self.areas.append(Area(box, min(_colour(handle)[:3])))
+                self.areas.append(_Area(box, min(_colour(handle)[:3])))
 
     def _add_text(self, handle: Any, group: _Group | None) -> None:
-        colour, layers = _colour(handle), _layers(handle)
-        mode, clip = raw.FPDFTextObj_GetTextRenderMode(handle), raw.FPDFPageObj_GetClipPath(handle)
+        colour = _colour(handle)
+        layers = _layers(handle)
+        mode = raw.FPDFTextObj_GetTextRenderMode(handle)
+        clip = raw.FPDFPageObj_GetClipPath(handle)
         key = (colour, mode, layers, group and group.address, _identity(clip), len(self.areas))
         if key not in self._alike:
             lightness = 255 - (255 - min(colour[:3])) * colour[3] // 255
             unusual = bool(layers or group) or mode != raw.FPDF_TEXTRENDERMODE_FILL
-            self._alike[key] = Coat(lightness, mode in _INVISIBLE, unusual, _inside(clip), len(self.areas))
+            self._alike[key] = _Coat(lightness, mode in _INVISIBLE, unusual, _inside(clip), len(self.areas))
         self._alike[key].handles.append(handle)
         self.coats[bytes(handle)] = self._alike[key]
 
 
-def rules(drawings: Drawings, angle: int) -> list[Box]:
+def level_rules(drawings: Drawings, angle: int) -> list[Box]:
     """Level lines and edges. Those that continue each other, as the borders of a table's cells do, are one."""
     edges: set[tuple[int, float, float]] = set()
     for box in [*drawings.shapes, *(box for _, box in drawings.pictures)]:
@@ -127,13 +129,15 @@ def _identity(clip: Any) -> bytes:
 
 def _inside(clip: Any) -> Box | None:
     """What the boxes of its paths have in common."""
-    boxes, x, y = [], ctypes.c_float(), ctypes.c_float()
+    boxes = []
+    x = ctypes.c_float()
+    y = ctypes.c_float()
     for path in range(raw.FPDFClipPath_CountPaths(clip)):
         points = []
         for number in range(raw.FPDFClipPath_CountPathSegments(clip, path)):
             raw.FPDFPathSegment_GetPoint(raw.FPDFClipPath_GetPathSegment(clip, path, number), x, y)
             points.append((x.value, y.value))
-        boxes.append(around(points or [(0, 0)]))
+        boxes.append(box_around(points or [(0, 0)]))
     if not boxes:
         return None
     lefts, bottoms, rights, tops = zip(*boxes, strict=True)
@@ -167,21 +171,23 @@ def _layers(handle: Any) -> tuple[bytes, ...]:
 
 _LONGEST_SIDE = 2000  # pixels; a smaller page has one for each point
 _FAINTEST = 8  # of 255, the least change that can be seen
-_DARK, _LIGHT = 160, 200  # of 255
+_DARK = 160  # of 255
+_LIGHT = 200  # of 255
 _TINY = 2  # points
-_SMALLEST_SCAN, _WHOLE_PAGE = 0.1, 0.6  # of a page's area
+_SMALLEST_SCAN = 0.1  # of a page's area
+_WHOLE_PAGE = 0.6  # of a page's area
 
 
 def is_picture(page: Box, drawings: Drawings) -> bool:
     return sum(box.area for _, box in drawings.pictures) > _WHOLE_PAGE * page.area
 
 
-def shown_runs(page: Any, characters: Characters, drawings: Drawings) -> list[Run]:
+def shown_runs(page: Any, characters: Characters, drawings: Drawings) -> list[DrawnRun]:
     """In the order of drawing. A run that may be hidden is judged word by word."""
     bounds = Box(*page.get_bbox())
-    shown: set[Run] = set()
-    inks: dict[Run, Box] = {}
-    doubtful: dict[Coat, list[Run]] = defaultdict(list)
+    shown: set[DrawnRun] = set()
+    inks: dict[DrawnRun, Box] = {}
+    doubtful: dict[_Coat, list[DrawnRun]] = defaultdict(list)
     for run, address in characters.runs():
         coat = drawings.coats.get(address)
         if coat is None or _is_plain_to_see(run, coat, bounds, drawings.areas):
@@ -202,7 +208,7 @@ def shown_runs(page: Any, characters: Characters, drawings: Drawings) -> list[Ru
     return sorted(shown, key=lambda run: run.order)
 
 
-def _is_plain_to_see(run: Run, coat: Coat, page: Box, areas: list[Area]) -> bool:
+def _is_plain_to_see(run: DrawnRun, coat: _Coat, page: Box, areas: list[_Area]) -> bool:
     """Whether it is dark text on a light ground, which spares the drawing."""
     if coat.unusual or coat.lightness >= _DARK or run.size < _TINY:
         return False
@@ -215,7 +221,7 @@ def _is_plain_to_see(run: Run, coat: Coat, page: Box, areas: list[Area]) -> bool
     return True
 
 
-def _ink(word: Run, characters: Characters) -> Box:
+def _ink(word: DrawnRun, characters: Characters) -> Box:
     """The box of one letter in its middle, which stands for the word."""
     middle = (word.end - word.order) // 2
     if not word.text[middle : middle + 1].isalnum():
@@ -224,20 +230,21 @@ def _ink(word: Run, characters: Characters) -> Box:
     return Box(left, bottom, max(right, left + 0.1), max(top, bottom + 0.1))
 
 
-def _may_lack_a_font(word: Run, characters: Characters) -> bool:
+def _may_lack_a_font(word: DrawnRun, characters: Characters) -> bool:
     """PDFium brings Latin letters only. Others are drawn as nothing if neither the file nor this machine has them."""
     return any(letter.isalpha() and letter > "\u024f" for letter in word.text) and not characters.has_own_font(word)
 
 
 def _recognized(
-    page: Box, drawings: Drawings, coats: dict[Coat, list[Run]], inks: dict[Run, Box], shown: set[Run]
-) -> list[Run]:
+    page: Box, drawings: Drawings, coats: dict[_Coat, list[DrawnRun]], inks: dict[DrawnRun, Box], shown: set[DrawnRun]
+) -> list[DrawnRun]:
     """The words that OCR has put unseen over a scan, or behind one that fills the page."""
     pictures = [box for _, box in drawings.pictures]
     if shown and sum(box.area for box in pictures) < _SMALLEST_SCAN * page.area:
         return []
     filled = is_picture(page, drawings)
-    unseen, seen = [], 0
+    unseen = []
+    seen = 0
     for coat, words in coats.items():
         for word in words:
             if not any(inks[word].overlaps(box) for box in pictures):
@@ -249,7 +256,9 @@ def _recognized(
     return unseen if len(unseen) > seen else []
 
 
-def _changing_the_page(page: Any, drawings: Drawings, coats: dict[Coat, list[Run]], inks: dict[Run, Box]) -> set[Run]:
+def _changing_the_page(
+    page: Any, drawings: Drawings, coats: dict[_Coat, list[DrawnRun]], inks: dict[DrawnRun, Box]
+) -> set[DrawnRun]:
     """Each coat is drawn alone with the page's shapes and pictures, so that no other text is taken for its own."""
     if not coats:
         return set()
@@ -283,7 +292,8 @@ class _Canvas:
     """The page in pixels, without its rotation. They count from its upper left corner."""
 
     def __init__(self, page: Any) -> None:
-        self._page, self._box = page, Box(*page.get_bbox())
+        self._page = page
+        self._box = Box(*page.get_bbox())
         scale = min(1, _LONGEST_SIDE / max(self._box.width, self._box.height))
         self._width, self._height = math.ceil(scale * self._box.width), math.ceil(scale * self._box.height)
         self._across, self._down = self._width / self._box.width, self._height / self._box.height
