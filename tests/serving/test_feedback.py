@@ -69,7 +69,7 @@ def test_limits_a_lapsed_review_and_a_kill(saved, model, tmp_path):
         body = {"question": question, "answer": None, "verdict": "right"}
         return session.post(f"{url}/feedback", json=body, headers={"X-Forwarded-For": client})
 
-    small = "import emdr2_hf.data.feedback.store as store; store.MOST_WAITING = 2"
+    small = "import emdr2_hf.data.feedback as feedback; feedback.MOST_WAITING = 2"
     logs = "import logging; logging.basicConfig(level=logging.INFO)"
     flags = ("--feedback", tmp_path / "feedback.db", "--min-relevance", 99)
     with serving(saved, *flags, code=f"{small}\n{logs}\n{COMMAND}") as (url, child), httpx.Client() as session:

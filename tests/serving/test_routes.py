@@ -12,7 +12,7 @@ import httpx
 import pytest
 
 from emdr2_hf import EMDR2ForOpenQA
-from emdr2_hf.serving.answering import AT_ONCE, WAITING, Asked, Batcher, FieldError, Job, ModelAnswerer
+from emdr2_hf.serving.answering import BATCH_SIZE, QUEUE_LENGTH, Asked, Batcher, FieldError, Job, ModelAnswerer
 from endpoints import Scripted, chat
 from processes import COMMAND
 from servers import eventually, serving
@@ -134,20 +134,20 @@ def test_a_full_queue_refuses_at_once_and_those_who_leave_cost_nothing(saved):
         Scripted(reply) as llm,
         serving(saved, "--reader", "m", "--endpoint", llm.url) as (url, child),
         httpx.Client(timeout=60) as client,
-        ThreadPoolExecutor(WAITING + 2) as threads,
+        ThreadPoolExecutor(QUEUE_LENGTH + 2) as threads,
     ):
         first = threads.submit(post, "hold")
         eventually(lambda: "hold" in asked)
-        for _ in range(AT_ONCE):
+        for _ in range(BATCH_SIZE):
             with pytest.raises(httpx.ReadTimeout):
                 client.post(f"{url}/answer", json={"question": "gone"}, timeout=httpx.Timeout(60, read=0.02))
         assert client.get(f"{url}/health").is_success
-        others = [threads.submit(post, "stay") for _ in range(WAITING + 1)]
+        others = [threads.submit(post, "stay") for _ in range(QUEUE_LENGTH + 1)]
         assert next(as_completed(others, 60)).result() == 503
         busy = client.get(f"{url}/?q=stay")
         assert busy.status_code == 503 and '<p class="problem">The server is busy' in busy.text
         gate.set()
-        assert sorted(future.result() for future in (first, *others)) == [200] * (WAITING + 1) + [503]
+        assert sorted(future.result() for future in (first, *others)) == [200] * (QUEUE_LENGTH + 1) + [503]
         assert "gone" not in asked
         assert post("fail") == 502
         gate.clear()
@@ -230,6 +230,10 @@ def test_a_repeated_question_costs_nothing_until_the_model_changes(model):
     batcher.close()
 
 
-def test_a_port_that_is_taken_is_named(saved, emdr2):
+def test_a_port_that_is_taken_is_named_and_no_other_is_tried(saved, emdr2, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        assert "Cannot listen on port" in emdr2("serve", saved, "--port", taken.getsockname()[1], status=1).err
+        port = taken.getsockname()[1]
+        message = f"Cannot listen on port {port} of 127.0.0.1: it is in use. Choose another with --port."
+        assert message in emdr2("serve", saved, "--port", port, status=1).err
+        monkeypatch.setattr("emdr2_hf.serving.server._PORT", port)
+        assert message in emdr2("serve", saved, status=1).err

@@ -39,7 +39,9 @@ class EMDR2LlamaIndexRetriever(BaseRetriever):
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        self._model, self._top_k, self._filters = model, similarity_top_k, list(_conditions(filters)) if filters else []
+        self._model = model
+        self._top_k = similarity_top_k
+        self._filters = list(_conditions(filters)) if filters else []
 
     def _retrieve(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
         passages = self._model.retrieve(query_bundle.query_str, self._top_k, where=all_of(self._model, self._filters))

@@ -15,7 +15,8 @@ class OpenQAPipeline(Pipeline):
 
     def __call__(self, inputs: Any = None, *, question: Any = None, **options: Any) -> Any:
         # The model batches by itself; the pipeline's batching would need a tokenizer to pad with.
-        asked, options = question if inputs is None else inputs, self._forward_params | options
+        asked = question if inputs is None else inputs
+        options = self._forward_params | options
         if not isinstance(self.model, EMDR2ForOpenQA):
             raise InputError(f"The open-qa pipeline needs an EMDR2ForOpenQA, not a {type(self.model).__name__}.")
         if self._batch_size:

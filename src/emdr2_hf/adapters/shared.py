@@ -1,4 +1,4 @@
-"""Passages and filters, as both adapters translate them."""
+"""Passages and filters, as the retrievers for LangChain and LlamaIndex both translate them."""
 
 import functools
 from typing import Any
@@ -18,7 +18,8 @@ def metadata_of(passage: Passage) -> dict[str, Any]:
 
 def all_of(model: EMDR2ForOpenQA, conditions: list[tuple[str, Any]]) -> dict[str, Any] | None:
     """A `where` from pairs of a column and its value or values, in which a column may come twice."""
-    if len(where := dict(conditions)) == len(conditions):
+    where = dict(conditions)
+    if len(where) == len(conditions):
         return where or None
     corpus = require_index(model).corpus
     rows = functools.reduce(np.intersect1d, (corpus.matching({column: wanted}) for column, wanted in conditions))

@@ -1,1 +1,1 @@
-"""Other ways to use a model: a pipeline, a web page, and plain exports."""
+"""The two servers: one that answers colleagues, and one on which the owner reviews their feedback."""

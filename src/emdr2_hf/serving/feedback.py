@@ -20,17 +20,25 @@ from emdr2_hf.readers.reviewed import in_the_light_of, reviewed_answer
 from emdr2_hf.serving.answering import Answerer, Asked
 from emdr2_hf.serving.routes import Feedback, Status, client_of
 
-# A limit on how often something may happen.
-
-
+EACH_A_MINUTE = 60  # marks from one client, and as many declines
+_ALL_A_MINUTE = 600
 _WINDOW_SECONDS = 60
+_NOTING_SECONDS = 2  # the longest that a decline waits for its note
+_FAILURES: dict[int | str, dict[str, Any]] = {
+    429: {"description": "Too many marks in a minute"},
+    503: {"description": "The feedback file cannot be written"},
+    507: {"description": "The feedback file is full"},
+}
+_logger = logging.getLogger(__name__)
 
 
 class Rate:
     """So many turns in any minute, for `each` client and `overall`. It is for one thread."""
 
     def __init__(self, each: int, overall: int, clock: Callable[[], float] = time.monotonic) -> None:
-        self._each, self._overall, self._clock = each, overall, clock
+        self._each = each
+        self._overall = overall
+        self._clock = clock
         self._turns: deque[tuple[float, str]] = deque()
 
     def take_turn(self, client: str) -> int:
@@ -44,19 +52,6 @@ class Rate:
             return 0
         oldest = own[0] if len(own) >= self._each else self._turns[0][0]
         return max(1, math.ceil(oldest + _WINDOW_SECONDS - now))
-
-
-# A server's use of its feedback file: taking marks, noting declines, and giving reviewed answers.
-
-
-EACH_A_MINUTE, ALL_A_MINUTE = 60, 600  # marks, and as many declines
-_NOTING_SECONDS = 2  # the longest that a decline waits for its note
-_FAILURES: dict[int | str, dict[str, Any]] = {
-    429: {"description": "Too many marks in a minute"},
-    503: {"description": "The feedback file cannot be written"},
-    507: {"description": "The feedback file is full"},
-}
-_warn = logging.getLogger(__name__).warning
 
 
 class MarkWriter:
@@ -78,8 +73,10 @@ class WithFeedback:
     """
 
     def __init__(self, inner: Answerer, writer: MarkWriter, current: Callable[[], EMDR2ForOpenQA]) -> None:
-        self._inner, self._writer, self._current = inner, writer, current
-        self._rate = Rate(EACH_A_MINUTE, ALL_A_MINUTE)
+        self._inner = inner
+        self._writer = writer
+        self._current = current
+        self._rate = Rate(EACH_A_MINUTE, _ALL_A_MINUTE)
         self._notes: set[asyncio.Task[None]] = set()  # the event loop itself would not keep them alive
 
     async def answer(self, asked: Asked) -> Answer:
@@ -104,7 +101,7 @@ class WithFeedback:
         try:
             return self._writer.file.review_of(question)
         except (InputError, OSError) as error:
-            _warn("The reviews cannot be read, so the model answers: %s", error)
+            _logger.warning("The reviews cannot be read, so the model answers: %s", error)
             return None
 
     def _reviewed_answer(self, review: Review, asked: Asked) -> Answer | None:
@@ -116,11 +113,12 @@ class WithFeedback:
         try:
             await self._writer.add(Mark(question, "declined"))
         except (InputError, OSError) as error:
-            _warn("A declined question was not noted: %s", error)
+            _logger.warning("A declined question was not noted: %s", error)
 
 
 def feedback_routes(writer: MarkWriter) -> APIRouter:
-    routes, rate = APIRouter(), Rate(EACH_A_MINUTE, ALL_A_MINUTE)
+    routes = APIRouter()
+    rate = Rate(EACH_A_MINUTE, _ALL_A_MINUTE)
 
     @routes.post("/feedback", responses=_FAILURES)
     async def feedback(body: Feedback, request: Request) -> Status:
@@ -133,7 +131,7 @@ def feedback_routes(writer: MarkWriter) -> APIRouter:
         except FullError as error:
             raise HTTPException(507, str(error)) from None
         except (InputError, OSError) as error:
-            _warn("A mark was not stored: %s", error)  # which names a path, and so is not for the asker
+            _logger.warning("A mark was not stored: %s", error)  # which names a path, and so is not for the asker
             raise HTTPException(503, "The server cannot write to its feedback file.") from None
         return Status(status="stored")
 

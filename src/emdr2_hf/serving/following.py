@@ -17,19 +17,19 @@ from emdr2_hf.modeling.answering import AnyReader, as_reader, require_no_loading
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
 from emdr2_hf.modeling.parts import require_index
 from emdr2_hf.storage.files import BusyFolderError, StrPath, claimed
-from emdr2_hf.storage.folders import (
-    SavedFolder,
-    Version,
-)
+from emdr2_hf.storage.folders import SavedFolder, Version
 
-# A served model that takes up each new save of its folder.
+_FOLDER_SECONDS = 1  # between looks at the model's folder
+_RETRY_SECONDS = 30
+_DOCUMENTS_SECONDS = 2  # between looks at the documents, at the least
+_REST_FOR_EACH_SECOND = 20  # of such a look, so that a large folder takes a twentieth of a core
+_logger = logging.getLogger(__name__)
+
+_Stamps = dict[Path, tuple[int, ...]]
 
 
-_SECONDS, _RETRY_SECONDS = 1, 30
-
-
-class Followed:
-    """A served model that takes up each new save of its folder. The old one answers until the new one has.
+class ServedModel:
+    """Takes up each new save of a model's folder. The old model answers until the new one has.
 
     The arguments are those of `serve_model`.
     """
@@ -44,8 +44,10 @@ class Followed:
     ) -> None:
         if isinstance(model, EMDR2ForOpenQA):
             require_no_loading_options(loading, reader)
-        self._source, self._loading = model, loading
-        self._device, self._precision = device, precision
+        self._source = model
+        self._loading = loading
+        self._device = device
+        self._precision = precision
         places = [Path(place) for place in (model, loading.get("index")) if isinstance(place, str | os.PathLike)]
         self._folders = [SavedFolder(place) for place in places if place.is_dir()]
         self._versions = self._present_versions()
@@ -54,7 +56,7 @@ class Followed:
         self.model = self._tried(first)
 
     def watch(self, stopped: threading.Event) -> None:
-        while self._folders and not stopped.wait(_SECONDS):
+        while self._folders and not stopped.wait(_FOLDER_SECONDS):
             try:
                 present = self._present_versions()
                 if present != self._versions:
@@ -71,11 +73,12 @@ class Followed:
         return [folder.version() for folder in self._folders]
 
     def _load(self) -> EMDR2ForOpenQA:
-        source, device, precision = self._source, self._device, self._precision
-        if isinstance(source, EMDR2ForOpenQA):
-            return source.run_on(device or source.device, precision) if device or precision else source
-        loaded: EMDR2ForOpenQA = EMDR2ForOpenQA.from_pretrained(source, **self._loading)
-        return loaded.run_on(device or "auto", precision)
+        if not isinstance(self._source, EMDR2ForOpenQA):
+            loaded: EMDR2ForOpenQA = EMDR2ForOpenQA.from_pretrained(self._source, **self._loading)
+            return loaded.run_on(self._device or "auto", self._precision)
+        if self._device or self._precision:
+            return self._source.run_on(self._device or self._source.device, self._precision)
+        return self._source
 
     def _tried(self, model: EMDR2ForOpenQA) -> EMDR2ForOpenQA:
         """A missing index shows now, and not in a request."""
@@ -83,28 +86,15 @@ class Followed:
         return model
 
 
-def folder_of(model: EMDR2ForOpenQA | StrPath) -> StrPath | None:
-    """Where it is, or was loaded from."""
-    return (model.name_or_path or None) if isinstance(model, EMDR2ForOpenQA) else model
-
-
-# Keeping a saved model's index up to date with its sources, while it is served.
-
-
-_WATCH_SECONDS = 2  # between looks, at the least
-_REST_FOR_EACH_SECOND = 20  # of a look, so that a large folder takes a twentieth of a core
-Stamps = dict[Path, tuple[int, ...]]
-_logger = logging.getLogger(__name__)
-
-
-class Watcher:
-    """It saves each update to the model's `folder`, from where the server takes it up like any other save.
+class DocumentWatcher:
+    """Updates the index in a model's `folder` when its documents change. The server takes that up like any save.
 
     It looks at the files itself, since a network drive or a container's mount sends no notice of a change.
     """
 
     def __init__(self, folder: Path, served: Callable[[], EMDR2ForOpenQA]) -> None:
-        self._folder, self._served = folder, served
+        self._folder = folder
+        self._served = served
         if not self._sources():
             raise InputError(
                 f"{folder} does not know a file or a folder that its passages came from, so there is none to watch. "
@@ -113,20 +103,20 @@ class Watcher:
 
     def watch(self, stopped: threading.Event) -> None:
         """The first look always updates, for what has changed while no server ran."""
-        seen: Stamps | None = None
+        seen: _Stamps | None = None
         rest = 0.0
         while not stopped.wait(rest):
             started = time.monotonic()
             try:
                 present = self._stamps()
-                rest = max(_WATCH_SECONDS, _REST_FOR_EACH_SECOND * (time.monotonic() - started))
+                rest = max(_DOCUMENTS_SECONDS, _REST_FOR_EACH_SECOND * (time.monotonic() - started))
                 if present != seen:
                     seen = present
                     self._update()
             except BusyFolderError:
                 seen = None
             except Exception as error:
-                rest = max(rest, _WATCH_SECONDS)
+                rest = max(rest, _DOCUMENTS_SECONDS)
                 _logger.warning("The index stays as it was until the documents change again: %s", error)
 
     def _update(self) -> None:
@@ -142,10 +132,11 @@ class Watcher:
     def _sources(self) -> list[Origin]:
         return [origin for origin in require_index(self._served()).corpus.sources.origins if origin.path]
 
-    def _stamps(self) -> Stamps:
+    def _stamps(self) -> _Stamps:
         """A file that keeps its size and its time still gets a new time of its last change of status."""
-        stamps: Stamps = {}
-        for path in (path for origin in self._sources() for path in _files_of(origin)):
+        stamps: _Stamps = {}
+        paths = [path for origin in self._sources() for path in _files_of(origin)]
+        for path in paths:
             with suppress(OSError):
                 status = path.stat()
                 stamps[path] = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

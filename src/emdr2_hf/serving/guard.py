@@ -1,4 +1,4 @@
-"""Who may use a server, and what every request must pass."""
+"""Who may use a server, and what every request must pass: where it comes from, the key, and a limit on its body."""
 
 import base64
 import hmac
@@ -16,14 +16,24 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from emdr2_hf.core.errors import InputError
 
-# Who may use a server: its key, and the names that it answers to without one.
-
-
 KEY_VARIABLE = "EMDR2_API_KEY"
+_BODY_BYTES = 1_000_000
+_RESPONSE_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+        "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "Cross-Origin-Opener-Policy": "same-origin",
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "private, no-cache",
+}
 
 
 @dataclass(frozen=True)
 class Access:
+    """A server's key, and the names that it answers to without one."""
+
     key: str | None
     on_loopback: bool
     names: frozenset[str]
@@ -32,7 +42,9 @@ class Access:
     def of(cls, host: str, allowed_hosts: Iterable[str] = ()) -> "Access":
         """For a server that listens on `host`, with the key of the environment."""
         on_loopback = _is_loopback(host)
-        names = ["localhost", host, *([allowed_hosts] if isinstance(allowed_hosts, str) else allowed_hosts)]
+        if isinstance(allowed_hosts, str):
+            allowed_hosts = [allowed_hosts]
+        names = ["localhost", host, *allowed_hosts]
         if not on_loopback:
             names.append(socket.gethostname())
         key = os.environ.get(KEY_VARIABLE, "").strip() or None
@@ -68,27 +80,13 @@ def _is_loopback(host: str) -> bool:
     return all(ipaddress.ip_address(address[0]).is_loopback for *_, address in found)
 
 
-# What every request must pass, whichever route it is for: where it comes from, the key, and the limits on its body.
-
-
-BODY_BYTES = 1_000_000
-_RESPONSE_HEADERS = {
-    "Content-Security-Policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
-        "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
-    ),
-    "Cross-Origin-Opener-Policy": "same-origin",
-    "Referrer-Policy": "no-referrer",
-    "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "private, no-cache",
-}
-
-
 class Guard:
     """ASGI middleware. No more of a body is read than the limit, and none without the key."""
 
-    def __init__(self, app: ASGIApp, access: Access, body_bytes: int = BODY_BYTES) -> None:
-        self._app, self._access, self._body_bytes = app, access, body_bytes
+    def __init__(self, app: ASGIApp, access: Access, body_bytes: int = _BODY_BYTES) -> None:
+        self._app = app
+        self._access = access
+        self._body_bytes = body_bytes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -98,7 +96,8 @@ class Guard:
         refusal = self._stranger(scope, headers) or self._without_key(scope, headers) or self._bad_body(headers)
         if refusal:
             return await refusal(scope, receive, send)
-        body, more = bytearray(), True
+        body = bytearray()
+        more = True
         while more:
             message = await receive()
             if message["type"] == "http.disconnect":
@@ -109,10 +108,10 @@ class Guard:
                 return await self._too_large()(scope, receive, send)
         unread: list[Message] = [{"type": "http.request", "body": bytes(body)}]
 
-        async def again() -> Message:
+        async def receive_again() -> Message:
             return unread.pop() if unread else await receive()
 
-        return await self._app(scope, again, send)
+        return await self._app(scope, receive_again, send)
 
     def _stranger(self, scope: Scope, headers: Headers) -> Response | None:
         if not self._access.key and not self._access.answers_to(headers.get("host", "")):

@@ -15,9 +15,16 @@ from emdr2_hf.data.text_files import QUESTION_CHARACTERS
 from emdr2_hf.processing.inputs import text_list
 from emdr2_hf.serving.answering import Answerer, Asked, BusyError, FieldError, ModelAnswerer
 
-# What the routes take and give.
+_FAILURES: dict[int | str, dict[str, Any]] = {
+    401: {"description": "The server has an API key, and this request lacks it"},
+    403: {"description": "The request has a foreign Host, or comes from another site's page"},
+    413: {"description": "The body is too large"},
+    502: {"description": "The reader's server failed"},
+    503: {"description": "The queue is full"},
+}
+_FAULTS_SHOWN = 5
 
-
+_Result = TypeVar("_Result")
 _Text = Annotated[str, Field(max_length=QUESTION_CHARACTERS)]
 _Value = _Text | int | float | bool | None
 _Words = Annotated[str, Field(max_length=LONGEST_TEXT)]
@@ -34,15 +41,15 @@ class Question(BaseModel):
     )
 
 
-def question_schema(most: int) -> type[Question]:
+def _question_schema(most_passages: int) -> type[Question]:
     """With a server's limit on K."""
 
     def within(top_k: int) -> int:
-        if not 1 <= top_k <= most:
-            raise InputError(f"This server reads at least 1 and at most {most} passages.")
+        if not 1 <= top_k <= most_passages:
+            raise InputError(f"This server reads at least 1 and at most {most_passages} passages.")
         return top_k
 
-    limited = Annotated[int, AfterValidator(within), Field(json_schema_extra={"minimum": 1, "maximum": most})]
+    limited = Annotated[int, AfterValidator(within), Field(json_schema_extra={"minimum": 1, "maximum": most_passages})]
     top_k: Any = limited | None, Field(None, description="How many passages; by default as the model says")
     return create_model("Question", __base__=Question, top_k=top_k)
 
@@ -55,6 +62,9 @@ class Feedback(BaseModel):
     verdict: Literal["right", "wrong"]
     words: _Words | None = Field(default=None, description="The right words, from a passage")
     passage_id: _Words | None = Field(default=None, description="The passage that has them")
+
+
+# The replies. Their names are those in the OpenAPI schema, and their fields those of the classes in `core.outputs`.
 
 
 class Passage(BaseModel):
@@ -113,33 +123,18 @@ class Status(BaseModel):
     status: str
 
 
-# The JSON routes.
-
-
-_Result = TypeVar("_Result")
-_FAILURES: dict[int | str, dict[str, Any]] = {
-    401: {"description": "The server has an API key, and this request lacks it"},
-    403: {"description": "The request has a foreign Host, or comes from another site's page"},
-    413: {"description": "The body is too large"},
-    502: {"description": "The reader's server failed"},
-    503: {"description": "The queue is full"},
-}
-_FAULTS_SHOWN = 5
-
-
-def json_routes(answerer: Answerer, model: ModelAnswerer, most: int) -> APIRouter:
-    """`most` is the limit on K."""
+def json_routes(answerer: Answerer, model: ModelAnswerer, most_passages: int) -> APIRouter:
     routes = APIRouter()
-    question: Any = question_schema(most)
+    limited_question: Any = _question_schema(most_passages)
 
     @routes.post("/answer", response_model=Answer, responses=_FAILURES)
-    async def answer(body: question, request: Request) -> Any:
+    async def answer(body: limited_question, request: Request) -> Any:
         """Answer a question from the passages, with its evidence."""
         asked = Asked(body.question, client_of(request), body.top_k, body.where)
         return (await for_client(request, answerer.answer(asked))).to_dict()
 
     @routes.post("/retrieve", response_model=Passages, responses=_FAILURES)
-    async def retrieve(body: question, request: Request) -> Any:
+    async def retrieve(body: limited_question, request: Request) -> Any:
         """Find the best passages for a question."""
         passages = await for_client(request, model.sections(Asked(body.question, None, body.top_k, body.where)))
         return {"passages": [passage.to_dict() for passage in passages]}

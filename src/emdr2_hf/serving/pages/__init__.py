@@ -1,1 +1,1 @@
-"""The web pages: passages as HTML, the templates, and the page for askers."""
+"""What the web pages are made of: passages as documents and as HTML, the templates, and the static files."""

@@ -1,4 +1,4 @@
-"""The indexed passages as documents, and one page of a document's text."""
+"""The indexed passages as documents: what there is, where a link leads, and one page of a document's text."""
 
 import functools
 import math
@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import PureWindowsPath
+from typing import TypeVar
 from urllib.parse import unquote, urlencode
 
 import numpy as np
@@ -21,18 +22,19 @@ from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
 from emdr2_hf.modeling.parts import require_index
 from emdr2_hf.readers.reviewed import digest_of
 
-# The indexed passages as documents: what there is, and where a link leads.
-
-
 _EXTERNAL = re.compile(r"(?i)https?://|mailto:")
 _NOT_A_PATH = re.compile(r"[^/]*:|//")
 _SUFFIX = re.compile(r"(?i)\.(?:html?|mdx?|markdown|rst)$")
 _INDEX_PAGE = re.compile(r"(?i)(?:^|/)(?:_?index|readme)$")
-_NAMES_SHOWN, _NAMES_READ = 8, 100_000
+_NAMES_SHOWN = 8
+_NAMES_READ = 100_000
+_PAGE_PASSAGES = 40
+
+_Row = TypeVar("_Row")
 
 
 @dataclass(frozen=True)
-class Overview:
+class _Overview:
     """`names` are the largest top-level folders and files, or else titles."""
 
     documents: int
@@ -46,14 +48,14 @@ class Library:
         self.corpus = corpus
 
     @functools.cached_property
-    def overview(self) -> Overview:
+    def overview(self) -> _Overview:
         table = self.corpus.table
         sample = table.slice(0, _NAMES_READ)
         files = sample["file"].to_pylist() if self._has_files else [None] * len(sample)
         counts = Counter(filter(None, map(_top_name, files, sample["title"].to_pylist())))
         names = [name for name, _ in counts.most_common(_NAMES_SHOWN)]
         documents = pc.count_distinct(table["doc_id"]).as_py() + table["doc_id"].null_count
-        return Overview(documents, len(table), names, len(counts) > len(names))
+        return _Overview(documents, len(table), names, len(counts) > len(names))
 
     def rows_with(self, column: str, value: str) -> list[int]:
         return list(np.flatnonzero(self.corpus.holds(column, [value])).tolist())
@@ -132,12 +134,6 @@ def _top_name(file: str | None, title: str) -> str:
     return path.parts[0] + ("/" if len(path.parts) > 1 else "")
 
 
-# One page of a document's text, opened at a place.
-
-
-PAGE_PASSAGES = 40
-
-
 @dataclass(frozen=True)
 class DocumentPage:
     """`here` is the id of the passage that was asked for. Pages count from 1."""
@@ -157,11 +153,15 @@ class DocumentPage:
 
     def parts(self) -> list[tuple[Passage, str, str]]:
         """Each passage, with its heading and its place where these differ from those of the one before."""
-        parts, before = [], ("", "")
+        parts = []
+        last_heading = ""
+        last_place = ""
         for passage in self.passages:
-            heading, place = passage.title.partition(" > ")[2], place_without(passage, "file", "headings")
-            parts.append((passage, heading if heading != before[0] else "", place if place != before[1] else ""))
-            before = heading, place
+            heading = passage.title.partition(" > ")[2]
+            place = place_without(passage, "file", "headings")
+            parts.append((passage, heading if heading != last_heading else "", place if place != last_place else ""))
+            last_heading = heading
+            last_place = place
         return parts
 
 
@@ -171,7 +171,7 @@ def page_at_passage(library: Library, identifier: str) -> DocumentPage | None:
         return None
     document = library.passages(own)[0].metadata["doc_id"]
     rows = library.rows_with("doc_id", document) if document else own
-    return _page(library, rows, rows.index(own[0]) // PAGE_PASSAGES + 1, identifier)
+    return _document_page(library, rows, rows.index(own[0]) // _PAGE_PASSAGES + 1, identifier)
 
 
 def page_of_document(library: Library, document: str, number: int, section: str) -> DocumentPage | None:
@@ -183,14 +183,19 @@ def page_of_document(library: Library, document: str, number: int, section: str)
         for row in library.corpus.table.select(["id", "title"]).take(rows).to_pylist():
             if _letters(row["title"].rpartition(" > ")[2]) == _letters(section):
                 return page_at_passage(library, row["id"])
-    return _page(library, rows, number, None)
+    return _document_page(library, rows, number, None)
 
 
-def _page(library: Library, rows: list[int], number: int, here: str | None) -> DocumentPage:
-    pages = math.ceil(len(rows) / PAGE_PASSAGES)
+def _document_page(library: Library, rows: list[int], number: int, here: str | None) -> DocumentPage:
+    shown, number, pages = one_page(rows, number, _PAGE_PASSAGES)
+    return DocumentPage(library.passages(shown), here, number, pages)
+
+
+def one_page(rows: list[_Row], number: int, size: int) -> tuple[list[_Row], int, int]:
+    """The rows on the page nearest to that `number`, its own number, and how many pages there are."""
+    pages = max(1, math.ceil(len(rows) / size))
     number = min(max(number, 1), pages)
-    passages = library.passages(rows[(number - 1) * PAGE_PASSAGES : number * PAGE_PASSAGES])
-    return DocumentPage(passages, here, number, pages)
+    return rows[(number - 1) * size : number * size], number, pages
 
 
 def place_without(passage: Passage, *omitted: str) -> str:

@@ -1,4 +1,4 @@
-"""The page on which colleagues ask, and what the review page shares with it."""
+"""What both servers' pages share: the templates, the pieces of an answer that they show, and the documents' text."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,24 +7,18 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import jinja2
-from fastapi import APIRouter, FastAPI, HTTPException, Query, Request
-from fastapi.concurrency import run_in_threadpool
+from fastapi import FastAPI, Query
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse
 from fastapi.staticfiles import StaticFiles
 from markupsafe import Markup
-from pydantic import BaseModel
 
 from emdr2_hf.core.outputs import Answer, Passage, Quote, links_of
 from emdr2_hf.core.words import counted
 from emdr2_hf.data.splitting import Span
-from emdr2_hf.data.text_files import QUESTION_CHARACTERS
 from emdr2_hf.readers import wording
 from emdr2_hf.readers.citing import sentences_of
 from emdr2_hf.readers.reviewed import digest_of
-from emdr2_hf.readers.wording import place_of
-from emdr2_hf.serving.answering import Answerer, Asked
-from emdr2_hf.serving.guard import is_from_our_page
 from emdr2_hf.serving.pages.library import (
     Libraries,
     Library,
@@ -34,111 +28,10 @@ from emdr2_hf.serving.pages.library import (
     place_without,
 )
 from emdr2_hf.serving.pages.markup import Anchor, text_html
-from emdr2_hf.serving.routes import bad_request, client_of, for_client
-
-# The pieces of an answer, as the templates show them.
-
+from emdr2_hf.serving.routes import bad_request
 
 _CONTEXT_CHARACTERS = 300  # a longer sentence beside a quote is left out
 _BEGINNING_CHARACTERS = 200
-
-
-@dataclass(frozen=True)
-class Source:
-    """A citation. `context` is the quote among its neighbours, or empty if that would only repeat the answer."""
-
-    passage: Passage
-    sentence: Span
-    context: Markup
-    holds_answer: bool
-
-
-class Showing:
-    """The templates know this as `show`."""
-
-    def __init__(self, library: Library) -> None:
-        self._library = library
-
-    def passage(self, passage: Passage, marks: Sequence[Span] = (), shown: Span | None = None) -> Markup:
-        return text_html(passage.text, shown=shown, marks=marks, anchors=self._anchors(passage))
-
-    def long_answer(self, answer: Answer) -> list[tuple[str, Markup]]:
-        """The parts of a sentence or a section, each with the heading that it opens, if any."""
-        parts, title = [], None
-        for quote in answer.evidence:
-            passage = _passage_of(quote, answer)
-            heading = passage.title.rpartition(" > ")[2] if title not in (None, passage.title) else ""
-            parts.append((heading, self.passage(passage, shown=_words_in(quote, passage))))
-            title = passage.title
-        return parts
-
-    def sources(self, answer: Answer) -> list[Source]:
-        sources = [self._source(quote, answer) for quote in answer.evidence]
-        if answer.kind != "section":
-            return sources
-        first_at: dict[str, Source] = {}
-        for source in sources:
-            first_at.setdefault(place_of(source.passage), source)
-        return list(first_at.values())
-
-    def in_context(self, passage: Passage, sentence: Span, marks: Sequence[Span]) -> Markup:
-        shown = _with_neighbours(passage.text, sentence)
-        return text_html(passage.text, shown=shown, marks=marks, quotes=[sentence], anchors=self._anchors(passage))
-
-    def beginning(self, passage: Passage) -> Markup:
-        """Its first few sentences."""
-        ends = [end for _, end in sentences_of(passage.text)] or [len(passage.text)]
-        end = max(end for end in ends if end <= max(_BEGINNING_CHARACTERS, ends[0]))
-        return self.passage(passage, shown=(0, end))
-
-    def _source(self, quote: Quote, answer: Answer) -> Source:
-        passage, sentence = _passage_of(quote, answer), (quote.start, quote.end)
-        is_alone = _with_neighbours(passage.text, sentence) == sentence
-        if answer.kind == "section" or (answer.kind == "sentence" and is_alone):
-            context = Markup()
-        else:
-            marks = [] if answer.kind == "sentence" else _marks_in(quote, passage)
-            context = self.in_context(passage, sentence, marks)
-        return Source(passage, sentence, context, quote.holds_answer)
-
-    def _anchors(self, passage: Passage) -> list[Anchor]:
-        anchors = []
-        for link in links_of(passage):
-            address = self._library.address_of(link["url"], passage)
-            if address:
-                anchors.append(Anchor((link["start"], link["end"]), address))
-        return anchors
-
-
-def _passage_of(quote: Quote, answer: Answer) -> Passage:
-    return next(passage for passage in answer.passages if passage.id == quote.passage_id)
-
-
-def _marks_in(quote: Quote, passage: Passage) -> list[Span]:
-    return [span for span in passage.answer_offsets if quote.start <= span[0] < quote.end]
-
-
-def _words_in(quote: Quote, passage: Passage) -> Span:
-    return next(iter(_marks_in(quote, passage)), (quote.start, quote.end))
-
-
-def _with_neighbours(text: str, sentence: Span) -> Span:
-    """With the sentence before and the one after. A table's row has its header for context."""
-    start, end = sentence
-    if text.startswith("|", start):
-        return sentence
-    sentences = sentences_of(text)
-    before = [span for span in sentences if span[1] <= start][-1:]
-    after = [span for span in sentences if span[0] >= end][:1]
-    for first, last in before + after:
-        if last - first <= _CONTEXT_CHARACTERS and not text.startswith("|", first):
-            start, end = min(start, first), max(end, last)
-    return start, end
-
-
-# What both servers' pages share: the templates, the static files, and the documents' text.
-
-
 _FOLDER = Path(__file__).parent
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(_FOLDER / "templates"),
@@ -153,7 +46,7 @@ _TEMPLATES.filters.update(place_without=place_without)
 
 def render(template: str, library: Library, status: int = 200, **values: Any) -> HTMLResponse:
     """Every page is at the top level and has only relative addresses, so that it works under a proxy's prefix."""
-    html = _TEMPLATES.get_template(template).render(library=library, show=Showing(library), **values)
+    html = _TEMPLATES.get_template(template).render(library=library, show=_Showing(library), **values)
     return HTMLResponse(html, status)
 
 
@@ -187,67 +80,97 @@ def new_site(libraries: Libraries) -> FastAPI:
     return app
 
 
-# The page on which colleagues ask.
+@dataclass(frozen=True)
+class _Source:
+    """A citation. `context` is the quote among its neighbours, or empty if that would only repeat the answer."""
+
+    passage: Passage
+    sentence: Span
+    context: Markup
+    holds_answer: bool
 
 
-# By status. The page's script has them too, since a server that is down cannot send one.
-PROBLEMS = {
-    "401": "The server did not accept your key. Reload the page to enter it again.",
-    "413": f"This question is too long. Shorten it to at most {QUESTION_CHARACTERS:,} characters.",
-    "422": "This question could not be read. Try it in other words.",
-    "502": "The service that writes the answers is not responding. Try again later.",
-    "503": "The server is busy with other questions. Try again in a moment.",
-    "down": "The server cannot be reached. It may be down, or you may be offline.",
-    "other": "The server could not answer this question. Try again, or tell whoever runs it.",
-}
+class _Showing:
+    """The pieces of an answer as HTML. The templates know this as `show`."""
+
+    def __init__(self, library: Library) -> None:
+        self._library = library
+
+    def passage(self, passage: Passage, marks: Sequence[Span] = (), shown: Span | None = None) -> Markup:
+        return text_html(passage.text, shown=shown, marks=marks, anchors=self._anchors(passage))
+
+    def long_answer(self, answer: Answer) -> list[tuple[str, Markup]]:
+        """The parts of a sentence or a section, each with the heading that it opens, if any."""
+        parts = []
+        title = None
+        for quote in answer.evidence:
+            passage = _passage_of(quote, answer)
+            heading = passage.title.rpartition(" > ")[2] if title not in (None, passage.title) else ""
+            parts.append((heading, self.passage(passage, shown=_words_in(quote, passage))))
+            title = passage.title
+        return parts
+
+    def sources(self, answer: Answer) -> list[_Source]:
+        sources = [self._source(quote, answer) for quote in answer.evidence]
+        if answer.kind != "section":
+            return sources
+        first_at: dict[str, _Source] = {}
+        for source in sources:
+            first_at.setdefault(wording.place_of(source.passage), source)
+        return list(first_at.values())
+
+    def in_context(self, passage: Passage, sentence: Span, marks: Sequence[Span]) -> Markup:
+        shown = _with_neighbours(passage.text, sentence)
+        return text_html(passage.text, shown=shown, marks=marks, quotes=[sentence], anchors=self._anchors(passage))
+
+    def beginning(self, passage: Passage) -> Markup:
+        """Its first few sentences."""
+        ends = [end for _, end in sentences_of(passage.text)] or [len(passage.text)]
+        end = max(end for end in ends if end <= max(_BEGINNING_CHARACTERS, ends[0]))
+        return self.passage(passage, shown=(0, end))
+
+    def _source(self, quote: Quote, answer: Answer) -> _Source:
+        passage = _passage_of(quote, answer)
+        sentence = (quote.start, quote.end)
+        is_alone = _with_neighbours(passage.text, sentence) == sentence
+        if answer.kind == "section" or (answer.kind == "sentence" and is_alone):
+            context = Markup()
+        else:
+            marks = [] if answer.kind == "sentence" else _marks_in(quote, passage)
+            context = self.in_context(passage, sentence, marks)
+        return _Source(passage, sentence, context, quote.holds_answer)
+
+    def _anchors(self, passage: Passage) -> list[Anchor]:
+        anchors = []
+        for link in links_of(passage):
+            address = self._library.address_of(link["url"], passage)
+            if address:
+                anchors.append(Anchor((link["start"], link["end"]), address))
+        return anchors
 
 
-class _Typed(BaseModel):
-    question: str
+def _passage_of(quote: Quote, answer: Answer) -> Passage:
+    return next(passage for passage in answer.passages if passage.id == quote.passage_id)
 
 
-def asking_routes(answerer: Answerer, libraries: Libraries, takes_feedback: bool) -> APIRouter:
-    routes = APIRouter(include_in_schema=False)
-
-    async def answer_to(question: str, request: Request, client: str | None) -> Answer:
-        asked = Asked(_checked(question), client)
-        return await for_client(request, answerer.answer(asked))
-
-    async def respond(template: str, question: str, answer: Answer | None, status: int = 200) -> HTMLResponse:
-        problem = "" if status == 200 else PROBLEMS.get(str(status), PROBLEMS["other"])
-        values = {"question": question, "answer": answer, "problem": problem, "problems": PROBLEMS}
-        return await run_in_threadpool(
-            render, template, libraries.current(), status, takes_feedback=takes_feedback, **values
-        )
-
-    @routes.get("/")
-    async def page(request: Request, q: str = "") -> HTMLResponse:
-        question = q.strip()
-        # Any site can make a browser open an address, so only the page's own form may lead to a stored question.
-        client = client_of(request) if is_from_our_page(request.headers) else None
-        try:
-            answer = await answer_to(question, request, client) if question else None
-        except HTTPException as error:
-            return await respond("asking.html", question, None, error.status_code)
-        return await respond("asking.html", question, answer)
-
-    @routes.post("/sections")
-    async def sections(body: _Typed, request: Request) -> HTMLResponse:
-        asked = Asked(_checked(body.question.strip()), None)
-        passages = await for_client(request, answerer.sections(asked))
-        return await run_in_threadpool(render, "sections.html", libraries.current(), passages=passages)
-
-    @routes.post("/result")
-    async def result(body: _Typed, request: Request) -> HTMLResponse:
-        question = body.question.strip()
-        return await respond("result.html", question, await answer_to(question, request, client_of(request)))
-
-    return routes
+def _marks_in(quote: Quote, passage: Passage) -> list[Span]:
+    return [span for span in passage.answer_offsets if quote.start <= span[0] < quote.end]
 
 
-def _checked(question: str) -> str:
-    if len(question) > QUESTION_CHARACTERS:
-        raise HTTPException(413, PROBLEMS["413"])
-    if not question or any("\ud800" <= character <= "\udfff" for character in question):
-        raise HTTPException(422, PROBLEMS["422"])
-    return question
+def _words_in(quote: Quote, passage: Passage) -> Span:
+    return next(iter(_marks_in(quote, passage)), (quote.start, quote.end))
+
+
+def _with_neighbours(text: str, sentence: Span) -> Span:
+    """With the sentence before and the one after. A table's row has its header for context."""
+    start, end = sentence
+    if text.startswith("|", start):
+        return sentence
+    sentences = sentences_of(text)
+    before = [span for span in sentences if span[1] <= start][-1:]
+    after = [span for span in sentences if span[0] >= end][:1]
+    for first, last in before + after:
+        if last - first <= _CONTEXT_CHARACTERS and not text.startswith("|", first):
+            start = min(start, first)
+            end = max(end, last)
+    return start, end

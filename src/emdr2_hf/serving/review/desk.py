@@ -1,4 +1,7 @@
-"""What the owner works with: the queue, the model's proposals, and learning."""
+"""What the review page works with: the queue, the model's proposals, askers' suggestions, and learning.
+
+Nothing here knows of HTTP.
+"""
 
 import math
 import os
@@ -32,7 +35,14 @@ from emdr2_hf.serving.pages.library import Library
 from emdr2_hf.storage.files import StrPath
 from emdr2_hf.storage.folders import PREVIOUS_FOLDER
 
-# The owner's lists of questions that have no answers yet.
+_PROPOSALS_KEPT = 32
+_MOST_SUGGESTIONS = 3
+_MARKS_TRIED = 20
+_LINES_KEPT = 200  # of what learning prints
+_CLEANING_SECONDS = 5
+
+
+# The queue, and the owner's lists of questions to add to it.
 
 
 def listed_marks(file: StrPath) -> list[Mark]:
@@ -42,10 +52,11 @@ def listed_marks(file: StrPath) -> list[Mark]:
         raise InputError(f"{file}: no such file.")
     first: dict[str, Mark] = {}
     counts = Counter[str]()
-    for place, row in _lines(path) if path.suffix.lower() == ".txt" else read_records(path, question_columns(None)):
+    records = _line_records(path) if path.suffix.lower() == ".txt" else read_records(path, question_columns(None))
+    for place, row in records:
         if "question" in row and not str(row["question"] or "").strip():
             continue
-        mark = _mark(place, row)
+        mark = _listed_mark(place, row)
         key = question_key(mark.question)
         first.setdefault(key, mark)
         counts[key] += 1
@@ -54,20 +65,21 @@ def listed_marks(file: StrPath) -> list[Mark]:
     return [replace(mark, count=counts[key]) for key, mark in first.items()]
 
 
-def _lines(path: Path) -> Iterator[Record]:
+def _line_records(path: Path) -> Iterator[Record]:
     with readable(path):
         for number, line in enumerate(TextFile(path).lines(), 1):
             yield f"{path}, line {number}", {"question": line}
 
 
-def _mark(place: str, row: dict[str, Any]) -> Mark:
+def _listed_mark(place: str, row: dict[str, Any]) -> Mark:
     question = required_text(place, row, "question").strip()
     require_question_length(f"{place}: the question", question)
     source = row.get("passage_id")
-    return Mark(question, "listed", _suggestion(row.get("answers")), passage_id=None if source is None else str(source))
+    passage_id = None if source is None else str(source)
+    return Mark(question, "listed", _first_answer(row.get("answers")), passage_id=passage_id)
 
 
-def _suggestion(cell: Any) -> str | None:
+def _first_answer(cell: Any) -> str | None:
     """A row's first answer, if it has one that could stand in a passage."""
     answers = (parse_list(cell) or cell) if isinstance(cell, str) else cell
     first = answers[0] if isinstance(answers, list) and answers else answers
@@ -76,25 +88,25 @@ def _suggestion(cell: Any) -> str | None:
     return str(first).strip() or None
 
 
-# The owner's way through the queue: its order, what was skipped, and what can be undone.
-
-
 @dataclass(frozen=True)
-class Decision:
+class _Decision:
     review: Review
     before: Waiting
 
 
 class Desk:
-    """Decisions are in the file at once. Skips and the means to undo last until the server ends."""
+    """The owner's way through the queue.
+
+    Decisions are in the file at once. Skips and the means to undo last until the server ends.
+    """
 
     def __init__(self, file: FeedbackFile) -> None:
         self.file = file
         self._skipped: list[str] = []
-        self._decisions: list[Decision] = []
+        self._decisions: list[_Decision] = []
 
     @property
-    def last(self) -> Decision | None:
+    def last(self) -> _Decision | None:
         return self._decisions[-1] if self._decisions else None
 
     def queue(self) -> list[Waiting]:
@@ -114,7 +126,7 @@ class Desk:
         self._skipped.append(question_key(question))
 
     def decide(self, review: Review) -> None:
-        self._decisions.append(Decision(review, self.file.decide(review)))
+        self._decisions.append(_Decision(review, self.file.decide(review)))
 
     def undo(self) -> str:
         """Returns the question whose decision it has taken back."""
@@ -127,11 +139,8 @@ class Desk:
 # What the model makes of the questions under review, worked out ahead of the owner.
 
 
-_KEPT = 32
-
-
 @dataclass(frozen=True)
-class Proposal:
+class _Proposal:
     """The model's answer with declining off, and whether an asker would get a decline instead."""
 
     answer: Answer
@@ -143,24 +152,25 @@ class Proposals:
         self.current = current
         self._reader = reader
         self._model = weakref.ref(current())
-        self._kept: dict[str, Future[Proposal]] = {}
+        self._kept: dict[str, Future[_Proposal]] = {}
         self._lock = threading.Lock()
         self._thread = ThreadPoolExecutor(1, "emdr2-proposing")
 
-    def of(self, question: str) -> Proposal:
+    def of(self, question: str) -> _Proposal:
         return self.prepare(question).result()
 
-    def prepare(self, question: str) -> Future[Proposal]:
+    def prepare(self, question: str) -> Future[_Proposal]:
         """What an earlier model proposed is forgotten, and what failed is tried again."""
         with self._lock:
             model = self.current()
             if model is not self._model():
-                self._model, self._kept = weakref.ref(model), {}
+                self._model = weakref.ref(model)
+                self._kept = {}
             proposal = self._kept.pop(question, None)
             if proposal is None or (proposal.done() and proposal.exception()):
                 proposal = self._thread.submit(_propose, model, self._reader, question)
             self._kept[question] = proposal
-            if len(self._kept) > _KEPT:
+            if len(self._kept) > _PROPOSALS_KEPT:
                 del self._kept[next(iter(self._kept))]
             return proposal
 
@@ -168,30 +178,27 @@ class Proposals:
         self._thread.shutdown(cancel_futures=True)
 
 
-def _propose(model: EMDR2ForOpenQA, reader: Reader | None, question: str) -> Proposal:
+def _propose(model: EMDR2ForOpenQA, reader: Reader | None, question: str) -> _Proposal:
     answer = model.answer(question, reader=reader, min_score=-math.inf, **UNCHECKED)
     thresholds = Thresholds.of(model.config)
-    return Proposal(answer, answer.text is None or thresholds.declines(answer))
+    return _Proposal(answer, answer.text is None or thresholds.declines(answer))
 
 
 # Finding the words that askers have selected, or that a list gives as an answer, in today's passages.
 
 
-_MOST, _MARKS_TRIED = 3, 20
-
-
 @dataclass(frozen=True)
-class Suggestion:
+class _Suggestion:
     mark: Mark
     passage: Passage
     span: Span
     sentence: Span
 
 
-def suggestions_in(marks: list[Mark], library: Library, answer: Answer, searched: list[Passage]) -> list[Suggestion]:
+def suggestions_in(marks: list[Mark], library: Library, answer: Answer, searched: list[Passage]) -> list[_Suggestion]:
     """Askers' selections come first, the commonest leading. An answer that the model still gives is left out."""
     retrieved = searched + answer.passages
-    found: dict[tuple[str, Span], Suggestion] = {}
+    found: dict[tuple[str, Span], _Suggestion] = {}
     offering = [mark for mark in marks if _words_of(mark) and (mark.words or mark.answer != answer.text)]
     offering.sort(key=lambda mark: (not mark.words, -mark.count))
     for mark in offering[:_MARKS_TRIED]:
@@ -199,7 +206,7 @@ def suggestions_in(marks: list[Mark], library: Library, answer: Answer, searched
         suggestion = _located(mark, [named, *retrieved] if named else retrieved)
         if suggestion:
             found.setdefault((suggestion.passage.id, suggestion.span), suggestion)
-    return list(found.values())[:_MOST]
+    return list(found.values())[:_MOST_SUGGESTIONS]
 
 
 def _words_of(mark: Mark) -> str:
@@ -207,12 +214,13 @@ def _words_of(mark: Mark) -> str:
     return (mark.words or (mark.answer if vouches_for_its_answer else None) or "").strip()
 
 
-def _located(mark: Mark, passages: list[Passage]) -> Suggestion | None:
+def _located(mark: Mark, passages: list[Passage]) -> _Suggestion | None:
     """In the first passage that has the words: the sentence that shares the most with the question."""
-    words, asked = _words_of(mark), _vocabulary(mark.question)
+    words = _words_of(mark)
+    asked = _vocabulary(mark.question)
     for passage in passages:
         spans = find_offsets(words, passage.text) or _as_selected(mark, passage)
-        places = [Suggestion(mark, passage, span, _sentence_around(passage, span)) for span in spans]
+        places = [_Suggestion(mark, passage, span, _sentence_around(passage, span)) for span in spans]
         if places:
             return max(places, key=lambda place: len(asked & _vocabulary(place.passage.text[slice(*place.sentence)])))
     return None
@@ -236,15 +244,13 @@ def _vocabulary(text: str) -> set[str]:
 # Running `emdr2 learn` for the page, in a process of its own.
 
 
-_LINES_KEPT, _CLEANING_SECONDS = 200, 5
-
-
-class Run:
+class _LearningRun:
     """A child process, and what it has printed so far."""
 
     def __init__(self, title: str, command: list[str]) -> None:
         self.title = title
-        self._output, self._errors = deque[str](maxlen=_LINES_KEPT), deque[str](maxlen=_LINES_KEPT)
+        self._output = deque[str](maxlen=_LINES_KEPT)
+        self._errors = deque[str](maxlen=_LINES_KEPT)
         self._process = subprocess.Popen(
             command,
             stdin=subprocess.DEVNULL,
@@ -255,14 +261,14 @@ class Run:
             env=os.environ | {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8", "TQDM_DISABLE": "1"},
         )
         streams = [(self._process.stdout, self._output), (self._process.stderr, self._errors)]
-        self._readers = [threading.Thread(target=_read, args=stream, daemon=True) for stream in streams]
-        for reader in self._readers:
-            reader.start()
+        self._collectors = [threading.Thread(target=_collect_lines, args=stream, daemon=True) for stream in streams]
+        for collector in self._collectors:
+            collector.start()
 
     @property
     def status(self) -> int | None:
         """None until it has ended and all that it printed is read."""
-        return None if any(reader.is_alive() for reader in self._readers) else self._process.poll()
+        return None if any(collector.is_alive() for collector in self._collectors) else self._process.poll()
 
     @property
     def output(self) -> str:
@@ -285,12 +291,13 @@ class Learner:
     """It has one run at a time, and keeps the last one for the page."""
 
     def __init__(self, model: StrPath, feedback: Path, device: str | None, precision: str | None) -> None:
-        self._folder, self._feedback = Path(model).absolute(), feedback
+        self._folder = Path(model).absolute()
+        self._feedback = feedback
         self._placement = [] if device in (None, "auto") else ["--device", str(device)]
         if precision:
             self._placement += ["--precision", precision]
         self._lock = threading.Lock()
-        self.run: Run | None = None
+        self.run: _LearningRun | None = None
 
     @property
     def has_folder(self) -> bool:
@@ -316,10 +323,10 @@ class Learner:
             if self.run and self.run.status is None:
                 raise InputError(f"{self.run.title} is still under way.")
             # With -P, a file such as evaluate.py in the owner's folder does not shadow a library.
-            self.run = Run(title, [sys.executable, "-P", "-m", "emdr2_hf", "learn", str(self._folder), *flags])
+            self.run = _LearningRun(title, [sys.executable, "-P", "-m", "emdr2_hf", "learn", str(self._folder), *flags])
 
 
-def _read(stream: IO[str], lines: deque[str]) -> None:
+def _collect_lines(stream: IO[str], lines: deque[str]) -> None:
     with stream:
         for line in stream:
             lines.append(line)

@@ -1,6 +1,5 @@
-"""The routes of the review page."""
+"""The app of the review page: the owner's views, and the routes that change the feedback file or the model."""
 
-import math
 import tempfile
 from pathlib import Path, PurePath
 from typing import Any
@@ -16,15 +15,34 @@ from emdr2_hf.core.words import counted
 from emdr2_hf.data.feedback import FeedbackFile, Review, Waiting
 from emdr2_hf.data.text_files import require_question_length
 from emdr2_hf.readers.reviewed import accepted, digest_of, reviewed_answer, selected, uncovered
-from emdr2_hf.serving.pages.library import Libraries, Library
+from emdr2_hf.serving.pages.library import Libraries, Library, one_page
 from emdr2_hf.serving.pages.site import new_site, render
 from emdr2_hf.serving.review.desk import Desk, Learner, Proposals, listed_marks, suggestions_in
 from emdr2_hf.serving.routes import QuestionText
 
-# The routes that change the feedback file. Each checks that what the owner saw still holds.
-
-
 _CHANGED = "The model or the documents have changed meanwhile. Reload the page."
+_QUESTIONS_AHEAD = 2  # whose proposals are worked out while the owner reads
+_SEARCH_HITS = 8
+_PAGE_ROWS = 100
+
+
+def review_app(file: FeedbackFile, proposals: Proposals, learner: Learner) -> FastAPI:
+    libraries = Libraries(proposals.current)
+    desk = Desk(file)
+    app = new_site(libraries)
+    app.include_router(_view_routes(desk, proposals, libraries, learner), include_in_schema=False)
+    app.include_router(_deciding_routes(desk, proposals, libraries), include_in_schema=False)
+    app.include_router(_list_routes(desk), include_in_schema=False)
+    app.add_api_route("/learn", learner.learn, methods=["POST"], include_in_schema=False)
+    app.add_api_route("/bring-back", learner.bring_back, methods=["POST"], include_in_schema=False)
+    app.add_exception_handler(InputError, _explained)
+    app.add_exception_handler(OSError, _explained)
+    return app
+
+
+def _explained(_: Request, error: Exception) -> JSONResponse:
+    """The owner may see a message as it is."""
+    return JSONResponse({"detail": str(error)}, 409 if isinstance(error, InputError) else 503)
 
 
 class _About(BaseModel):
@@ -49,7 +67,8 @@ class _Uncovered(_About):
     passages: list[_Seen]
 
 
-def deciding_routes(desk: Desk, proposals: Proposals, libraries: Libraries) -> APIRouter:
+def _deciding_routes(desk: Desk, proposals: Proposals, libraries: Libraries) -> APIRouter:
+    """Each checks that what the owner saw still holds."""
     routes = APIRouter()
 
     @routes.post("/accept")
@@ -89,7 +108,7 @@ def deciding_routes(desk: Desk, proposals: Proposals, libraries: Libraries) -> A
     return routes
 
 
-def list_routes(desk: Desk) -> APIRouter:
+def _list_routes(desk: Desk) -> APIRouter:
     routes = APIRouter()
 
     @routes.post("/list")
@@ -125,13 +144,7 @@ def _load_list(desk: Desk, name: str, content: bytes) -> str:
     return message
 
 
-# The owner's pages.
-
-
-_AHEAD, _FOUND, _PAGE_ROWS = 2, 8, 100
-
-
-def view_routes(desk: Desk, proposals: Proposals, libraries: Libraries, learner: Learner) -> APIRouter:
+def _view_routes(desk: Desk, proposals: Proposals, libraries: Libraries, learner: Learner) -> APIRouter:
     routes = APIRouter()
 
     def view(name: str, queue: list[Waiting] | None = None, /, **values: Any) -> HTMLResponse:
@@ -148,20 +161,20 @@ def view_routes(desk: Desk, proposals: Proposals, libraries: Libraries, learner:
             findings = _findings(item, search.strip(), proposals, libraries.current())
         except (InputError, ConnectionError) as error:
             return view("queue", queue, item=item, last=desk.last, problem=str(error))
-        for following in [waiting for waiting in queue if waiting is not item][:_AHEAD]:
+        for following in [waiting for waiting in queue if waiting is not item][:_QUESTIONS_AHEAD]:
             proposals.prepare(following.question)
         return view("queue", queue, item=item, last=desk.last, problem="", **findings)
 
     @routes.get("/reviewed")
     def reviewed(page: int = 1) -> HTMLResponse:
-        reviews, corpus = desk.file.counted_reviews()[::-1], libraries.current().corpus
-        shown, paging = _one_page(reviews, page)
+        corpus = libraries.current().corpus
+        shown, paging = _paged(desk.file.counted_reviews()[::-1], page)
         return view("reviewed", rows=[(review, reviewed_answer(review, corpus)) for review, _ in shown], **paging)
 
     @routes.get("/missing")
     def missing(page: int = 1) -> HTMLResponse:
         reviews = [(review, asked) for review, asked in desk.file.counted_reviews() if review.outcome == "uncovered"]
-        shown, paging = _one_page(sorted(reviews, key=lambda row: -row[1]), page)
+        shown, paging = _paged(sorted(reviews, key=lambda row: -row[1]), page)
         return view("missing", rows=shown, **paging)
 
     @routes.get("/add")
@@ -179,7 +192,7 @@ def _findings(item: Waiting, search: str, proposals: Proposals, library: Library
     """All that helps to decide on a question."""
     require_question_length("The question", item.question)
     proposal = proposals.of(item.question)
-    found = proposals.current().retrieve(search, _FOUND) if search else []
+    found = proposals.current().retrieve(search, _SEARCH_HITS) if search else []
     return {
         "proposal": proposal,
         "can_accept": _can_accept(item.question, proposal.answer),
@@ -198,28 +211,7 @@ def _can_accept(question: str, answer: Answer) -> bool:
     return True
 
 
-def _one_page(rows: list[tuple[Review, int]], page: int) -> tuple[list[tuple[Review, int]], dict[str, int]]:
-    pages = max(1, math.ceil(len(rows) / _PAGE_ROWS))
-    page = min(max(page, 1), pages)
-    return rows[(page - 1) * _PAGE_ROWS : page * _PAGE_ROWS], {"page": page, "pages": pages, "total": len(rows)}
-
-
-# The parts of the review server, put together.
-
-
-def review_app(file: FeedbackFile, proposals: Proposals, learner: Learner) -> FastAPI:
-    libraries, desk = Libraries(proposals.current), Desk(file)
-    app = new_site(libraries)
-    app.include_router(view_routes(desk, proposals, libraries, learner), include_in_schema=False)
-    app.include_router(deciding_routes(desk, proposals, libraries), include_in_schema=False)
-    app.include_router(list_routes(desk), include_in_schema=False)
-    app.add_api_route("/learn", learner.learn, methods=["POST"], include_in_schema=False)
-    app.add_api_route("/bring-back", learner.bring_back, methods=["POST"], include_in_schema=False)
-    app.add_exception_handler(InputError, _explained)
-    app.add_exception_handler(OSError, _explained)
-    return app
-
-
-def _explained(_: Request, error: Exception) -> JSONResponse:
-    """The owner may see a message as it is."""
-    return JSONResponse({"detail": str(error)}, 409 if isinstance(error, InputError) else 503)
+def _paged(rows: list[tuple[Review, int]], page: int) -> tuple[list[tuple[Review, int]], dict[str, int]]:
+    """The rows to show, and what a template needs for its links to the other pages."""
+    shown, page, pages = one_page(rows, page, _PAGE_ROWS)
+    return shown, {"page": page, "pages": pages, "total": len(rows)}
