@@ -1,4 +1,7 @@
-"""Trying each device of a machine."""
+"""What `emdr2 doctor` does: describe the machine, and try each device on tiny models against the CPU in fp32.
+
+The benchmarks also use the random backbones and data that the trials make.
+"""
 
 import copy
 import functools
@@ -32,9 +35,6 @@ from emdr2_hf.index.build import available_ram, size_text
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
 from emdr2_hf.storage.files import write_json
 
-# The versions and the devices of this installation. No path, host name or token is among them.
-
-
 _PACKAGES = (
     "emdr2_hf",
     "torch",
@@ -47,33 +47,64 @@ _PACKAGES = (
     "safetensors",
     "numpy",
     "pyarrow",
-    "bm25s",
     "faiss-cpu",
     "faiss-gpu",
     "peft",
     "fastapi",
-    "jax",
 )
+_TOLERANCE = {"fp32": 1e-3, "bf16": 0.15}  # the largest relative error that rounding explains
+_TOP_K = 4
+_logger = logging.getLogger(__name__)
+
+_Trial = Callable[[EMDR2ForOpenQA], tuple[Tensor, Tensor]]
 
 
-def devices() -> list[torch.device]:
+def check_machine() -> bool:
+    """Log the versions and the devices, and try each device on tiny models. The lines go to `logging`, as INFO.
+
+    Returns:
+        Whether every device computes what the CPU does.
+
+    Example:
+        >>> assert check_machine()
+    """
+    _logger.info("%s\n", "\n".join(_describe_machine()))
+    all_passed = True
+    with tempfile.TemporaryDirectory() as folder:
+        trials = _Trials(Path(folder))
+        for device, precision in product(_devices(), _TOLERANCE):
+            place = f"{device} {precision}"
+            for name, trial in trials.by_name().items():
+                model = copy.deepcopy(trials.model)
+                model.config.precision = precision
+                error, detail = _attempt(trial, model, device)
+                passed = error <= _TOLERANCE[precision]
+                verdict = "ok" if passed else "FAILED"
+                _logger.info("%-7s%-12s%-15s%s", verdict, place, name, detail)
+                all_passed &= passed
+    return all_passed
+
+
+def _devices() -> list[torch.device]:
+    devices = [torch.device("cpu")]
     kind = pick_device().type
-    return [
-        torch.device("cpu"),
-        *(torch.device(kind, n) for n in range(torch.accelerator.device_count()) if kind != "cpu"),
-    ]
+    if kind != "cpu":
+        devices += [torch.device(kind, number) for number in range(torch.accelerator.device_count())]
+    return devices
 
 
-def describe_machine() -> Iterator[str]:
+def _describe_machine() -> Iterator[str]:
+    """Lines that are fit for a bug report: they hold no path, host name or token."""
     yield f"Python {platform.python_version()} on {platform.system()} {platform.machine()}"
     installed = {}
     for name in _PACKAGES:
         with suppress(PackageNotFoundError):
             installed[name] = version(name)
-    yield from textwrap.wrap(" ".join(f"{n}=={v}" for n, v in installed.items()), 100, break_on_hyphens=False)
+    versions = " ".join(f"{name}=={number}" for name, number in installed.items())
+    yield from textwrap.wrap(versions, 100, break_on_hyphens=False)
     if {"faiss-cpu", "faiss-gpu"} <= set(installed):
         yield "faiss-cpu and faiss-gpu overwrite each other's files. Uninstall both, and install one."
-    for device in devices():
+    for device in _devices():
         yield f"{device}: {_hardware(device)}; auto is {pick_precision(device)}"
     yield f"faiss: GPUs in use: {faiss_search.gpu_count()}" if faiss_search.available() else "faiss: not installed"
 
@@ -86,6 +117,110 @@ def _hardware(device: torch.device) -> str:
         return "present"
     threads = f"{torch.get_num_threads()} threads on {os.cpu_count()} cores"
     return f"{torch.backends.cpu.get_cpu_capability()}, {threads}, {size_text(available_ram())} free"
+
+
+class _Trials:
+    """Each trial takes a fresh copy of the model, and returns a result and what that should be.
+
+    On the CPU in fp32 the two still come by different ways: a plain sort, or transformers' own forward pass.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        passages, questions = write_data(folder, TINY, 64, (14, 40))
+        rows = load_questions(questions)[:4]
+        self._folder = folder
+        self._passages = load_passages(passages).to_list()
+        self._questions = rows["question"]
+        self._answers = [gold[0] for gold in rows["answers"]]
+        self.model = EMDR2ForOpenQA.from_backbones(
+            *write_backbones(folder, TINY), top_k=_TOP_K, lexical="bm25", max_answer_length=8
+        )
+        self.model.index_passages(self._passages)
+        self._read = self.model.retrieve(self._questions)
+        self._stock = copy.deepcopy(self.model)
+        self._stock.config.fast_path = False
+
+    def by_name(self) -> dict[str, _Trial]:
+        searches: dict[str, _Trial] = {"search": self._search}
+        if faiss_search.available():
+            searches["faiss search"] = functools.partial(self._search, factory="IVF1,Flat")
+        return searches | {
+            "answer": self._answer,
+            "step": self._step,
+            "dropout": self._dropout,
+            "refresh": self._refresh,
+            "save and load": self._save_and_load,
+        }
+
+    def _search(self, model: EMDR2ForOpenQA, factory: str | None = None) -> tuple[Tensor, Tensor]:
+        index = model.index_passages(self._passages, factory=factory)
+        hits = index.search(model.retriever.embed_questions(self._questions), _TOP_K)
+        retriever = self.model.retriever
+        scores = retriever.embed_questions(self._questions) @ retriever.embed_passages(self._passages).T
+        usual = scores.mean(1, keepdim=True)  # any passage scores about this, so it would hide a wrong hit
+        return torch.tensor([[hit.score for hit in row] for row in hits]) - usual, scores.topk(_TOP_K).values - usual
+
+    def _answer(self, model: EMDR2ForOpenQA) -> tuple[Tensor, Tensor]:
+        return self._answer_scores(model), self._answer_scores(self._stock)
+
+    def _step(self, model: EMDR2ForOpenQA) -> tuple[Tensor, Tensor]:
+        return self._gradient(model), self._gradient(self._stock)
+
+    def _dropout(self, model: EMDR2ForOpenQA) -> tuple[Tensor, Tensor]:
+        """Devices draw different masks, so `low_memory` is compared with the same device without it."""
+        usual = self._gradient(model.train())
+        model.config.low_memory = True
+        return self._gradient(model), usual
+
+    def _refresh(self, model: EMDR2ForOpenQA) -> tuple[Tensor, Tensor]:
+        self._gradient(model)
+        torch.optim.AdamW(model.parameters(), lr=0.05).step()
+        stored = model.refresh_index().store.vectors_of(range(len(self._passages)))
+        return torch.from_numpy(stored), _on_cpu(model).retriever.embed_passages(self._passages)
+
+    def _save_and_load(self, model: EMDR2ForOpenQA) -> tuple[Tensor, Tensor]:
+        with tempfile.TemporaryDirectory(dir=self._folder) as folder:
+            model.refresh_index()
+            model.save_pretrained(folder)
+            loaded = _on_cpu(EMDR2ForOpenQA.from_pretrained(folder))
+            found = self._passage_scores(loaded)
+        expected = self._passage_scores(self.model)
+        return torch.cat([found, self._answer_scores(loaded)]), torch.cat([expected, self._answer_scores(self._stock)])
+
+    def _passage_scores(self, model: EMDR2ForOpenQA) -> Tensor:
+        return torch.tensor([passage.score for passage in model.retrieve(self._questions[0])])
+
+    def _answer_scores(self, model: EMDR2ForOpenQA) -> Tensor:
+        return torch.tensor([answer.score for answer in model.answer(self._questions, passages=self._read)])
+
+    def _gradient(self, model: EMDR2ForOpenQA) -> Tensor:
+        model.zero_grad()
+        torch.manual_seed(0)
+        model(**model.prepare(self._questions, self._answers, passages=self._read)).loss.backward()
+        missing = [name for name, weight in model.named_parameters() if weight.grad is None]
+        if missing:
+            raise RuntimeError(f"{missing[0]} got no gradient")
+        return torch.cat([weight.grad.flatten().cpu() for weight in model.parameters()])
+
+
+def _on_cpu(model: EMDR2ForOpenQA) -> EMDR2ForOpenQA:
+    model.config.precision = "fp32"
+    return model.cpu()
+
+
+def _attempt(trial: _Trial, model: EMDR2ForOpenQA, device: torch.device) -> tuple[float, str]:
+    """A trial's relative error, and that in words with any warnings."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        try:
+            found, expected = trial(model.to(device))
+            error = float((found - expected).norm() / expected.norm())
+            detail = f"differs by {error:.0e}"
+        except Exception as failure:  # one broken path must not hide the others
+            error = math.inf
+            detail = f"{type(failure).__name__}: {failure}"
+    notes = dict.fromkeys(str(warning.message) for warning in caught if warning.category is UserWarning)
+    return error, ". ".join([detail, *notes])
 
 
 # Backbones with random weights, and text in their vocabulary, made without a network.
@@ -119,7 +254,9 @@ TINY = Shape(
 
 def write_backbones(folder: Path, shape: Shape) -> tuple[Path, Path]:
     """A sentence-transformers encoder and a seq2seq reader, and their folders."""
-    words, retriever, reader = _vocabulary(shape), folder / "retriever", folder / "reader"
+    words = _vocabulary(shape)
+    retriever = folder / "retriever"
+    reader = folder / "reader"
     pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", ".", *words]
     transformers.BertTokenizer(vocab={piece: n for n, piece in enumerate(pieces)}).save_pretrained(retriever)
     unigrams = ["<pad>", "</s>", "<unk>", *(f"▁{word}" for word in _TEMPLATE_WORDS + words)]
@@ -142,7 +279,8 @@ def write_backbones(folder: Path, shape: Shape) -> tuple[Path, Path]:
 
 def write_data(folder: Path, shape: Shape, count: int, lengths: tuple[int, int]) -> tuple[Path, Path]:
     """`count` passages with lengths in that range, and a question on each, as two JSON Lines files."""
-    words, random = np.array(_vocabulary(shape)), np.random.default_rng(0)
+    words = np.array(_vocabulary(shape))
+    random = np.random.default_rng(0)
     texts = [random.choice(words, random.integers(*lengths, endpoint=True)).tolist() for _ in range(count)]
     rows: dict[str, list[dict[str, Any]]] = {
         "passages": [{"title": " ".join(text[-3:]), "text": " ".join(text)} for text in texts],
@@ -158,152 +296,3 @@ def write_data(folder: Path, shape: Shape, count: int, lengths: tuple[int, int])
 
 def _vocabulary(shape: Shape) -> list[str]:
     return ["".join(letters) for letters in islice(product(string.ascii_lowercase, repeat=4), shape.words)]
-
-
-# Each path of each device, tried on tiny models against the result of the CPU in fp32.
-
-
-# The largest relative error that rounding explains.
-_TOLERANCE = {"fp32": 1e-3, "bf16": 0.15}
-_K = 4
-
-
-@dataclass(frozen=True)
-class Outcome:
-    place: str
-    trial: str
-    passed: bool
-    detail: str
-
-
-class _Trials:
-    """Each trial takes a fresh copy of the model, and returns a result and what that should be.
-
-    On the CPU in fp32 the two still come by different ways: a plain sort, or transformers' own forward pass.
-    """
-
-    def __init__(self, folder: Path) -> None:
-        passages, questions = write_data(folder, TINY, 64, (14, 40))
-        rows = load_questions(questions)[:4]
-        self._folder, self._passages = folder, load_passages(passages).to_list()
-        self._questions, self._answers = rows["question"], [gold[0] for gold in rows["answers"]]
-        self.model = EMDR2ForOpenQA.from_backbones(
-            *write_backbones(folder, TINY), top_k=_K, lexical="bm25", max_answer_length=8
-        )
-        self.model.index_passages(self._passages)
-        self._read = self.model.retrieve(self._questions)
-        self._stock = copy.deepcopy(self.model)
-        self._stock.config.fast_path = False
-
-    def all(self) -> dict[str, Callable[[EMDR2ForOpenQA], tuple[Tensor, Tensor]]]:
-        return {
-            "search": self._search,
-            **(
-                {"faiss search": functools.partial(self._search, factory="IVF1,Flat")}
-                if faiss_search.available()
-                else {}
-            ),
-            "answer": self._answer,
-            "step": self._step,
-            "dropout": self._dropout,
-            "refresh": self._refresh,
-            "save and load": self._save_and_load,
-        }
-
-    def _search(self, model: EMDR2ForOpenQA, factory: str | None = None) -> tuple[Tensor, Tensor]:
-        index = model.index_passages(self._passages, factory=factory)
-        hits = index.search(model.retriever.embed_questions(self._questions), _K)
-        retriever = self.model.retriever
-        scores = retriever.embed_questions(self._questions) @ retriever.embed_passages(self._passages).T
-        usual = scores.mean(1, keepdim=True)  # any passage scores about this, so it would hide a wrong hit
-        return torch.tensor([[hit.score for hit in row] for row in hits]) - usual, scores.topk(_K).values - usual
-
-    def _answer(self, model: EMDR2ForOpenQA) -> tuple[Tensor, Tensor]:
-        return self._answer_scores(model), self._answer_scores(self._stock)
-
-    def _step(self, model: EMDR2ForOpenQA) -> tuple[Tensor, Tensor]:
-        return self._gradient(model), self._gradient(self._stock)
-
-    def _dropout(self, model: EMDR2ForOpenQA) -> tuple[Tensor, Tensor]:
-        """Devices draw different masks, so `low_memory` is compared with the same device without it."""
-        usual = self._gradient(model.train())
-        model.config.low_memory = True
-        return self._gradient(model), usual
-
-    def _refresh(self, model: EMDR2ForOpenQA) -> tuple[Tensor, Tensor]:
-        self._gradient(model)
-        torch.optim.AdamW(model.parameters(), lr=0.05).step()
-        stored = model.refresh_index().store.vectors_of(range(len(self._passages)))
-        return torch.from_numpy(stored), _on_cpu(model).retriever.embed_passages(self._passages)
-
-    def _save_and_load(self, model: EMDR2ForOpenQA) -> tuple[Tensor, Tensor]:
-        with tempfile.TemporaryDirectory(dir=self._folder) as folder:
-            model.refresh_index()
-            model.save_pretrained(folder)
-            loaded = _on_cpu(EMDR2ForOpenQA.from_pretrained(folder))
-            found, expected = (
-                torch.tensor([p.score for p in m.retrieve(self._questions[0])]) for m in (loaded, self.model)
-            )
-        return torch.cat([found, self._answer_scores(loaded)]), torch.cat([expected, self._answer_scores(self._stock)])
-
-    def _answer_scores(self, model: EMDR2ForOpenQA) -> Tensor:
-        return torch.tensor([answer.score for answer in model.answer(self._questions, passages=self._read)])
-
-    def _gradient(self, model: EMDR2ForOpenQA) -> Tensor:
-        model.zero_grad()
-        torch.manual_seed(0)
-        model(**model.prepare(self._questions, self._answers, passages=self._read)).loss.backward()
-        if missing := [name for name, weight in model.named_parameters() if weight.grad is None]:
-            raise RuntimeError(f"{missing[0]} got no gradient")
-        return torch.cat([weight.grad.flatten().cpu() for weight in model.parameters()])
-
-
-def _on_cpu(model: EMDR2ForOpenQA) -> EMDR2ForOpenQA:
-    model.config.precision = "fp32"
-    return model.cpu()
-
-
-def check_machine() -> bool:
-    """Log the versions and the devices, and try each device on tiny models. The lines go to `logging`, as INFO.
-
-    Returns:
-        Whether every device computes what the CPU does.
-
-    Example:
-        >>> assert check_machine()
-    """
-    logger, passed = logging.getLogger(__name__), True
-    logger.info("%s\n", "\n".join(describe_machine()))
-    for outcome in run_trials():
-        line = f"{'ok' if outcome.passed else 'FAILED':7}{outcome.place:12}{outcome.trial:15}{outcome.detail}"
-        logger.info("%s", line)
-        passed &= outcome.passed
-    return passed
-
-
-def run_trials() -> Iterator[Outcome]:
-    with tempfile.TemporaryDirectory() as folder:
-        trials = _Trials(Path(folder))
-        for device in devices():
-            for precision, tolerance in _TOLERANCE.items():
-                for name, trial in trials.all().items():
-                    model = copy.deepcopy(trials.model)
-                    model.config.precision = precision
-                    error, detail = _error(trial, model, device)
-                    yield Outcome(f"{device} {precision}", name, error <= tolerance, detail)
-
-
-def _error(
-    trial: Callable[[EMDR2ForOpenQA], tuple[Tensor, Tensor]], model: EMDR2ForOpenQA, device: torch.device
-) -> tuple[float, str]:
-    """A trial's relative error, and that in words with any warnings."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
-        try:
-            found, expected = trial(model.to(device))
-            error = float((found - expected).norm() / expected.norm())
-            detail = f"differs by {error:.0e}"
-        except Exception as failure:  # one broken path must not hide the others
-            error, detail = math.inf, f"{type(failure).__name__}: {failure}"
-    notes = dict.fromkeys(str(warning.message) for warning in caught if warning.category is UserWarning)
-    return error, ". ".join([detail, *notes])
