@@ -1,8 +1,14 @@
-"""Flags and recipes."""
+"""How a command declares its flags, shows them in its help, and reads them from the command line or a recipe.
+
+The flags for settings are made from the fields of the dataclasses that they set. transformers' HfArgumentParser would
+take seconds to import for --help, and would not keep an empty `--freeze`.
+"""
 
 import argparse
-from collections.abc import Iterable, Sequence
-from dataclasses import Field
+import textwrap
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import Field, dataclass, fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,60 +16,180 @@ import yaml
 
 import emdr2_hf
 from emdr2_hf.core.errors import InputError
-from emdr2_hf.core.settings import PRECISIONS, RetrieverSettings, setting_fields
+from emdr2_hf.core.settings import PRECISIONS, OpenQASettings, ReaderSettings, RetrieverSettings, setting_fields
 from emdr2_hf.core.validation import require_known, shape_of
 from emdr2_hf.training.arguments import READING, TASK_DEFAULTS, TASKS, EMDR2TrainingArguments, options
 
-# Flags and recipe keys, made from the fields of the dataclasses that they set.
-#
-# transformers' HfArgumentParser would take seconds to import for --help, and would not keep an empty `--freeze`.
+_HELP_WIDTH = 78
 
 
-def named_number(text: str) -> tuple[str, float]:
-    name, _, number = text.rpartition("=")
-    return name, float(number)
+class Flag:
+    """The arguments of argparse's `add_argument`. A `name` without hyphens is a positional argument."""
+
+    def __init__(self, name: str, help: str | None, required: bool | None = None, **keywords: Any) -> None:
+        self.name = name
+        self.help = help
+        self.required = required
+        self.keywords = keywords
 
 
-def value_kind(option: Field[Any]) -> tuple[Any, bool]:
-    """What reads one of a field's values from text, and whether the field holds several."""
-    container, kind = shape_of(option.type)
-    return named_number if container is dict else kind, container is not None
+class Group:
+    """Flags under one title of the help. With `choose_one`, exactly one of them must be given."""
+
+    def __init__(self, title: str, *flags: Flag, choose_one: bool = False) -> None:
+        self.title = title
+        self.flags = flags
+        self.choose_one = choose_one
 
 
-def model_options(*kinds: type) -> list[Field[Any]]:
-    """The settings of these classes, or all, but `precision`: that flag says how one command computes."""
-    return [option for name, option in setting_fields(*kinds).items() if name != "precision"]
+def _do_nothing(flags: argparse.Namespace) -> None:
+    pass
 
 
-class _AsDict(argparse.Action):
+@dataclass(frozen=True, kw_only=True)
+class Command:
+    """One command of `emdr2`.
+
+    Attributes:
+        name: the word that chooses it.
+        summary: its line in the list of commands, which also opens its help.
+        details: what its help says next.
+        usage: the arguments that it cannot do without.
+        examples: command lines, from after its name.
+        flags: all that it takes. `--help-all` shows them.
+        main_flags: the names of those that `--help` shows, with spaces between. By default it shows all.
+        check: refuses bad flags. It runs first and imports nothing large, so that a mistake shows at once.
+        run: does the work.
+        subcommands: commands to choose from, in place of flags and work of its own.
+    """
+
+    name: str
+    summary: str
+    details: str = ""
+    usage: str = ""
+    examples: Sequence[str] = ()
+    flags: Sequence[Group] = ()
+    main_flags: str | None = None
+    check: Callable[[argparse.Namespace], None] = _do_nothing
+    run: Callable[[argparse.Namespace], None] = _do_nothing
+    subcommands: Sequence["Command"] = ()
+
+
+def add_commands(parser: argparse.ArgumentParser, commands: Iterable[Command]) -> None:
+    choices = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in commands:
+        own = _parser_of(command, partial(choices.add_parser, command.name, help=command.summary))
+        own.set_defaults(command=command)
+
+
+def _parser_of(
+    command: Command, new_parser: Callable[..., argparse.ArgumentParser], show_all: bool = False
+) -> argparse.ArgumentParser:
+    """It takes every flag. Its help has only the main ones, unless `show_all`."""
+    hidden = set() if show_all else _further_flags(command)
+    usage = " ".join(["%(prog)s", *command.usage.split(), "[flags]"])
+    parser = new_parser(
+        usage=None if command.subcommands else usage,
+        description=textwrap.fill(f"{command.summary} {command.details}", _HELP_WIDTH),
+        epilog=_end_of_help(command, hidden),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        add_help=False,
+        allow_abbrev=False,  # an abbreviation that works today would break when a flag is added
+    )
+    if command.subcommands:
+        add_commands(parser, command.subcommands)
+    for group in command.flags:
+        _add_group(parser, group, hidden)
+    helps = parser.add_argument_group("help")
+    helps.add_argument("-h", "--help", action="help", help="show the main flags")
+    helps.add_argument(
+        "--help-all", action=_HelpAll, const=command, nargs=0, default=argparse.SUPPRESS, help="show every flag"
+    )
+    return parser
+
+
+def _further_flags(command: Command) -> set[str]:
+    """The names of those that only `--help-all` shows."""
+    if command.main_flags is None:
+        return set()
+    names = {flag.name for group in command.flags for flag in group.flags if flag.name.startswith("--")}
+    return names - set(command.main_flags.split())
+
+
+def _add_group(parser: argparse.ArgumentParser, group: Group, hidden: set[str]) -> None:
+    section: Any = parser.add_argument_group(group.title)
+    if group.choose_one:
+        section = section.add_mutually_exclusive_group(required=True)
+    for flag in group.flags:
+        text = argparse.SUPPRESS if flag.name in hidden else flag.help
+        action = section.add_argument(flag.name, help=text, **flag.keywords)
+        if flag.required is not None:
+            action.required = flag.required  # as a keyword, argparse refuses it for a positional argument
+
+
+def _end_of_help(command: Command, hidden: set[str]) -> str:
+    examples = command.examples or [f"{inner.name} {inner.examples[0]}" for inner in command.subcommands[:2]]
+    lines = ["examples:" if len(examples) > 1 else "example:"]
+    lines += [f"  %(prog)s {example}".rstrip() for example in examples]
+    if hidden:
+        lines += ["", f"--help-all has the rest: {len(hidden)} more flags."]
+    if command.subcommands:
+        lines += ["", "`%(prog)s COMMAND --help` has a command's flags."]
+    return "\n".join(lines)
+
+
+class _HelpAll(argparse.Action):
+    """Its `const` is the command."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        _parser_of(self.const, partial(argparse.ArgumentParser, prog=parser.prog), show_all=True).print_help()
+        parser.exit()
+
+
+# A dataclass's field as a flag, and as a key of a recipe.
+
+
+_METAVARS = {str: "TEXT", int: "N", float: "X"}
+_WANTED = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
+
+
+def _flag_of(field: Field[Any], text: str | None) -> Flag:
+    """If it is not given, it is absent from the parsed flags."""
+    container, kind = shape_of(field.type)
+    keywords: dict[str, Any]
+    if container is dict:
+        keywords = {"action": _StoreNamedNumbers, "nargs": "*", "metavar": "NAME=X"}
+    elif kind is bool:
+        keywords = {"action": argparse.BooleanOptionalAction}
+    else:
+        keywords = {"type": kind, "nargs": "*" if container else None, "metavar": _METAVARS[kind]}
+    return Flag(flag_name(field.name), text, default=argparse.SUPPRESS, **keywords)
+
+
+def flag_name(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+def _named_numbers(texts: Iterable[str]) -> dict[str, float]:
+    pairs = [text.rpartition("=") for text in texts]
+    return {name: float(number) for name, _, number in pairs}
+
+
+class _StoreNamedNumbers(argparse.Action):
     def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
-        setattr(namespace, self.dest, dict(values))
+        try:
+            setattr(namespace, self.dest, _named_numbers(values))
+        except ValueError:
+            raise argparse.ArgumentError(self, "give names with numbers, as in bm25=0.5") from None
 
 
-def add_flags(parser: Any, options: Iterable[Field[Any]], defaults: dict[str, Any] | None = None) -> None:
-    """A flag for each field. One that is not given is absent from the parsed namespace."""
-    for option in options:
-        kind, many = value_kind(option)
-        text = option.metadata.get("help")
-        if text and (default := (defaults or {}).get(option.name, option.default)) is not None:
-            text += f" (default: {default})"
-        shape: dict[str, Any] = {
-            "type": kind,
-            "nargs": "*" if many else None,
-            "metavar": {str: "TEXT", int: "N"}.get(kind, "X"),
-        }
-        shape = {"action": argparse.BooleanOptionalAction} if kind is bool else shape
-        shape |= {"action": _AsDict, "metavar": "NAME=X"} if kind is named_number else {}
-        parser.add_argument(f"--{option.name.replace('_', '-')}", default=argparse.SUPPRESS, help=text, **shape)
+def _values_of(wanted: Iterable[Field[Any]], values: dict[str, Any]) -> dict[str, Any]:
+    return {field.name: values[field.name] for field in wanted if field.name in values}
 
 
-def given(values: dict[str, Any], options: Iterable[Field[Any]]) -> dict[str, Any]:
-    return {option.name: values[option.name] for option in options if option.name in values}
-
-
-def read_recipe(path: Path, options: Iterable[Field[Any]]) -> dict[str, Any]:
+def _read_recipe(path: Path, allowed: Iterable[Field[Any]]) -> dict[str, Any]:
     """A YAML mapping, with each value converted to its field's type. An empty value leaves the default."""
-    known = {option.name: option for option in options}
+    known = {field.name: field for field in allowed}
     try:
         # Every scalar stays a string until its type is known: YAML would read 5e-5 as text and 007 as a number.
         content = yaml.load(path.read_bytes(), yaml.BaseLoader)
@@ -78,36 +204,193 @@ def read_recipe(path: Path, options: Iterable[Field[Any]]) -> dict[str, Any]:
         name = key.replace("-", "_")
         try:
             require_known("setting", name, known)
-            if value not in ("null", "~", "") or (value == "" and known[name].type is str):
-                values[name] = _convert(known[name], value)
+            is_empty = value in ("null", "~") or (value == "" and known[name].type is not str)
+            if not is_empty:
+                values[name] = _recipe_value(known[name], value)
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
     return values
 
 
-def _convert(option: Field[Any], value: Any) -> Any:
-    kind, many = value_kind(option)
-    value = (
-        [f"{name}={item}" for name, item in value.items()]
-        if kind is named_number and isinstance(value, dict)
-        else value
-    )
-    items = value if many and isinstance(value, list) else [value]
+def _recipe_value(field: Field[Any], value: Any) -> Any:
+    container, kind = shape_of(field.type)
+    if container is dict and isinstance(value, dict):
+        value = [f"{name}={number}" for name, number in value.items()]
+    texts = value if container and isinstance(value, list) else [value]
     try:
-        if not all(isinstance(item, str) for item in items):
+        if not all(isinstance(text, str) for text in texts):
             raise ValueError
-        converted: Any = [yaml.SafeLoader.bool_values[item.lower()] if kind is bool else kind(item) for item in items]
+        if container is dict:
+            return _named_numbers(texts)
+        items = [yaml.SafeLoader.bool_values[text.lower()] if kind is bool else kind(text) for text in texts]
     except (ValueError, KeyError):
-        wanted = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}.get(
-            kind, "names with numbers"
-        )
-        raise InputError(f"{option.name} must be {wanted}, not {value!r}.") from None
-    return dict(converted) if kind is named_number else converted if many else converted[0]
+        wanted = "names with numbers" if container is dict else _WANTED[kind]
+        raise InputError(f"{field.name} must be {wanted}, not {value!r}.") from None
+    return items if container else items[0]
 
 
-# A run's arguments from the command line: a task's defaults, then a recipe, then flags.
+# A model's settings.
 
 
+_SETTING_TITLES = {
+    OpenQASettings: "settings of the model",
+    RetrieverSettings: "settings of its retriever",
+    ReaderSettings: "settings of its reader",
+}
+# Those that may differ each time that a saved model answers.
+_ANSWER_SETTINGS = {
+    "top_k": "how many passages to read",
+    "min_confidence": "decline below this confidence; 0 never declines",
+    "min_relevance": "decline below this relevance of the best passage",
+    "min_score": "decline below this log-probability of the answer",
+    "max_answer_length": "the most tokens in an answer",
+    "rerank_top_k": "how many passages the re-ranker scores",
+    "rerank_margin": "re-rank only the first three hits, and those within this of the best score",
+    "passage_mass": "read only the best passages that hold this share of the probability",
+    "stop_early": "read no more passages than the outcome needs",
+    "prior_weight": "how much the retriever's probabilities steer the reader",
+    "decoding": "the decoding rule, such as fused",
+}
+_SETTING_HELP = _ANSWER_SETTINGS | {
+    "lexical": "bm25, to rank by keywords too",
+    "lexical_language": "the language of the keywords, as in german; or none",
+    "low_memory": "recompute activations in the backward pass",
+}
+
+
+def _setting_fields(*kinds: type) -> list[Field[Any]]:
+    """The settings of these classes, or all, but `precision`: that flag says how one command computes."""
+    return [field for name, field in setting_fields(*kinds).items() if name != "precision"]
+
+
+def setting_flags(*kinds: type) -> list[Group]:
+    """A group for each of these classes of settings, or for all. One that two classes have is in the first."""
+    groups = []
+    seen: set[str] = set()
+    for kind in kinds or _SETTING_TITLES:
+        own = [field for field in _setting_fields(kind) if field.name not in seen]
+        seen.update(field.name for field in own)
+        flags = [_flag_of(field, _SETTING_HELP.get(field.name)) for field in own]
+        groups.append(Group(f"{_SETTING_TITLES[kind]} (see docs/reference.md)", *flags))
+    return groups
+
+
+def given_settings(flags: argparse.Namespace) -> dict[str, Any]:
+    return _values_of(_setting_fields(), vars(flags))
+
+
+# Opening a saved model, and a reader in place of its own.
+
+
+HARDWARE = Group(
+    "hardware",
+    Flag("--device", "auto, cpu, cuda, cuda:1 or mps (default: auto)", default="auto"),
+    Flag(
+        "--precision",
+        "default: the model's own, else auto, which is bf16 where the hardware has it",
+        choices=PRECISIONS,
+    ),
+)
+ANSWERING = Group(
+    "answering (default: as the model was saved)",
+    *(_flag_of(setting_fields()[name], text) for name, text in _ANSWER_SETTINGS.items()),
+)
+
+
+def saved_model_flags(optional: bool = False) -> Group:
+    return Group(
+        "the model",
+        Flag("model", "folder or Hub repository of a saved model", nargs="?" if optional else None),
+        Flag("--index", "use this index in place of the model's own", metavar="FOLDER"),
+        Flag("--accept-index-mismatch", "use an index that another encoder made", action="store_true"),
+    )
+
+
+def endpoint_flags(model_flag: str) -> list[Flag]:
+    return [
+        Flag("--endpoint", f"OpenAI-compatible server that has the {model_flag}", metavar="URL"),
+        Flag("--request", "further fields of each request to it; null leaves one out", metavar="JSON"),
+        Flag("--max-requests", "how many may be under way at once (default: 8)", type=int, metavar="N"),
+    ]
+
+
+OTHER_READER = Group(
+    "another reader",
+    Flag(
+        "--reader", "seq2seq, decoder-only or extractive model that reads in place of the model's own", metavar="MODEL"
+    ),
+    *endpoint_flags("--reader"),
+)
+
+
+def columns_flag(kind: str) -> Flag:
+    example = {"passage": "text=body id=key", "question": "answers=gold"}[kind]
+    return Flag(f"--{kind}-columns", f"names of their columns, as in {example}", nargs="+", metavar="NAME")
+
+
+def loading_options(flags: argparse.Namespace) -> dict[str, Any]:
+    """The keywords of `from_pretrained`."""
+    return {"index": flags.index or None, "accept_index_mismatch": flags.accept_index_mismatch} | given_settings(flags)
+
+
+def load_model(flags: argparse.Namespace) -> "emdr2_hf.EMDR2ForOpenQA":
+    model: emdr2_hf.EMDR2ForOpenQA = emdr2_hf.EMDR2ForOpenQA.from_pretrained(flags.model, **loading_options(flags))
+    return model.run_on(flags.device, flags.precision)
+
+
+def check_endpoint(flags: argparse.Namespace) -> None:
+    if not flags.endpoint and (flags.request is not None or flags.max_requests is not None):
+        raise InputError("--request and --max-requests need --endpoint.")
+
+
+def other_reader(name: str | None, flags: argparse.Namespace) -> Any:
+    """The reader or generator of that name, on the server that the flags give, if any."""
+    from emdr2_hf.modeling.answering import named_reader
+
+    return named_reader(name, flags.endpoint, flags.request, flags.max_requests)
+
+
+def answer_length(flags: argparse.Namespace) -> int | None:
+    return getattr(flags, "max_answer_length", None)
+
+
+# A training run: its task's defaults, then a recipe, then the flags.
+
+
+RUN_EXAMPLES = {
+    "qa": [
+        "--model handbook-qa --train-questions questions.csv --output-dir trained",
+        "--config recipe.yaml --epochs 3",
+    ],
+    "ict": ["--retriever distilbert/distilbert-base-uncased --passages handbook/ --output-dir ict"],
+    "mss": ["--retriever ict --reader google/flan-t5-small --passages handbook/ --output-dir mss"],
+    "dpr": ["--retriever distilbert/distilbert-base-uncased --train-questions nq-train.json --output-dir dpr"],
+}
+_OF_EVERY_RUN = (
+    "--config --output-dir --retriever --passages --eval-questions --batch-size --epochs --max-steps --learning-rate "
+    "--device"
+)
+RUN_MAIN_FLAGS = {
+    "qa": f"{_OF_EVERY_RUN} --preset --model --reader --train-questions --holdout --test-questions --freeze --top-k",
+    "ict": f"{_OF_EVERY_RUN} --language --keep-sentence",
+    "mss": f"{_OF_EVERY_RUN} --model --reader --language --tagger --tagger-model --top-k",
+    "dpr": f"{_OF_EVERY_RUN} --train-questions --hard-negatives",
+}
+# Each title holds from that field of EMDR2TrainingArguments until the next title.
+_RUN_TITLES = {
+    "output_dir": "the run",
+    "preset": "the model to start from",
+    "passages": "passages",
+    "train_questions": "questions",
+    "generate_questions": "teaching by another model",
+    "batch_size": "training",
+    "refresh_steps": "refreshing the index",
+    "eval_steps": "along the way",
+    "device": "hardware",
+    "push_to_hub": "the Hub",
+    "language": "this task",
+}
+_RECIPE = Flag("--config", "YAML recipe whose keys are these flags; flags override it", type=Path, metavar="FILE")
 # Ways to say one thing: a flag for the first of a pair overrides a recipe's value for the others.
 _REPLACES = {
     "model": ("retriever", "reader", "span_reader", "preset"),
@@ -122,7 +405,7 @@ _REPLACES = {
 
 
 def parse_training_flags(argv: Sequence[str] | None = None, task: str = "qa") -> EMDR2TrainingArguments:
-    """Give a script of your own the flags of `emdr2 train`, with --config and --help.
+    """Give a script of your own the flags of `emdr2 train`, with --config, --help and --help-all.
 
     Args:
         argv: by default the script's command line.
@@ -135,92 +418,44 @@ def parse_training_flags(argv: Sequence[str] | None = None, task: str = "qa") ->
         >>> args = parse_training_flags(["--output-dir", "run", "--top-k", "4"])
     """
     require_known("task", task, TASKS)
-    add_run_flags(parser := argparse.ArgumentParser(allow_abbrev=False), task)
+    script = Command(
+        name=task,
+        summary="Train a model.",
+        examples=RUN_EXAMPLES[task],
+        flags=run_flags(task),
+        main_flags=RUN_MAIN_FLAGS[task],
+    )
+    parser = _parser_of(script, argparse.ArgumentParser)
     return run_arguments(parser.parse_args(argv), task)
 
 
-def add_run_flags(parser: argparse.ArgumentParser, task: str) -> None:
-    parser.add_argument("--config", type=Path, help="YAML recipe with any of the settings below; flags override it")
-    add_flags(parser, options(task), TASK_DEFAULTS[task])
-    add_flags(parser.add_argument_group("model settings (see docs/reference.md)"), _model_options(task))
+def run_flags(task: str) -> list[Group]:
+    own = options(task)
+    title = _RUN_TITLES["output_dir"]
+    by_title = {title: [_RECIPE]}
+    for field in fields(EMDR2TrainingArguments):
+        title = _RUN_TITLES.get(field.name, title)
+        if field in own:
+            by_title.setdefault(title, []).append(_flag_of(field, _help_with_default(field, task)))
+    groups = [Group(title, *flags) for title, flags in by_title.items()]
+    return groups + setting_flags(*_setting_classes(task))
 
 
 def run_arguments(flags: argparse.Namespace, task: str) -> EMDR2TrainingArguments:
-    own, model, values = options(task), _model_options(task), dict[str, Any]()
-    for layer in (read_recipe(flags.config, own + model) if flags.config else {}, given(vars(flags), own + model)):
-        replaced = {other for name in layer for other in _REPLACES.get(name, ())}
-        values = {name: value for name, value in values.items() if name not in replaced} | layer
-    return EMDR2TrainingArguments(task=task, model_settings=given(values, model), **given(values, own))
+    own = options(task)
+    settings = _setting_fields(*_setting_classes(task))
+    recipe = _read_recipe(flags.config, own + settings) if flags.config else {}
+    typed = _values_of(own + settings, vars(flags))
+    replaced = {other for name in typed for other in _REPLACES.get(name, ())}
+    values = {name: value for name, value in recipe.items() if name not in replaced} | typed
+    return EMDR2TrainingArguments(task=task, model_settings=_values_of(settings, values), **_values_of(own, values))
 
 
-def _model_options(task: str) -> list[Field[Any]]:
-    return model_options() if task in READING else model_options(RetrieverSettings)
+def _setting_classes(task: str) -> list[type]:
+    return list(_SETTING_TITLES) if task in READING else [RetrieverSettings]
 
 
-# The flags, shared by several commands, that say how to open a saved model.
-
-
-_THRESHOLDS = ("min_score", "min_confidence", "min_relevance")
-_RANKING = ("top_k", "rerank_top_k", "rerank_margin", "passage_mass", "stop_early")
-_NAMES = (*_RANKING, "prior_weight", "max_answer_length", "decoding", *_THRESHOLDS)
-_ANSWER_SETTINGS = [option for option in model_options() if option.name in _NAMES]
-
-
-def add_device_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:1 or mps (default: auto)")
-    parser.add_argument(
-        "--precision",
-        choices=PRECISIONS,
-        help="default: the model's own, else auto, which is bf16 where the hardware has it",
-    )
-
-
-def add_columns_flag(parser: argparse.ArgumentParser, kind: str) -> None:
-    example = {"passage": "text=body id=key", "question": "answers=gold"}[kind]
-    parser.add_argument(f"--{kind}-columns", nargs="+", metavar="NAME", help=f"their names, as in {example}")
-
-
-def add_model_flags(parser: argparse.ArgumentParser, optional: bool = False) -> None:
-    parser.add_argument("model", nargs="?" if optional else None, help="folder or Hub repository of a saved model")
-    parser.add_argument("--index", help="use this index in place of the model's own")
-    parser.add_argument("--accept-index-mismatch", action="store_true", help="use an index that another encoder made")
-    add_device_flags(parser)
-    add_flags(parser.add_argument_group("model settings (default: as saved)"), _ANSWER_SETTINGS)
-
-
-def loading_options(flags: argparse.Namespace) -> dict[str, Any]:
-    """The keywords of `from_pretrained`."""
-    index = {"index": flags.index or None, "accept_index_mismatch": flags.accept_index_mismatch}
-    return index | given(vars(flags), _ANSWER_SETTINGS)
-
-
-def load_model(flags: argparse.Namespace) -> "emdr2_hf.EMDR2ForOpenQA":
-    model: emdr2_hf.EMDR2ForOpenQA = emdr2_hf.EMDR2ForOpenQA.from_pretrained(flags.model, **loading_options(flags))
-    return model.run_on(flags.device, flags.precision)
-
-
-def add_reader_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--reader", help="seq2seq, decoder-only or extractive model that reads in place of the model's own"
-    )
-    add_endpoint_flags(parser, "--reader")
-
-
-def add_endpoint_flags(parser: argparse.ArgumentParser, model_flag: str) -> None:
-    add = parser.add_argument
-    add("--endpoint", metavar="URL", help=f"OpenAI-compatible server that has the {model_flag}")
-    add("--request", metavar="JSON", help="further fields of each request to it; null leaves one out")
-    add("--max-requests", type=int, metavar="N", help="how many may be under way at once (default: 8)")
-
-
-def other_reader(name: str | None, flags: argparse.Namespace) -> Any:
-    """The reader or generator of that name, on the server that the flags give, if any."""
-    from emdr2_hf.modeling.answering import named_reader
-
-    if not flags.endpoint and (flags.request, flags.max_requests) != (None, None):
-        raise InputError("--request and --max-requests need --endpoint.")
-    return named_reader(name, flags.endpoint, flags.request, flags.max_requests)
-
-
-def answer_length(flags: argparse.Namespace) -> int | None:
-    return getattr(flags, "max_answer_length", None)
+def _help_with_default(field: Field[Any], task: str) -> str:
+    text: str = field.metadata["help"]
+    default = TASK_DEFAULTS[task].get(field.name, field.default)
+    return text if default is None else f"{text} (default: {default})"
