@@ -16,7 +16,7 @@ demo: install
 	folder=$$(mktemp -d) && trap 'rm -r $$folder' EXIT && \
 	$(BIN)/emdr2 index --passages docs --output-dir $$folder && \
 	$(BIN)/emdr2 ask $$folder "Which address does the server listen on?" \
-	    "Can several threads share a model?" "How do I add a scorer of my own?" "How much does a licence cost?"
+	    "Can several threads share a model?" "How do I resume a run?" "How much does a licence cost?"
 
 test: install
 	$(BIN)/python -m pytest -n 2 --dist loadfile
