@@ -34,9 +34,9 @@ def free_port():
 
 COMMAND = "import sys; from emdr2_hf.cli.main import main; sys.exit(main(sys.argv[1:]))"
 _CONTEXT = multiprocessing.get_context("forkserver")
-_OURS = [f"emdr2_hf.{name}" for name in ("cli.main", "metrics.wrappers", "training.trainer", "serving.pipeline")]
+_OURS = [f"emdr2_hf.{name}" for name in ("cli.main", "metrics.wrappers", "training.trainer", "adapters.pipeline")]
 _MODELS = [f"transformers.models.{name}.modeling_{name}" for name in ("bert", "t5")]
-# Nothing here may start CUDA, which a forked process could then not use. bm25s would, through JAX.
+# Nothing here may start CUDA, which a forked process could then not use.
 _CONTEXT.set_forkserver_preload([*_OURS, *_MODELS, "tiny", "faiss", "peft", "pytest"])
 
 

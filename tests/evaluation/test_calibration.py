@@ -23,9 +23,8 @@ from emdr2_hf import (
 )
 from emdr2_hf.evaluation.grading import with_judges
 from emdr2_hf.evaluation.predictions import Evaluator
-from emdr2_hf.evaluation.statistics import accuracy_by_coverage, calibration_error
+from emdr2_hf.evaluation.statistics import accuracy_by_coverage, calibration_error, logistic_regression
 from emdr2_hf.modeling.parts import retrieval_of
-from emdr2_hf.training.fits import fit
 from endpoints import Scripted, chat
 from processes import COMMAND, ranks
 from tiny import ANIMALS, ASKED, FOODS, PASSAGES, PLACES, write_rows
@@ -66,7 +65,7 @@ def test_the_fit_and_its_error_are_scikit_learns():
     random = np.random.default_rng(0)
     table = np.c_[random.normal(size=(200, 2)) * [1, 30] + [0, 5], np.full(200, 0.1)]
     right = random.random(200) < 1 / (1 + np.exp(-table[:, 0] - table[:, 1] / 30))
-    weights, bias = fit(table, right.astype(float), counts := random.choice([0.5, 1], 200))
+    weights, bias = logistic_regression(table, right.astype(float), counts := random.choice([0.5, 1], 200))
     scaled = StandardScaler().fit_transform(table[:, :2])
     expected = LogisticRegression(tol=1e-8).fit(scaled, right, counts).predict_proba(scaled)[:, 1]
     assert 1 / (1 + np.exp(-table @ weights - bias)) == pytest.approx(expected, abs=1e-3)

@@ -70,7 +70,7 @@ def test_prompts_are_read_from_the_models_files(backbone, tmp_path):
         ({"retriever_temperature": 0}, "above 0"),
         ({"retriever_max_length": 9000}, "reads 512 tokens"),
         ({"reader_template": "{question} {body}"}, "must hold"),
-        ({"low_memory": "no"}, "must be a bool"),
+        ({"low_memory": "no"}, "must be True or False"),
         ({"reader": "bert"}, "must be a seq2seq model"),
     ],
 )

@@ -35,7 +35,7 @@ def test_a_run_that_does_harm_hands_back_the_model_that_it_began_with(make_model
     torch.testing.assert_close(EMDR2ForOpenQA.from_pretrained(tmp_path).state_dict(), start)
 
 
-def test_keep_start_gives_that_mix_of_the_starting_and_the_trained_weights(make_model, tmp_path):
+def test_keep_start_gives_that_mix_of_the_starting_and_the_trained_weights_but_for_the_ranking(make_model, tmp_path):
     settings = {"lexical": "bm25", "reranker": "cross", "span_reader": "span"}
     start, trained, mixed = (make_model(**settings) for _ in range(3))
     options = {"max_steps": 4, "holdout": 0, "learning_rate": 0.01, "checkpoint_steps": 1, "keep_checkpoints": 1}
@@ -43,7 +43,9 @@ def test_keep_start_gives_that_mix_of_the_starting_and_the_trained_weights(make_
     EMDR2Trainer(mixed, EMDR2TrainingArguments(tmp_path / "mixed", keep_start=0.25, **options), QUESTIONS).train()
     before, after = start.state_dict(), trained.state_dict()
     saved = EMDR2ForOpenQA.from_pretrained(tmp_path / "mixed")
-    torch.testing.assert_close(saved.state_dict(), {name: 0.25 * before[name] + 0.75 * after[name] for name in before})
+    spared = {name for name in before if name.startswith(("retriever.reranker", "retriever.mixture", "retriever.term"))}
+    expected = {name: after[name] if name in spared else 0.25 * before[name] + 0.75 * after[name] for name in before}
+    torch.testing.assert_close(saved.state_dict(), expected)
     assert_fresh_index(saved)
     with pytest.raises(InputError, match="keep_start must be below 1"):
         EMDR2TrainingArguments(keep_start=1)

@@ -32,7 +32,7 @@ def test_a_run_killed_between_refreshes_ends_as_an_unbroken_one(train, train_com
 
 
 @pytest.mark.parametrize(
-    "target", ["optimizer.Optimizer.save", "refresh.Refresher._join", "checkpoints.Checkpoints.publish"]
+    "target", ["optimizer.Optimizer.save", "refresh.Refresher._join", "workspace.Checkpoints.publish"]
 )
 def test_a_kill_while_writing_loses_nothing(train, train_command, tmp_path, target):
     last = 1 if "publish" in target else 3
@@ -52,9 +52,7 @@ t.{target} = dying
     assert_same_run(tmp_path / "broken", tmp_path / "whole", exact=True)
 
 
-@pytest.mark.parametrize(
-    "target", ["refresh.Refresher.start", "refresh.Refresher._join", "checkpoints.Checkpoints.save"]
-)
+@pytest.mark.parametrize("target", ["refresh.Refresher.start", "refresh.Refresher._join", "workspace.Checkpoints.save"])
 def test_a_full_disk_stops_the_run_with_its_cause_and_loses_nothing(train, train_command, tmp_path, target):
     """A limit on the size of files fails writes as a full disk does. It would fail the child's own output too."""
     code = f"""

@@ -107,7 +107,7 @@ def test_fid_on_retrieved_contexts_equals_fid_on_the_index(train, emdr2, saved, 
 
 def test_hybrid_weights_are_learned_and_saved(train, tmp_path):
     train("--lexical bm25")
-    learned = [logged(tmp_path / "run", f"train/{name}_weight")[4] for name in ("dense", "lexical")]
+    learned = [logged(tmp_path / "run", f"train/{name}_weight")[4] for name in ("dense", "bm25")]
     assert EMDR2ForOpenQA.from_pretrained(tmp_path / "run").retriever.score_weights.tolist() == learned
     assert learned[0] != 5 and learned[1] != 1
 

@@ -301,6 +301,8 @@ def test_transformers_parser_reads_the_arguments():
     parser = transformers.HfArgumentParser(EMDR2TrainingArguments)
     (args,) = parser.parse_args_into_dataclasses(["--output_dir", "run", "--task", "ict", "--no_dropout"])
     assert args == EMDR2TrainingArguments("run", task="ict", dropout=False, batch_size=32, metric="recall@20")
+    with pytest.raises(InputError, match="max_steps must be a whole number of at least 1"):
+        parser.parse_args_into_dataclasses(["--max_steps", "0"])
 
 
 @pytest.mark.parametrize(

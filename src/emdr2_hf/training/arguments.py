@@ -210,7 +210,8 @@ class EMDR2TrainingArguments:
         if value is None:
             value = TASK_DEFAULTS[self.task].get(option.name, option.default)
         else:
-            value = checked(option.name, option.type, value)
+            # HfArgumentParser strips the rules from a field's own `type`.
+            value = checked(option.name, EMDR2TrainingArguments.__annotations__[option.name], value)
         if self.task not in _TASKS_OF[option] and value != option.default:
             raise InputError(f"{option.name} does not apply to the task {self.task!r}.")
         setattr(self, option.name, value)
