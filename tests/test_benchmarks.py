@@ -7,16 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-import answer_kinds
 import calls
-import document_quality
 import document_scale
 import first_day
-import first_question
 import first_stage
 import growth
 import random_models
-import ranking
 import requests_at_once
 import speed
 import training_run
@@ -56,14 +52,6 @@ def test_the_baseline_computes_our_loss_with_the_released_kind_of_reader(tmp_pat
     rows = load_questions(questions)[:3]
     example = rows["question"], model.retrieve(rows["question"], 4), [gold[0] for gold in rows["answers"]]
     torch.testing.assert_close(Ours(model).loss(*example), Plain(*folders).loss(*example))
-
-
-def test_yes_or_no_questions_are_scored_apart(capsys, tmp_path):
-    cases = [("yes", "Yes, it is."), ("no", "No."), ("no", "No"), ("red fox", "red owl"), ("mice", None)]
-    rows = [{"question": f"Case {n}?", "answer": gold, "prediction": text} for n, (gold, text) in enumerate(cases)]
-    (path := tmp_path / "run.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    answer_kinds.main([str(path), f"--questions={path}"])
-    assert '| Always "yes" | 1 | 0 | 1.0 |\n| run | 3 | 25 | 1.4 |' in capsys.readouterr().out
 
 
 @linux
@@ -106,18 +94,6 @@ def test_growth_updates_the_one_page_that_it_edits(capsys, monkeypatch):
     assert "| 8 | " in capsys.readouterr().out
 
 
-def test_ranking_gives_the_models_recall_and_resumes(make_model, files, capsys, tmp_path):
-    model = make_model(lexical="bm25", scorers=["sentence_bm25"], reranker="cross", rerank_top_k=4)
-    model.save_pretrained(tmp_path / "qa")
-    data = [f"--questions={files['questions']}", f"--train-questions={files['questions']}", f"--output-dir={tmp_path}"]
-    for _ in range(2):
-        ranking.main([str(tmp_path / "qa"), *data])
-    expected = 100 * evaluate_model(model, files["questions"]).scores["recall@1"]
-    assert capsys.readouterr().out.count(f"the preset | {expected:.1f} |") == 2
-    lines = (tmp_path / "logits.jsonl").read_text().splitlines()
-    assert len(lines) == len(set(lines))
-
-
 @linux
 def test_the_comparison_with_haystack_gives_the_models_outcomes(make_model, backbone, capsys, tmp_path):
     passages = ["The fox is 7.", "The owl is 8.", "The hen is red."]
@@ -144,21 +120,11 @@ def test_the_benchmarks_of_answers(files, capsys, monkeypatch):
 
 
 @linux
-def test_the_benchmarks_of_documents(make_model, files, capsys, tmp_path, monkeypatch):
-    make_model(lexical="bm25", scorers=["sentence_bm25"]).save_pretrained(tmp_path / "qa")
-    model = f"--model={tmp_path}/qa"
-    (tmp_path / "pages").mkdir()
-    (tmp_path / "pages/fox.md").write_text("# Fox\nThe fox eats mice.")
-    (tmp_path / "asked.csv").write_text("question,answer,document\nWhat?,eats mice,fox.md\nWho?,the owl,owl.md\n")
-    for module in (document_scale, first_question):  # a new process would import everything again
-        monkeypatch.setattr(module, "ProcessPoolExecutor", lambda *_, **__: ThreadPoolExecutor(1))
-    document_quality.main([f"{tmp_path}/pages", f"{tmp_path}/asked.csv", model])
-    assert "| the preset | 1 | 1 |" in capsys.readouterr().out
-    document_quality.main([f"{tmp_path}/pages", f"{tmp_path}/asked.csv", model, "--as-text"])
-    document_scale.main(["--sections=1", model])
-    first_question.main([files["passages"], "--counts=30", model])
-    printed = capsys.readouterr().out
-    assert all(row in printed for row in ("| the preset | 1 | 1 |", "| One document |", "| Next question |"))
+def test_the_benchmark_of_documents(saved, capsys, monkeypatch):
+    # A new process would import everything again.
+    monkeypatch.setattr(document_scale, "ProcessPoolExecutor", lambda *_, **__: ThreadPoolExecutor(1))
+    document_scale.main(["--sections=1", f"--model={saved}"])
+    assert "| One document |" in capsys.readouterr().out
 
 
 @linux

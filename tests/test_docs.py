@@ -18,7 +18,7 @@ from processes import ROOT, Child
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 READING = ("answer", "log_likelihoods", "identity", "write", "span_scores")  # of a reader, which `Reader` describes
-READING += ("training_batch", "likelihoods")
+READING += ("training_batch", "likelihoods", "with_answer_length")
 RUNNER = """
 import os, re, shlex, shutil, sys
 from pathlib import Path

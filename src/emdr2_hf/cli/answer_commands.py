@@ -37,7 +37,7 @@ from emdr2_hf.readers.wording import answer_text
 from emdr2_hf.storage.files import claimed
 from emdr2_hf.storage.folders import current
 
-_DEMO_DATA = Path(__file__).with_name("demo_data")
+_DEMO_DATA = Path(__file__).parent.parent / "demo"
 _UNANSWERABLE = "How many people live on Lorrick?"
 _INDEX_KIND = ("dtype", "factory", "search_parameters", "backend")
 
