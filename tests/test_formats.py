@@ -5,6 +5,7 @@ import shutil
 import warnings
 
 import pytest
+import torch
 
 from emdr2_hf import EMDR2ForOpenQA, InputError
 from emdr2_hf.index import store
@@ -119,3 +120,12 @@ def test_an_index_of_format_3_knows_its_sources(tmp_path):
     changes = model.sync_passages(write_files(tmp_path, files))
     assert (changes.added, changes.changed, changes.removed) == ([], ["owl"], [])
     assert model.index.dataset["id"][:] == ["owl", "fox.md", "typed"]
+
+
+def test_a_change_that_spares_every_first_weight_still_drops_a_calibration():
+    model = EMDR2ForOpenQA.from_pretrained(FORMATS / "7/model")
+    model.answer(ASKED[0])
+    with torch.no_grad():
+        model.retriever.mixture[1] += 1
+    with pytest.warns(UserWarning, match="calibration is dropped"):
+        model.answer(ASKED[0])

@@ -81,6 +81,15 @@ def test_a_sheets_part_is_found_in_its_workbook(tmp_path):
     assert b"4711" in zipfile.ZipFile(tmp_path / "a.xlsx").read(internals.sheet_part(sheet))
 
 
+def test_a_change_in_place_is_counted():
+    layer = torch.nn.Linear(2, 2)
+    weight, bias = internals.changes_in_place(layer)
+    with torch.no_grad():
+        layer.bias[1] += 1
+    assert internals.changes_in_place(layer)[0] == weight
+    assert internals.changes_in_place(layer)[1] > bias
+
+
 def test_offloading_is_seen():
     assert not internals.is_offloaded(layer := torch.nn.Linear(1, 1))
     assert internals.is_offloaded(accelerate.cpu_offload(layer, torch.device("cpu")))

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -224,3 +225,46 @@ EMDR2ForOpenQA.save_pretrained = lambda *arguments, **options: {action[fault]}
     vectors = new.index.dataset.with_format("torch")["embeddings"][:]
     torch.testing.assert_close(vectors, new.retriever.embed_passages(PASSAGES[:5]))
     assert not list(saved.glob(".*"))
+
+
+def test_passages_that_someone_has_taken_out_do_not_come_back_with_a_stale_save(saved):
+    stale = EMDR2ForOpenQA.from_pretrained(saved)
+    with pytest.warns(UserWarning, match="saved without an index"):
+        EMDR2ForOpenQA.from_pretrained(saved).save_pretrained(saved, with_index=False)
+    with pytest.raises(InputError, match="has changed"):
+        stale.save_pretrained(saved)
+    assert EMDR2ForOpenQA.from_pretrained(saved).index is None
+
+
+def test_an_index_that_lies_beside_the_models_own_is_not_mistaken_for_it(model, saved):
+    model.index_passages(PASSAGES[:5]).save_pretrained(saved)
+    opened = EMDR2ForOpenQA.from_pretrained(saved, index=saved)
+    model.index_passages(PASSAGES[:3]).save_pretrained(saved)
+    opened.save_pretrained(saved)
+    assert len(EMDR2ForOpenQA.from_pretrained(saved).index) == 5
+
+
+def test_a_model_can_go_back_to_an_index_that_it_built_in_its_folder(model, saved):
+    first = model.index_passages(PASSAGES[:5], path=saved / "index")
+    model.add_passages(["One more."])
+    model.save_pretrained(saved)
+    model.attach_index(first)
+    model.save_pretrained(saved)
+    assert len(EMDR2ForOpenQA.from_pretrained(saved).index) == 5
+
+
+def test_a_config_that_autoconfig_read_before_another_save_is_read_again(model, saved):
+    config = transformers.AutoConfig.from_pretrained(saved)
+    config.max_answer_length = 7
+    assert transformers.AutoModel.from_pretrained(saved, config=config).config.max_answer_length == 7
+    model.config.top_k = 5
+    model.save_pretrained(saved)
+    assert transformers.AutoModel.from_pretrained(saved, config=config).config.top_k == 5
+
+
+def test_settings_from_numpy_are_saved(model, tmp_path):
+    model.config.update({"prior_weight": np.float32(0.5), "top_k": np.int64(2)})
+    model.config.initial_weights = {"bm25": np.float32(2)}
+    model.save_pretrained(tmp_path)
+    config = EMDR2ForOpenQA.from_pretrained(tmp_path).config
+    assert (config.prior_weight, config.top_k, config.initial_weights) == (0.5, 2, {"bm25": 2})

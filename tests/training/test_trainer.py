@@ -334,3 +334,13 @@ def test_transformers_parser_reads_the_arguments():
 def test_bad_calls_name_their_cause(trainer, call, message):
     with pytest.raises(InputError, match=message):
         call(trainer)
+
+
+def test_a_subclass_of_the_arguments_adjusts_them_only_once(model, tmp_path):
+    class Doubled(EMDR2TrainingArguments):
+        def __post_init__(self):
+            super().__post_init__()
+            self.learning_rate *= 2
+
+    EMDR2Trainer(model, Doubled(tmp_path, max_steps=1, learning_rate=1e-4), tiny.QUESTIONS).train()
+    assert logged(tmp_path, "train/reader_learning_rate") == {1: 2e-4}

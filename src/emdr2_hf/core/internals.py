@@ -45,6 +45,11 @@ def forget_tie(model: "PreTrainedModel", weight: str) -> None:
     model.all_tied_weights_keys.pop(weight, None)
 
 
+def changes_in_place(module: "Module") -> list[int]:
+    """How often each weight has been changed, as autograd counts it. That misses a change through `data`."""
+    return [weight._version for weight in module.parameters()]
+
+
 def has_forward_hooks(module: "Module") -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 

@@ -187,9 +187,10 @@ def setting_fields(*kinds: type) -> dict[str, Field[Any]]:
 _SETTINGS = setting_fields()
 
 
-def require_setting(name: str, value: Any) -> None:
-    """Check one of a model's settings by itself."""
-    checked(name, _SETTINGS[name].type, value)
+def require_setting(name: str, value: Any) -> Any:
+    """Check one of a model's settings by itself, and return it in a form that JSON can hold."""
+    plain = checked(name, _SETTINGS[name].type, value)
+    return value if isinstance(value, int) else plain  # saved digests tell 0 from 0.0
 
 
 DEFAULT_PRESET = "small"

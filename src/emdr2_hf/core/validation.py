@@ -30,6 +30,8 @@ def checked(name: str, annotation: Any, value: Any) -> Any:
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     rule(name, value)
+    if get_origin(kind) is dict:
+        return {key: checked(name, get_args(kind)[1], item) for key, item in value.items()}
     return kind(value)
 
 

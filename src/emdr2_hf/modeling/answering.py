@@ -31,28 +31,39 @@ _PASSAGES_AT_ONCE = 128
 class Readers:
     """Those of one call of `answer`: the model's own, with any `other` in place of the one of its kind.
 
-    `options` go to the reader that writes.
+    Args:
+        model: the `EMDR2ForOpenQA`.
+        other: as `answer` takes it.
+        max_answer_length: as `answer` takes it.
+        options: they go to the reader that writes.
+        changed: the other settings that differ from the model's in this call, so that a calibration may not hold.
+        thresholds: one on the confidence is an error if the answers would have none.
+        quiet: whether not to warn of that.
     """
 
     def __init__(
-        self, model: PreTrainedModel, other: AnyReader | None, max_answer_length: int | None, options: dict[str, Any]
+        self,
+        model: PreTrainedModel,
+        other: AnyReader | None,
+        max_answer_length: int | None,
+        options: dict[str, Any],
+        *,
+        changed: list[str],
+        thresholds: Thresholds,
+        quiet: bool,
     ) -> None:
         self._model = model
         self._other = None if other is None else as_reader(other, model.reader, max_answer_length)
-        self._options = options
-        self._scores: Scores = {}
-        self.cut: list[Passage] = []  # those whose ends had no room in the model's own reader
         own_reader_writes = other is None or (isinstance(self._other, EMDR2SpanReader) and model.span_reader)
         if max_answer_length is not None and own_reader_writes:
             require_count("max_answer_length", max_answer_length)
-            self._options = {"max_new_tokens": max_answer_length} | options
+            options = {"max_new_tokens": max_answer_length} | options
+        self._options = options
+        self._scores = scores_for_call(model, self._other, [*options, *changed], thresholds, quiet)
+        self.cut: list[Passage] = []  # those whose ends had no room in the model's own reader
 
-    def find_scores(self, changed: list[str], thresholds: Thresholds, quiet: bool) -> None:
-        """Settle which scores rate the answers. A calibration may not hold for a call that has `changed` settings."""
-        self._scores = scores_for_call(self._model, self._other, [*self._options, *changed], thresholds, quiet)
-
-    def scores_for(self, candidates: list[Candidate]) -> Scores:
-        """A calibration of one reader knows nothing of more passages than it was fitted with."""
+    def confidence_models(self, candidates: list[Candidate]) -> Scores:
+        """Those that rate these. A calibration of one reader knows nothing of more passages than it was fitted with."""
         has_more = len(candidates[0].answer.passages) > self._model.config.top_k
         return {} if has_more and not self._model.span_reader else self._scores
 
@@ -191,7 +202,7 @@ def scores_for_call(
     model: PreTrainedModel, reader: Reader | None, changed: list[str], thresholds: Thresholds, quiet: bool
 ) -> Scores:
     """The scores for a call that has this other `reader`, and whose settings are `changed` from the model's."""
-    calibration = current_calibration(model)
+    calibration = current_calibration(model, quickly=True)
     start = starting_scores(model.config)
     if calibration is None:
         if not start:

@@ -147,7 +147,7 @@ class PreTrainedReader(EMDR2PreTrainedModel, Reader):
     def identity(self, brief: bool = False) -> dict[str, Any]:
         """Its settings and its weights."""
         if brief:
-            known = state_of(self)
+            known = state_of(self, quickly=True)
         else:
             known = {name: value for name, value in settings_of(self.config).items() if name not in WITHOUT_EFFECT}
             known |= {"weights": weights_digest(self), "chat": self.tokenizer.chat_template}

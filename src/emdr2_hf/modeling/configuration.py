@@ -19,7 +19,7 @@ from emdr2_hf.core.settings import (
 from emdr2_hf.storage.files import require_format
 
 FORMAT_VERSION = 7
-AUTO_OVERRIDES = "_overrides"  # in a config that AutoConfig has just read, the settings that its caller gave
+READ_BY_AUTO = "_read_by_auto"  # in a config that AutoConfig has just read: the file's values, and its caller's
 _RETIRED = ("content_digest", "gradient_mass")  # keys that saved configs may have, and that mean nothing now
 
 
@@ -59,19 +59,20 @@ class _Config(PreTrainedConfig):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self.settings:
-            require_setting(name, value)
+            value = require_setting(name, value)
         super().__setattr__(name, value)
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
         overrides = {key: kwargs[key] for key in cls.settings if key in kwargs}
+        as_read = copy.deepcopy(config_dict)
         result = super().from_dict(config_dict, **kwargs)
         if "name_or_path" in kwargs:  # which AutoConfig adds
-            setattr(result[0] if isinstance(result, tuple) else result, AUTO_OVERRIDES, overrides)
+            setattr(result[0] if isinstance(result, tuple) else result, READ_BY_AUTO, (as_read, overrides))
         return result
 
     def to_dict(self) -> dict[str, Any]:
-        return {key: value for key, value in super().to_dict().items() if key != AUTO_OVERRIDES}
+        return {key: value for key, value in super().to_dict().items() if key != READ_BY_AUTO}
 
     def _warn_of_misspellings(self, keys: Iterable[str]) -> None:
         for key in keys:

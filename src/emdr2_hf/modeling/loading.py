@@ -38,7 +38,7 @@ from emdr2_hf.core.validation import require_known
 from emdr2_hf.core.words import counted
 from emdr2_hf.index.store import PassageIndex
 from emdr2_hf.modeling.configuration import (
-    AUTO_OVERRIDES,
+    READ_BY_AUTO,
     EMDR2FiDReaderConfig,
     EMDR2RetrieverConfig,
     EMDR2SpanReaderConfig,
@@ -305,9 +305,11 @@ def _read(
     saved = _check_folder(kind, folder, kwargs.get("variant"))
     settings = kind.config_class.settings
     config: Any = kwargs.get("config")
-    from_auto = hasattr(config, AUTO_OVERRIDES) and config.name_or_path == str(source)
-    if from_auto and config.weights_digest != saved.get("weights_digest"):
-        kwargs |= getattr(kwargs.pop("config"), AUTO_OVERRIDES)  # AutoModel read the config of the save before
+    if hasattr(config, READ_BY_AUTO) and config.name_or_path == str(source):
+        as_read, overrides = getattr(config, READ_BY_AUTO)
+        if any(as_read.get(key) != value for key, value in saved.items()):  # it is that of the save before
+            del kwargs["config"]
+            kwargs |= overrides
     ranks = {name: kwargs.pop(name) for name in settings if "lora" in name and name in kwargs}
     by_name = kwargs.pop("reader_by_name", None)
     options = hub_options(kwargs)
@@ -326,7 +328,7 @@ def _read(
     if missing:
         lacks = counted(len(missing), "weight")
         raise InputError(f"{source} lacks {lacks} of an {kind.__name__}, such as {missing[0]}.")
-    vars(model.config).pop(AUTO_OVERRIDES, None)
+    vars(model.config).pop(READ_BY_AUTO, None)
     reader = reader_of(model)
     if reader is not None:
         fetch_named(reader, options)

@@ -170,30 +170,32 @@ class EMDR2ForOpenQA(IndexedModel):
         batch = Inputs.of(input_ids, attention_mask, labels, inputs)
         objective = objectives.get(self.config.objective)
 
-        # p(z_k | q): the softmax of the retriever's scores. With a re-ranker, the first stage's own follows it.
-        log_priors = self._log_priors(batch.passage_mask, batch.passage_scores, batch.retriever)
+        # p(z_k | q): the softmax of the retriever's scores. A re-ranker's first stage has a softmax of its own.
+        log_prior, *of_first_stage = self._log_priors(batch.passage_mask, batch.passage_scores, batch.retriever)
+
         spans = self.span_reader.likelihoods(batch.span_reader) if self.span_reader and batch.span_reader else None
-        reading = self.reader.method.likelihoods(batch.reader, log_priors[0][:, : input_ids.shape[1]])
+        # The reader encodes each passage once, with gradients, for both of its uses below.
+        reading = self.reader.method.likelihoods(batch.reader, log_prior[:, : input_ids.shape[1]])
 
         # SG[p(a | q, z_k)]: how well each passage alone lets a reader give the answer.
         with stop_gradient(unless=objective.trains_by_reading_alone):
             opinions = Opinions.of(batch, objective, reading, spans)
 
         # Equation 6, first term: the reader learns -log p(a | q, z_1 .. z_K), from all the passages together.
-        zero = log_priors[0].new_zeros(())
+        zero = log_prior.new_zeros(())
         logits, reader_loss = None, zero
         if objective.trains_by_reading_together and (self._reader_learns or not opinions.are_a_teachers):
             logits = reading.together()
             reader_loss = answer_loss(logits, batch.reader["labels"], batch.answer_tokens)
 
         # Equation 6, second term: the retriever learns -log sum_k SG[p(a | q, z_k)] p(z_k | q).
-        retriever_loss = sum((opinions.loss(objective, log_prior) for log_prior in log_priors), start=zero)
+        retriever_loss = sum((opinions.loss(objective, stage) for stage in (log_prior, *of_first_stage)), start=zero)
 
         # A span reader learns as the reader does, from the spans that spell the answer.
         span_reader_loss = spans.losses.sum() / batch.questions if spans else None
 
         loss = reader_loss + retriever_loss + (zero if span_reader_loss is None else span_reader_loss)
-        return OpenQAOutput(loss, reader_loss, retriever_loss, logits, log_priors[0], span_reader_loss)
+        return OpenQAOutput(loss, reader_loss, retriever_loss, logits, log_prior, span_reader_loss)
 
     @overload
     def retrieve(self, questions: str, top_k: TopK = None, *, where: Where = None) -> list[Passage]: ...  # type: ignore[overload-overlap]
@@ -272,15 +274,17 @@ class EMDR2ForOpenQA(IndexedModel):
         require_setting("passage_mass", mass)
         if not texts:
             return []
-        readers = Readers(self, reader, max_answer_length, options)
-        readers.find_scores(self._changed_settings(texts, top_k, mass), thresholds, quiet=min_confidence == 0)
+        changed = self._changed_settings(texts, top_k, mass)
+        readers = Readers(
+            self, reader, max_answer_length, options, changed=changed, thresholds=thresholds, quiet=min_confidence == 0
+        )
 
         # Retrieve each question's passages, unless they are given.
         examples = [most_probable(example, mass) for example in self._examples(texts, top_k, passages, where)]
         # Read them: the readers propose candidates.
         proposed = readers.read(examples, batch_size)
         # Choose the one that is likeliest to be right.
-        choices = [choose(candidates, readers.scores_for(candidates)) for candidates in proposed]
+        choices = [choose(candidates, readers.confidence_models(candidates)) for candidates in proposed]
         # Cite its sources, or decline if it is not likely enough.
         answers = [thresholds.applied(cite(choice)) for choice in choices]
 

@@ -14,6 +14,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from emdr2_hf.backbones.layers import poolers
 from emdr2_hf.backbones.loading import position_limit
 from emdr2_hf.core.errors import InputError, warn
+from emdr2_hf.core.internals import changes_in_place
 from emdr2_hf.core.outputs import Passage
 from emdr2_hf.core.settings import WITHOUT_EFFECT_ON_CANDIDATES
 from emdr2_hf.index.bm25 import require_language
@@ -51,7 +52,7 @@ class History:
     card: tuple[str, str] | None = None  # a card's text, and the digest of the weights that it describes
     before_cast: dict[str, str] = field(default_factory=dict)  # digests of the passage tower, by those after a cast
     runs: dict[tuple[Path, str], dict[str, Any]] = field(default_factory=dict)  # how it began, by where a run left it
-    sampled: tuple[list[float], str] | None = None  # the weights' first values, and their sampled digest at that time
+    sampled: tuple[object, str] | None = None  # the signs of change in the weights, and their digest at that time
 
 
 def retriever_of(model: PreTrainedModel) -> PreTrainedModel | None:
@@ -203,14 +204,17 @@ def question_mark(question: str) -> str:
     return brief_text_digest(question.strip())
 
 
-def state_of(model: PreTrainedModel) -> dict[str, Any]:
-    """All that the answers of a model or a reader depend on, but the passages."""
+def state_of(model: PreTrainedModel, quickly: bool = False) -> dict[str, Any]:
+    """All that the answers of a model or a reader depend on, but the passages.
+
+    `quickly` is for every answer: the weights are hashed again only if they show a sign of change.
+    """
     settings = settings_of(model.config)
     state = {name: value for name, value in settings.items() if name not in WITHOUT_EFFECT_ON_CANDIDATES}
     writing = model.generation_config.to_diff_dict() if reader_of(model) else {}
     state["generation_config"] = {key: writing[key] for key in writing if not key.startswith(("_", "transformers_"))}
     if not has_offloaded_weights(model):
-        state["weights"] = _sampled_digest(model)
+        state["weights"] = _remembered_digest(model) if quickly else sampled_weights_digest(model)
     return dict(json.loads(json.dumps(state, default=str)))
 
 
@@ -219,14 +223,14 @@ def has_offloaded_weights(model: PreTrainedModel) -> bool:
     return any(parameter.is_meta for parameter in model.parameters())
 
 
-def current_calibration(model: PreTrainedModel) -> Calibration | None:
+def current_calibration(model: PreTrainedModel, quickly: bool = False) -> Calibration | None:
     """The model's calibration. If the model has changed since it was fitted, it is dropped."""
     saved = getattr(model.config, "calibration", None)
     if saved is None:
         return None
     try:
         calibration = Calibration(**saved)
-        now = state_of(model)
+        now = state_of(model, quickly)
         changed = [name for name, value in calibration.state.items() if now.get(name, value) != value]
     except (TypeError, AttributeError) as error:
         raise InputError(f"The calibration in this model's config is damaged: {error}") from None
@@ -237,9 +241,8 @@ def current_calibration(model: PreTrainedModel) -> Calibration | None:
     return None
 
 
-def _sampled_digest(model: PreTrainedModel) -> str:
-    """Every answer asks for it, so it is computed again only when the weights show a change."""
-    firsts = first_weights(model)
-    if model.history.sampled is None or model.history.sampled[0] != firsts:
-        model.history.sampled = firsts, sampled_weights_digest(model)
+def _remembered_digest(model: PreTrainedModel) -> str:
+    signs = changes_in_place(model), first_weights(model)
+    if model.history.sampled is None or model.history.sampled[0] != signs:
+        model.history.sampled = signs, sampled_weights_digest(model)
     return str(model.history.sampled[1])

@@ -105,7 +105,7 @@ def choose(candidates: Sequence[Candidate], scores: Scores) -> Choice:
 
 
 def cite(choice: Choice) -> Answer:
-    """The leader's answer with the sentences that support it, and each rival's with its own."""
+    """The leader's answer, and each rival's beside it, with the quotes that were found for them while reading."""
     return replace(
         choice.leader.answer,
         phrase=choice.phrase.answer.text,

@@ -259,7 +259,7 @@ def _holds_answer(passage: Passage, sentence: Span) -> bool:
 # What a reader wrote, as an answer that can be checked against its sources.
 
 
-def cited(reading: Reading, example: Example, analysis: Analysis, in_sources_words: bool = False) -> Answer:
+def grounded(reading: Reading, example: Example, analysis: Analysis, in_sources_words: bool = False) -> Answer:
     """With `in_sources_words`, an answer whose words a passage has is given in that passage's own characters."""
     read = [passage for passage in example.passages[: reading.read] if passage is not NO_PASSAGE]
     text = reading.text and as_spelled(reading.text, [passage.text for passage in read])

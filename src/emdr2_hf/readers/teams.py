@@ -24,7 +24,7 @@ from emdr2_hf.readers.choosing import (
     choose,
     cite,
 )
-from emdr2_hf.readers.citing import cited, written_signals
+from emdr2_hf.readers.citing import grounded, written_signals
 from emdr2_hf.readers.extracts import Extracts
 from emdr2_hf.readers.questions import form_of, is_foreign
 from emdr2_hf.readers.spans import SpanScores
@@ -103,7 +103,7 @@ class OneReader:
     def propose(self, examples: list[Example], **options: Any) -> list[list[Candidate]]:
         found = []
         for example, reading in zip(examples, readings_of(self.reader, examples, **options), strict=True):
-            answer = cited(reading, example, self.analysis)
+            answer = grounded(reading, example, self.analysis)
             found.append([Candidate(WRITTEN, answer, written_signals(example.question, answer, self.analysis))])
             self.on_cut(reading.cut)
         return found
@@ -218,14 +218,14 @@ class TwoReaders:
         if written is None or not written.text:
             return self.first.candidates(extracts, written)
         if example.passages[0] is NO_PASSAGE:
-            return [_nothing(example, cited(written, example, analysis))]
+            return [_nothing(example, grounded(written, example, analysis))]
         if is_yes_or_no(written.text):
             signals = {"sureness": written.sureness, "relevance": max(extracts.relevance, default=0.0)}
-            verdict = Candidate(VERDICT, cited(written, example, analysis), signals)
+            verdict = Candidate(VERDICT, grounded(written, example, analysis), signals)
             return self.first.candidates(extracts) + ([verdict] if form_of(example.question) == "yes_no" else [])
         found = self.first.candidates(extracts, written)
         if self.paraphrases and extracts.spans and extracts.place_of(written.text) is None:
-            found += _paraphrase(cited(written, example, analysis), written.sureness, found)
+            found += _paraphrase(grounded(written, example, analysis), written.sureness, found)
         return found
 
 
@@ -245,7 +245,7 @@ class Witnessed:
         example, analysis = extracts.example, self.witness.analysis
         own = self.witness.candidates(extracts)
         checked = cite(choose(own, self.scores))
-        answer = cited(reading, example, analysis, in_sources_words=True)
+        answer = grounded(reading, example, analysis, in_sources_words=True)
         said, expected = map(set, analysis.terms([answer.text or "", checked.phrase or ""]))
         overlap = len(said & expected) / max(1, min(len(said), len(expected)))
         is_fact = form_of(example.question) == "fact"

@@ -79,6 +79,7 @@ class Version:
         pending: the stamps of saves that were not in place yet. If there are any, the files may be of two saves.
     """
 
+    folder: Path
     records: dict[Path, bytes]
     stamps: dict[Path, Stamp]
     pending: tuple[Stamp, ...] = ()
@@ -97,11 +98,15 @@ class Version:
         }
 
     def files(self, patterns: Iterable[str]) -> list[Path]:
-        return [path for pattern in patterns for path in self.stamps if fnmatch(path.name, pattern)]
+        """Those at its top."""
+        own = [path for path in self.stamps if path.parent == self.folder]
+        return [path for pattern in patterns for path in own if fnmatch(path.name, pattern)]
 
     def including(self, inner: "Version | None") -> "Version":
-        """With what the same process has since saved to a subfolder."""
-        return replace(self, records=self.records | inner.records) if inner else self
+        """With what the same process has saved to a subfolder, if that is still there."""
+        if inner is None or inner.records != SavedFolder(inner.folder).version().records:
+            return self
+        return replace(self, records=self.records | inner.records)
 
 
 class SavedFolder:
@@ -166,15 +171,18 @@ class SavedFolder:
         """Refuse to lose what someone else has saved since `expected`, unless the `new` save has the same."""
         if expected is None:
             return
+        present = self.version().records
         ours = new.records if new else {}
-        changed = [
-            path.relative_to(self.path.resolve()).as_posix()
-            for path, content in self.version().records.items()
-            if content not in (expected.records.get(path), ours.get(path))
-        ]
+        changed = [path for path, now in present.items() if now not in (expected.records.get(path), ours.get(path))]
+        # An index that someone has taken out of the model must not come back.
+        index = expected.folder / MODEL_MANIFEST
+        was_taken_out = index in expected.records and index not in present and expected.folder / CONFIG_FILE in present
+        if was_taken_out and (new is None or index in ours):
+            changed.append(index)
         if changed:
+            names = ", ".join(path.relative_to(expected.folder).as_posix() for path in changed)
             raise InputError(
-                f"{self.path} has changed ({', '.join(changed)}) since this model was loaded from it or saved to it, "
+                f"{self.path} has changed ({names}) since this model was loaded from it or saved to it, "
                 "and that change would be lost. Choose another folder, load it again, or save with overwrite=True."
             )
 
@@ -283,6 +291,7 @@ def _version(folder: Path, home: Path) -> Version:
     records = {home / name: _content(current(folder) / name) for name in described_by}
     pending += [stamp(folder / name) for name in _PENDING_SAVES]
     return Version(
+        folder=home,
         records={path: content for path, content in records.items() if content is not None},
         stamps={path: found for path, found in stamps.items() if found},
         pending=tuple(filter(None, pending)),

@@ -1,7 +1,7 @@
 """The settings of a run. Each is a flag of `emdr2 train` or `emdr2 pretrain`, and a key of a recipe."""
 
 from collections.abc import Iterable
-from dataclasses import KW_ONLY, Field, dataclass, field, replace
+from dataclasses import KW_ONLY, Field, dataclass, field, fields, replace
 from typing import Annotated, Any
 
 from emdr2_hf.core.errors import InputError
@@ -234,6 +234,12 @@ class EMDR2TrainingArguments:
 def options(task: str) -> list[Field[Any]]:
     """The fields that are flags of a task's command."""
     return [option for option, tasks in _TASKS_OF.items() if task in tasks]
+
+
+def plain_copy(args: EMDR2TrainingArguments, **changes: Any) -> EMDR2TrainingArguments:
+    """It is checked again. It is not of the caller's subclass, whose `__post_init__` may not bear running twice."""
+    values = {option.name: getattr(args, option.name) for option in fields(EMDR2TrainingArguments)}
+    return EMDR2TrainingArguments(**values | changes)
 
 
 def with_preset(args: EMDR2TrainingArguments, models_own: str | None) -> EMDR2TrainingArguments:

@@ -114,9 +114,7 @@ class Loop:
                     self._end_early()
                     return
                 self._send("on_step_begin")
-                kind, take = ("prelude", self._prelude) if state.step < plan.preludes else ("step", self._step)
-                with self._forecast.timing(kind):
-                    losses = take(state.step + 1)
+                losses = self._advance()
                 forecast = self._forecast.after_step(state.step, plan, self._index_ages, set(self._scored))
                 if forecast:
                     ranks.log(forecast)
@@ -126,6 +124,14 @@ class Loop:
                 if state.step > plan.preludes and self._callbacks.state.epoch.is_integer():
                     self._send("on_epoch_end")
                 self._between_steps()
+
+    def _advance(self) -> dict[str, float]:
+        step = self._state.step + 1
+        if step <= self._plan.preludes:
+            with self._forecast.timing("prelude"):
+                return self._prelude(step)
+        with self._forecast.timing("step"):
+            return self._step(step)
 
     def _end_early(self) -> None:
         """Make this step the last, and give it what the last one gets."""

@@ -1,6 +1,7 @@
 """The index of a run. Each process embeds its rows in a worker thread, and the first joins them into one folder."""
 
 import copy
+import json
 import shutil
 import threading
 import time
@@ -23,7 +24,7 @@ from emdr2_hf.index.vectors import append_vectors
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
 from emdr2_hf.modeling.parts import Fingerprint, passage_encoder
 from emdr2_hf.modeling.retriever import EMDR2Retriever
-from emdr2_hf.storage.digests import short_value_digest
+from emdr2_hf.storage.digests import text_digest
 from emdr2_hf.storage.files import empty_folder, link
 from emdr2_hf.storage.folders import PASSAGES_FILE
 from emdr2_hf.training.ranks import Ranks
@@ -99,7 +100,7 @@ class Refresher:
         encoder = passage_encoder(retriever)
         dtype = self.kind["dtype"]
         cancelled = threading.Event()
-        name = short_value_digest([encoder.fingerprint, self.corpus.digest, dtype, self._ranks.count])
+        name = text_digest(json.dumps([encoder.fingerprint, self.corpus.digest, dtype, self._ranks.count]))
         folder = self._ranks.on_main(lambda: self._workspace.only_shards(name))
         own = self.corpus.table[self._ranks.share(len(self.corpus))]
 

@@ -30,7 +30,7 @@ from emdr2_hf.storage.digests import rows_digest, value_digest, weights_digest
 from emdr2_hf.storage.files import StrPath
 from emdr2_hf.storage.folders import INDEX_FOLDER, MODEL_MANIFEST, SavedFolder, current
 from emdr2_hf.storage.hub import Repository
-from emdr2_hf.training.arguments import EMDR2TrainingArguments, recorded
+from emdr2_hf.training.arguments import EMDR2TrainingArguments, plain_copy, recorded
 from emdr2_hf.training.callbacks import Callbacks, JsonLinesTracker, callback_list
 from emdr2_hf.training.checks import announce, check_run, explaining_memory_errors, within_memory
 from emdr2_hf.training.drafting import with_generated_questions
@@ -86,7 +86,7 @@ class EMDR2Trainer:
         self.args = args = EMDR2TrainingArguments("trainer_output") if args is None else args
         if not isinstance(args, EMDR2TrainingArguments):
             raise InputError(f"args must be EMDR2TrainingArguments, not {type(args).__name__}.")
-        _require_model(model, replace(args))
+        _require_model(model, plain_copy(args))
         if teacher is not None and args.task != "qa":
             raise InputError(f"A teacher does not apply to the task {args.task!r}.")
         self.train_dataset = _listed(train_dataset)
@@ -136,7 +136,7 @@ class EMDR2Trainer:
                     run = replace(run, corpus=corpus)
                 callbacks = Callbacks(self._callbacks, self.args, run.model)
                 self.state = callbacks.state
-                results = _complete(_task(run, teacher), workspace, callbacks)
+                results = _start_or_resume(_task(run, teacher), workspace, callbacks)
         except Stopped as stop:
             raise (KeyboardInterrupt() if stop.code == 128 + signal.SIGINT else stop) from None
         finally:
@@ -248,7 +248,7 @@ class EMDR2Trainer:
         names: dict[str, Any] = {
             _FLAGS[name]: rows if isinstance(rows, str | os.PathLike) else None for name, rows in sources.items()
         }
-        return replace(self.args, **names), sources
+        return plain_copy(self.args, **names), sources
 
     def _load_run(self, args: EMDR2TrainingArguments, sources: Sources, ranks: Ranks, indexed: bool = False) -> Run:
         run = load_run(args, self._model, sources, ranks, indexed)
@@ -256,7 +256,7 @@ class EMDR2Trainer:
         return run
 
 
-def _complete(task: Task, workspace: Workspace, callbacks: Callbacks) -> TrainingResults:
+def _start_or_resume(task: Task, workspace: Workspace, callbacks: Callbacks) -> TrainingResults:
     """Start the run, resume it, or take up its results if it has finished. The model ends as the one saved."""
     run, folder = task.run, workspace.folder
     args, model, ranks = run.args, run.model, run.ranks
