@@ -81,18 +81,23 @@ Part = TypeVar("Part", bound=PreTrainedModel)
 
 def assemble_retriever(kind: type[Part], source: StrPath | Sequence[StrPath], keywords: dict[str, Any]) -> Part:
     settings, options = sort_keywords(keywords, EMDR2RetrieverConfig.settings)
-    names = [os.fspath(name) for name in ([source] if isinstance(source, str | os.PathLike) else source)]
+    sources = [source] if isinstance(source, str | os.PathLike) else source
+    names = [os.fspath(name) for name in sources]
     if len(names) not in (1, 2) or (len(names) == 2 and settings.get("shared_towers")):
         raise InputError("Name one encoder, or a question encoder and a passage encoder that are not shared.")
-    backbones = list(zip(names, encoder_options(options, len(names)), strict=True))
-    if len(names) == 1 and is_saved_model(names[0], **backbones[0][1]):
-        return kind.from_pretrained(names[0], **({"dtype": "float32"} | backbones[0][1]), **settings)
+    each = encoder_options(options, len(names))
+    if len(names) == 1 and is_saved_model(names[0], **each[0]):
+        return kind.from_pretrained(names[0], **({"dtype": "float32"} | each[0]), **settings)
+
     # The weights are cast after loading, so that an index of the same encoder in fp32 is known to fit.
     dtype = None if options.get("dtype") == "auto" else options.get("dtype")
-    loaded = [_load_tower(name, own | {"dtype": "float32"} if dtype else own) for name, own in backbones]
+    in_fp32 = {"dtype": "float32"} if dtype else {}
+    backbones = list(zip(names, each, strict=True))
+    loaded = [_load_tower(name, own | in_fp32) for name, own in backbones]
     towers, encoders, extras = map(list, zip(*loaded, strict=True))
     if towers[0].config.hidden_size != towers[-1].config.hidden_size or extras[0].projections != extras[-1].projections:
         raise InputError(f"{' and '.join(names)} give vectors of different widths, or differ in their Dense modules.")
+
     settings = _retriever_settings(towers, extras[-1], settings)
     if not settings["shared_towers"] and len(towers) == 1:
         towers.append(copy.deepcopy(towers[0]))
@@ -124,8 +129,8 @@ def attach_reranker(retriever: PreTrainedModel, source: StrPath, options: dict[s
         Reranker(config).forget_weight(retriever)
     config.cross_encoder = reranker.config
     config.reranker_max_length = min(config.reranker_max_length, position_limit(reranker.config))
-    names, places = origins([(name, options)]).values()
-    config.reranker_base = {"name": names[0]} | places[0] if names else None
+    origin = origins([(name, options)])
+    config.reranker_base = {"name": name} | origin["base_places"][0] if origin["base_models"] else None
     retriever.reranker = reranker.to(retriever.passage_tower.device, retriever.dtype)
     retriever.processor.encoders["reranker_tokenizer"] = TextEncoder(tokenizer)
     add_lora(reranker, config.reranker_lora_rank)
@@ -135,7 +140,7 @@ def attach_reranker(retriever: PreTrainedModel, source: StrPath, options: dict[s
 
 def assemble_reader(kind: type[Part], source: StrPath, keywords: dict[str, Any]) -> Part:
     name = os.fspath(source)
-    (settings, options) = sort_keywords(keywords, EMDR2FiDReaderConfig.settings)
+    settings, options = sort_keywords(keywords, EMDR2FiDReaderConfig.settings)
     if is_saved_model(name, **options):
         return kind.from_pretrained(source, **({"dtype": "float32"} | options), **settings)
     by_name = settings.get("reader_by_name")
@@ -197,7 +202,9 @@ def _retriever_settings(towers: list[PreTrainedModel], extra: SentenceModel, giv
     own["retriever_max_length"] = min(own["retriever_max_length"], *(position_limit(t.config) for t in towers))
     own["shared_towers"] &= len(towers) == 1
     width = extra.projections[-1]["width"] if extra.projections else towers[0].config.hidden_size
-    return {"retriever_temperature": 0.05 if (own | given).get("normalize") else math.sqrt(width)} | own | given
+    settings = own | given
+    settings.setdefault("retriever_temperature", 0.05 if settings.get("normalize") else math.sqrt(width))
+    return settings
 
 
 class Absent(nn.Module):

@@ -119,7 +119,7 @@ class ReaderProcessor(Processor):
         head, _, tail = (text.fill(part, question=question, title=passage.title) for part in parts)
         (probe,) = text.cache.get([("special",)], lambda _: text(["a"], return_special_tokens_mask=True))
         special = probe["special_tokens_mask"]
-        (head_ids, tail_ids) = text.recent.get([head.rstrip(), tail], self._bare)
+        head_ids, tail_ids = text.recent.get([head.rstrip(), tail], self._bare)
         start = special.argmin() + len(head_ids)
         end = len(ids) - special[::-1].argmin() - len(tail_ids)
         before, after = text.cache.get([near and f" {text.literal(near)}" for near in neighbors(passage)], self._bare)

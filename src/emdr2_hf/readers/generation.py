@@ -218,7 +218,7 @@ class Generation:
         return ids.unflatten(0, shape), torch.cat(scores).view(shape)
 
     def _mixed(self, mix: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
-        (states, bias) = self.evidence.separate()
+        states, bias = self.evidence.separate()
         questions = len(self.evidence.states)
         cache = _CachePerPassage(self._engine.new_cache(), questions, len(states) // questions)
 
