@@ -78,6 +78,7 @@ def test_a_commands_main_flags_are_flags_that_it_has():
 
 @pytest.mark.parametrize("task", TASKS)
 def test_a_script_of_ones_own_has_the_help_of_its_command(printed_by, task, tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["train.py"])
     command = ["train"] if task == "qa" else ["pretrain", task]
     for flag in ("--help", "--help-all"):
         text = printed_by(parse_training_flags, [flag], task)

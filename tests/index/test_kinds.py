@@ -4,7 +4,6 @@ import copy
 import itertools
 import pickle
 
-import faiss
 import numpy as np
 import pytest
 
@@ -31,7 +30,7 @@ RARE = [
     "SQfp16",
 ]
 WITHOUT_VECTORS = ["ITQ,Flat", "PCAW8,Flat", "IVF2,FlatDedup", "PQ8x4fs_64", "IVF2,PQ8x4fs_64", "IVF2,RaBitQ"]
-WITHOUT_VECTORS_IN_NEWER_FAISS = ["IVF2,RaBitQfs", "RaBitQ4"]
+WITHOUT_VECTORS += ["IVF2,RaBitQfs", "RaBitQ4"]
 ROWS = [
     {"id": f"{animal}-{place}-{food}", "title": animal, "text": f"The {animal} eats {food} in the {place}."}
     for animal, place, food in itertools.product(ANIMALS, PLACES, [*FOODS, "eel", "bee"])
@@ -98,10 +97,8 @@ def test_a_preset_answers_from_a_saved_ivfpq_index(emdr2, tiny_preset, tmp_path)
     assert_ranks_by_its_vectors(EMDR2ForOpenQA.from_pretrained(tmp_path / "model"), [row["id"] for row in ROWS])
 
 
-@pytest.mark.parametrize("factory", WITHOUT_VECTORS + WITHOUT_VECTORS_IN_NEWER_FAISS)
+@pytest.mark.parametrize("factory", WITHOUT_VECTORS)
 def test_a_kind_that_loses_its_vectors_searches_and_refuses_a_filter(tmp_path, factory):
-    if factory in WITHOUT_VECTORS_IN_NEWER_FAISS and faiss.__version__ < "1.14":
-        pytest.skip("this release of faiss lacks the kind")
     index = reloaded(index_of(VECTORS, factory=factory), tmp_path)
     assert len(rows_found(index, VECTORS[:1], 5)[0]) == 5
     with pytest.raises(InputError, match="cannot give its vectors back"):

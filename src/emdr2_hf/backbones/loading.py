@@ -297,7 +297,7 @@ def load_encoder(name: str, **options: Any) -> Backbone:
         config = bert
         options = options | {"key_mapping": renames}
     auto, arguments = encoder_class(config)
-    model = _load_weights(auto, name, config=config, **arguments, **options)
+    model = load_stock_model(auto, name, config=config, **arguments, **options)
     if model.config.is_encoder_decoder:
         raise InputError(f"{name} is an encoder-decoder model. The retriever needs an encoder, such as BERT.")
     return model, load_tokenizer(name, options)
@@ -322,7 +322,7 @@ def load_reader_weights(name: str, **options: Any) -> PreTrainedModel:
                 "decoder-only one."
             )
     renames = {"key_mapping": _FID_KEYS} if config.model_type == "t5" else {}
-    model = _load_weights(auto, name, config=config, **renames, **options)
+    model = load_stock_model(auto, name, config=config, **renames, **options)
     # Its special tokens alone: the beams and minimum lengths of a summariser do not suit short answers.
     model.generation_config = GenerationConfig(**{key: getattr(model.generation_config, key, None) for key in _TOKENS})
     return model
@@ -332,7 +332,7 @@ def load_cross_encoder(name: str, **options: Any) -> Backbone:
     config = load_config(name, options)
     if config.num_labels != 1 or type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
         raise InputError(f"{name} is no cross-encoder. A re-ranker gives a pair one score, as {CROSS_ENCODER} does.")
-    model = _load_weights(transformers.AutoModelForSequenceClassification, name, config=config, **options)
+    model = load_stock_model(transformers.AutoModelForSequenceClassification, name, config=config, **options)
     return model, load_tokenizer(name, options)
 
 
@@ -355,7 +355,7 @@ def load_extractor(name: str, **options: Any) -> Backbone:
     tokenizer = load_tokenizer(name, options)
     if not tokenizer.is_fast:
         raise InputError(f"The tokenizer of {name} does not tell where its tokens are, which a span reader needs.")
-    return _load_weights(transformers.AutoModelForQuestionAnswering, name, config=config, **options), tokenizer
+    return load_stock_model(transformers.AutoModelForQuestionAnswering, name, config=config, **options), tokenizer
 
 
 def untie_head(model: PreTrainedModel) -> None:
@@ -398,7 +398,7 @@ def load_tokenizer(name: str, options: dict[str, Any]) -> PreTrainedTokenizerBas
     return tokenizer
 
 
-def _load_weights(auto: Any, name: str, **options: Any) -> PreTrainedModel:
+def load_stock_model(auto: Any, name: str, **options: Any) -> PreTrainedModel:
     options = without_kernels({"dtype": "float32"} | options)
     # transformers would report the unused heads, and advise on Flan-T5's untied one. Missing weights matter.
     verbosity = transformers.logging.get_verbosity()

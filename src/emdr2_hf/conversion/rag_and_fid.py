@@ -10,14 +10,19 @@ from typing import TypeVar
 import transformers
 from transformers import PreTrainedModel
 
-from emdr2_hf.backbones.loading import load_config, load_reader_weights, load_tokenizer, position_limit
+from emdr2_hf.backbones.loading import (
+    load_config,
+    load_reader_weights,
+    load_stock_model,
+    load_tokenizer,
+    position_limit,
+)
 from emdr2_hf.core.errors import InputError
 from emdr2_hf.core.validation import require_known
 from emdr2_hf.modeling.open_qa import EMDR2ForOpenQA
 from emdr2_hf.modeling.parts import parts_of
 from emdr2_hf.modeling.reader import EMDR2FiDReader
 from emdr2_hf.storage.files import StrPath
-from emdr2_hf.training.workspace import load_weights
 
 # Every conversion writes stock backbones, and then starts from them as a user would.
 
@@ -71,7 +76,7 @@ def convert_rag(source: StrPath, passage_encoder: StrPath, *, kind: str | None =
         raise InputError(f'The config of {name} does not say which RAG it is. Give kind: "token" or "sequence".')
     require_known("kind", kind, _RAG_KINDS)
     class_name, decoding = _RAG_KINDS[kind]
-    rag = load_weights(getattr(transformers, class_name), name, config=config).rag
+    rag = load_stock_model(getattr(transformers, class_name), name, config=config).rag
     prefix, after_title, after_text = (
         (text or "").replace("{", "{{").replace("}", "}}")
         for text in (getattr(config.generator, "prefix", ""), config.title_sep, config.doc_sep)

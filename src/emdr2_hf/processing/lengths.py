@@ -128,7 +128,7 @@ def require_readable(
     retriever: RetrieverProcessor, reader: ReaderProcessor, question_sets: Iterable[Dataset], answers: bool
 ) -> None:
     """Refuse now, by their `place`, the rows that would stop a run when it came to them."""
-    faults = []
+    faults: list[str] = []
     for questions in question_sets:
         columns = [name for name in ("place", "question", "answers", "target") if name in questions.column_names]
         for batch in questions.select_columns(columns).iter(1000):
