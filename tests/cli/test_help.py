@@ -47,18 +47,18 @@ def test_the_commands_come_in_the_order_that_a_user_meets_them(printed_by):
 
 
 @pytest.mark.parametrize("command", PARSERS)
-def test_help_has_a_few_flags_each_with_a_text_and_under_a_title(printed_by, command):
+def test_help_has_a_few_flags_each_under_a_title(printed_by, command):
     text = printed_by(main, [*command.split(), "--help"])
     shown = listed_flags(text)
     assert {"--help", "--help-all"} <= shown and len(shown) <= MOST_FLAGS
-    assert all(action.help for action in PARSERS[command]._actions if shown & set(action.option_strings))
     assert "options:" not in text and "positional arguments:" not in text
     assert ("--help-all has the rest" in text) == (shown != flags_of(PARSERS[command]))
 
 
 @pytest.mark.parametrize("command", PARSERS)
-def test_help_all_lists_every_flag(printed_by, command):
+def test_help_all_lists_every_flag_with_a_text(printed_by, command):
     assert listed_flags(printed_by(main, [*command.split(), "--help-all"])) == flags_of(PARSERS[command])
+    assert all(action.help for action in PARSERS[command]._actions if action.option_strings)
 
 
 @pytest.mark.parametrize("command", PARSERS)

@@ -26,7 +26,7 @@ _HELP_WIDTH = 78
 class Flag:
     """The arguments of argparse's `add_argument`. A `name` without hyphens is a positional argument."""
 
-    def __init__(self, name: str, help: str | None, required: bool | None = None, **keywords: Any) -> None:
+    def __init__(self, name: str, help: str, required: bool | None = None, **keywords: Any) -> None:
         self.name = name
         self.help = help
         self.required = required
@@ -153,7 +153,7 @@ _METAVARS = {str: "TEXT", int: "N", float: "X"}
 _WANTED = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
 
 
-def _flag_of(field: Field[Any], text: str | None) -> Flag:
+def _flag_of(field: Field[Any], text: str) -> Flag:
     """If it is not given, it is absent from the parsed flags."""
     container, kind = shape_of(field.type)
     keywords: dict[str, Any]
@@ -252,9 +252,42 @@ _ANSWER_SETTINGS = {
     "decoding": "the decoding rule, such as fused",
 }
 _SETTING_HELP = _ANSWER_SETTINGS | {
+    "pool_size": "how many passages a training step ranks, if that is more than it reads",
+    "pool_picks": "how many further passages with the answer it may judge",
+    "objective": "the retriever's loss, such as emdr2",
+    "reader_language": "the language that the span reader knows, as in en",
+    "neighbor_padding": "extend each passage with its neighbours, as the paper does",
+    "neighbors_in_likelihoods": "keep the neighbours when a passage is judged alone",
+    "shared_towers": "use one encoder for questions and passages",
+    "pooling": "how a text's tokens become one vector, such as cls or mean",
+    "normalize": "scale the vectors to length 1",
+    "lowercase": "give the encoder its text in lower case",
+    "question_prefix": "text to put before each question",
+    "passage_prefix": "text to put before each passage",
+    "passage_format": "how title and text are joined: pair, or a template with {title} and {text}",
+    "retriever_max_length": "the most tokens that the encoder reads",
+    "retriever_temperature": "the divisor of dense scores",
     "lexical": "bm25, to rank by keywords too",
     "lexical_language": "the language of the keywords, as in german; or none",
+    "lexical_tokens": "how BM25 finds words: unicode or simple",
+    "distinct_passages": "count identical passages once",
+    "search_file_names": "also match the names of files and folders",
+    "uniform_questions": "ignore a question's letter case and final question mark",
+    "scorers": "further terms of the ranking, such as sentence_bm25",
+    "initial_weights": "the terms' starting weights, as in bm25=0.3",
+    "reranker_max_length": "the most tokens that the re-ranker reads",
+    "retriever_lora_rank": "above 0, train only LoRA adapters of the towers",
+    "reranker_lora_rank": "above 0, train only LoRA adapters of the re-ranker",
     "low_memory": "recompute activations in the backward pass",
+    "reader_template": "a seq2seq reader's input, with {question}, {title} and {text}",
+    "closed_book_template": "its input without a passage",
+    "reader_prompt": "a decoder-only reader's prompt, with {passages} and {question}",
+    "reader_max_length": "the most tokens for each passage, or for a whole prompt",
+    "answer_end_token": "a token that ends the labels, in place of the tokenizer's own",
+    "neighbor_rule": "fill, or original to add neighbours exactly as the authors' code does",
+    "reader_lora_rank": "above 0, train only LoRA adapters of both readers",
+    "reader_by_name": "freeze the reader, and save its Hub name in place of its weights",
+    "fast_path": "use the faster attention for T5",
 }
 
 
@@ -270,7 +303,7 @@ def setting_flags(*kinds: type) -> list[Group]:
     for kind in kinds or _SETTING_TITLES:
         own = [field for field in _setting_fields(kind) if field.name not in seen]
         seen.update(field.name for field in own)
-        flags = [_flag_of(field, _SETTING_HELP.get(field.name)) for field in own]
+        flags = [_flag_of(field, _SETTING_HELP[field.name]) for field in own]
         groups.append(Group(f"{_SETTING_TITLES[kind]} (see docs/reference.md)", *flags))
     return groups
 
