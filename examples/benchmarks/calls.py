@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from contenders import Ours, Plain
 from emdr2_hf import EMDR2ForOpenQA, load_questions
-from emdr2_hf.backbones import running
+from emdr2_hf.backbones import chunks
 from emdr2_hf.cli.trials import Shape, write_backbones, write_data
 from measure import table
 
@@ -66,9 +66,9 @@ def counts(batch_size: int, top_k: int, gigabytes: list[int]) -> dict[str, tuple
 
     found = {"plain": count(plain)}
     for size in gigabytes:
-        real = running.gpu_budget(size * 2**30)
+        real = chunks.gpu_budget(size * 2**30)
         budget = replace(real, states=real.states // NARROWER)
-        with patch.object(running, "CPU_BUDGET", budget), patch.object(torch.Tensor, "is_cpu", False):
+        with patch.object(chunks, "CPU_BUDGET", budget), patch.object(torch.Tensor, "is_cpu", False):
             found[f"ours, for a card of {size} GB"] = count(Ours(model))
     return found
 

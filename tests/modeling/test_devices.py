@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 from emdr2_hf import EMDR2ForOpenQA, InputError
-from emdr2_hf.backbones import running
+from emdr2_hf.backbones.dropout import attention
 from emdr2_hf.core.devices import pick_device, pick_precision
 from tiny import ASKED, GOLD, PASSAGES
 
@@ -114,7 +114,7 @@ def test_written_out_attention_keeps_causality_and_grouped_heads():
     torch.manual_seed(0)
     query, (key, value) = torch.randn(1, 4, 3, 8), torch.randn(2, 1, 2, 3, 8)
     options = {"is_causal": True, "enable_gqa": True}
-    found = running.attention(query, key, value, dropout_p=1e-9, **options)
+    found = attention(query, key, value, dropout_p=1e-9, **options)
     torch.testing.assert_close(found, functional.scaled_dot_product_attention(query, key, value, **options))
 
 

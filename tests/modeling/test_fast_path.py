@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch.nn import functional
 
-from emdr2_hf.backbones import running
+from emdr2_hf.backbones import chunks
+from emdr2_hf.backbones.dropout import attention, dropout
 from emdr2_hf.processing.tokens import TextEncoder
 from emdr2_hf.readers import engines
 from plain import assert_same_gradients
@@ -13,7 +14,7 @@ from tiny import ASKED, GOLD, PASSAGES
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(running, "CPU_BUDGET", running.Budget(2000, 0.88, 2000))
+    monkeypatch.setattr(chunks, "CPU_BUDGET", chunks.Budget(2000, 0.88, 2000))
 
 
 def step(model, answers=GOLD[:3]):
@@ -134,15 +135,15 @@ def test_attention_with_cheap_dropout_has_the_gradients_of_its_formula():
         torch.manual_seed(1)
         return [out := compute(), *torch.autograd.grad(out.square().sum(), inputs)]
 
-    found = results(lambda: running.attention(query, key, value, bias, 0.3))
-    expected = results(lambda: running.dropout((query @ key.mT / 2 + bias).softmax(-1), 0.3) @ value)
+    found = results(lambda: attention(query, key, value, bias, 0.3))
+    expected = results(lambda: dropout((query @ key.mT / 2 + bias).softmax(-1), 0.3) @ value)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
 def test_cheap_dropout_has_the_rate_scale_and_gradient_of_dropout():
     torch.manual_seed(0)
     ones = torch.ones(400_000, requires_grad=True)
-    first, second = running.dropout(ones, 0.1), running.dropout(ones, 0.1)
+    first, second = dropout(ones, 0.1), dropout(ones, 0.1)
     assert (first == 0).float().mean() == pytest.approx(0.1, abs=0.002)
     assert ((first == 0) & (second == 0)).float().mean() == pytest.approx(0.01, abs=0.001)
     assert first.max().item() == pytest.approx(1 / 0.9, rel=1e-4)
@@ -153,6 +154,6 @@ def test_attention_with_cheap_dropout_averages_to_torchs():
     torch.manual_seed(0)
     query, key, value = torch.randn(3, 1, 2, 4, 8)
     mask = torch.tensor([True, True, True, False]).expand(4, 4)
-    drawn = running.attention(query.expand(20_000, -1, -1, -1), key, value, mask, 0.2)
+    drawn = attention(query.expand(20_000, -1, -1, -1), key, value, mask, 0.2)
     expected = functional.scaled_dot_product_attention(query, key, value, mask)
     torch.testing.assert_close(drawn.mean(0, keepdim=True), expected, atol=0.03, rtol=0)

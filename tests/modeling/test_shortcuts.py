@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from emdr2_hf import EMDR2ForOpenQA
-from emdr2_hf.training import checks
+from emdr2_hf.training.memory import largest_pass, memory_needs
 from tiny import ASKED, GOLD
 
 
@@ -75,8 +75,8 @@ def test_a_gpus_pass_takes_the_most_questions_that_fit(train, monkeypatch):
     monkeypatch.setattr("emdr2_hf.training.trainer.within_memory", lambda *given: seen.extend(given) or nullcontext())
     train("--micro-batch-size 3 --max-steps 1")
     run = seen[0]
-    needs = checks.memory_needs(run, 1)
+    needs = memory_needs(run, 1)
     for_three = sum(needs.values()) - needs["libraries"] - needs["weights"]
     run.args.micro_batch_size = None
     rooms = [0, for_three - 100, for_three + 100, 1e12]
-    assert [checks.largest_pass(run, 1, room) for room in rooms] == [1, 2, 3, 5]
+    assert [largest_pass(run, 1, room) for room in rooms] == [1, 2, 3, 5]

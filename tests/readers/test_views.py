@@ -2,7 +2,7 @@
 
 import pytest
 
-from emdr2_hf.readers.spans import view_of
+from emdr2_hf.readers.views import view_of
 
 PRICES = "| Boat | Weekday price |\n|---|---|\n| Canoe | 4.50 |\n| Kayak | 30 |"
 

@@ -9,7 +9,7 @@ import torch
 
 import tiny
 from emdr2_hf import EMDR2ForOpenQA
-from emdr2_hf.backbones import running
+from emdr2_hf.backbones import chunks
 from emdr2_hf.training.plan import Forecast, Plan
 from emdr2_hf.training.tasks import CollapseWatch, QuestionAnswering
 from processes import Child
@@ -24,9 +24,9 @@ def test_the_start_states_steps_refreshes_and_memory(train):
 
 def test_a_run_that_would_not_fit_saves_memory_by_itself_and_learns_the_same(train, tmp_path, monkeypatch):
     train(name="roomy")
-    recomputed, checkpoint = [], running.checkpoint
-    monkeypatch.setattr(running, "checkpoint", lambda *args, **more: recomputed.append(1) or checkpoint(*args, **more))
-    monkeypatch.setattr("emdr2_hf.training.checks.available_ram", lambda: 1000)
+    recomputed, checkpoint = [], chunks.checkpoint
+    monkeypatch.setattr(chunks, "checkpoint", lambda *args, **more: recomputed.append(1) or checkpoint(*args, **more))
+    monkeypatch.setattr("emdr2_hf.training.memory.available_ram", lambda: 1000)
     assert "Add --low-memory" in train("--no-low-memory", name="told").err and not recomputed
     assert "so it uses --low-memory" in train().out and recomputed
     torch.testing.assert_close(weights(tmp_path / "run"), weights(tmp_path / "roomy"))

@@ -10,7 +10,7 @@ from sentence_transformers import CrossEncoder
 import tiny
 from emdr2_hf import EMDR2ForOpenQA, EMDR2Trainer, EMDR2TrainingArguments, evaluate_model, metrics, scorers
 from emdr2_hf.ranking.terms import passage_keywords
-from emdr2_hf.training.fits import fit
+from emdr2_hf.training.weight_fit import fit
 from runs import assert_fresh_index, logged, results
 from tiny import ASKED, PASSAGES, QUESTIONS
 

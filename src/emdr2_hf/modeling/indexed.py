@@ -25,7 +25,7 @@ from emdr2_hf.modeling.retriever import EMDR2Retriever
 from emdr2_hf.modeling.saving import before_building_in, push_model, save_model
 from emdr2_hf.processing.lengths import Splitter, split_to_fit, way_of_splitting
 from emdr2_hf.ranking.terms import keywords_in_use
-from emdr2_hf.readers.questions import language_advice
+from emdr2_hf.readers.language import language_advice
 from emdr2_hf.storage.files import StrPath
 from emdr2_hf.storage.hub import hub_options
 

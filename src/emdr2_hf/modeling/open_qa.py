@@ -20,14 +20,7 @@ from emdr2_hf.core.settings import DEFAULT_PRESET, fitted_choice, preset_keyword
 from emdr2_hf.data.questions import load_questions
 from emdr2_hf.modeling.answering import AnyReader, Readers, most_probable
 from emdr2_hf.modeling.base import EMDR2PreTrainedModel
-from emdr2_hf.modeling.batches import (
-    SPAN_PREFIX,
-    Inputs,
-    Opinions,
-    given_examples,
-    open_qa_batch,
-    retrieved_examples,
-)
+from emdr2_hf.modeling.batches import SPAN_PREFIX, Inputs, Opinions, given_examples, open_qa_batch, retrieved_examples
 from emdr2_hf.modeling.configuration import EMDR2Config
 from emdr2_hf.modeling.indexed import IndexedModel
 from emdr2_hf.modeling.objectives import objectives

@@ -18,9 +18,10 @@ from transformers import (
 )
 from transformers.utils import ModelOutput
 
+from emdr2_hf.backbones.chunks import Texts, unpacked
+from emdr2_hf.backbones.dropout import cheap_dropout
 from emdr2_hf.backbones.layers import add_lora, poolers, projection
 from emdr2_hf.backbones.loading import part_options, sort_keywords
-from emdr2_hf.backbones.running import Texts, cheap_dropout, unpacked
 from emdr2_hf.core.devices import encoding, inference, on_device
 from emdr2_hf.core.errors import InputError, warn
 from emdr2_hf.core.validation import require_known

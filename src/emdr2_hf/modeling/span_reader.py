@@ -12,8 +12,9 @@ from torch import Tensor
 from transformers import AutoModelForQuestionAnswering, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.modeling_outputs import QuestionAnsweringModelOutput
 
+from emdr2_hf.backbones.chunks import Texts, unpacked
+from emdr2_hf.backbones.dropout import cheap_dropout
 from emdr2_hf.backbones.layers import add_lora
-from emdr2_hf.backbones.running import Texts, cheap_dropout, unpacked
 from emdr2_hf.core.devices import encoding, inference, on_device
 from emdr2_hf.core.errors import InputError
 from emdr2_hf.core.words import uniform_question, with_file_name
@@ -26,16 +27,8 @@ from emdr2_hf.processing.tokens import ABSENT_TEXT, SpanProcessor, Tokens
 from emdr2_hf.readers.base import Reading
 from emdr2_hf.readers.citing import find_offsets
 from emdr2_hf.readers.questions import cased_as_in
-from emdr2_hf.readers.spans import (
-    SpanLikelihoods,
-    SpanScores,
-    View,
-    ViewedPassage,
-    Window,
-    span_likelihoods,
-    taught_windows,
-    view_of,
-)
+from emdr2_hf.readers.spans import SpanLikelihoods, SpanScores, ViewedPassage, Window, span_likelihoods, taught_windows
+from emdr2_hf.readers.views import View, view_of
 from emdr2_hf.storage.files import StrPath
 
 _WINDOWS_AT_ONCE = 256

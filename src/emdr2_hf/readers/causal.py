@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from emdr2_hf.backbones.chunks import mask_lengths, recomputed
 from emdr2_hf.backbones.loading import position_limit
-from emdr2_hf.backbones.running import mask_lengths, recomputed
 from emdr2_hf.core.devices import computing, inference
 from emdr2_hf.core.errors import InputError
 from emdr2_hf.processing.inputs import Batch, Example

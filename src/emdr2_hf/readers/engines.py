@@ -15,7 +15,8 @@ from torch.overrides import TorchFunctionMode
 from transformers import DynamicCache, EncoderDecoderCache, GenerationMixin, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
 
-from emdr2_hf.backbones.running import Encoder, attention, cheap_dropout, dropout, recomputed
+from emdr2_hf.backbones.chunks import Encoder, recomputed
+from emdr2_hf.backbones.dropout import attention, cheap_dropout, dropout
 from emdr2_hf.core.internals import has_forward_hooks, is_offloaded
 
 # Running any seq2seq model of transformers through its own forward pass.

@@ -13,7 +13,7 @@ from torch.nn import functional
 from transformers import DynamicCache, GenerationConfig, GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from emdr2_hf.backbones.running import Texts, on, plan_pairs, recomputed, unpacked
+from emdr2_hf.backbones.chunks import Texts, on, plan_pairs, recomputed, unpacked
 from emdr2_hf.core.errors import InputError
 from emdr2_hf.core.registry import Registry
 from emdr2_hf.processing.tokens import IGNORED_LABEL

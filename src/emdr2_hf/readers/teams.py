@@ -26,7 +26,8 @@ from emdr2_hf.readers.choosing import (
 )
 from emdr2_hf.readers.citing import grounded, written_signals
 from emdr2_hf.readers.extracts import Extracts
-from emdr2_hf.readers.questions import form_of, is_foreign
+from emdr2_hf.readers.language import is_foreign
+from emdr2_hf.readers.questions import form_of
 from emdr2_hf.readers.spans import SpanScores
 
 # How much of a question's passages needs reading, for a model that stops early.

@@ -6,15 +6,7 @@ from typing import Annotated, Any
 
 from emdr2_hf.core.errors import InputError
 from emdr2_hf.core.settings import DEFAULT_PRESET, PRECISIONS, PRESETS, SPLITTING, VECTOR_DTYPES
-from emdr2_hf.core.validation import (
-    Count,
-    Positive,
-    Share,
-    checked,
-    one_of,
-    require_known,
-    require_not_negative,
-)
+from emdr2_hf.core.validation import Count, Positive, Share, checked, one_of, require_known, require_not_negative
 from emdr2_hf.metrics.text import METRICS
 
 PARTS = ("reader", "span_reader", "question_tower", "passage_tower", "reranker")

@@ -22,8 +22,8 @@ from emdr2_hf.ranking.search import Retrieval
 from emdr2_hf.ranking.terms import is_weighted
 from emdr2_hf.storage.files import link
 from emdr2_hf.storage.folders import INDEX_FOLDER
+from emdr2_hf.training.calibrating import Calibrating
 from emdr2_hf.training.callbacks import Callbacks
-from emdr2_hf.training.fits import Calibrating
 from emdr2_hf.training.optimizer import Optimizer, mix_with_start, trained_parts
 from emdr2_hf.training.plan import Forecast, Plan, global_batch
 from emdr2_hf.training.ranks import Stopped

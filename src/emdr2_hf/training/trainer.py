@@ -31,11 +31,12 @@ from emdr2_hf.storage.files import StrPath
 from emdr2_hf.storage.folders import INDEX_FOLDER, MODEL_MANIFEST, SavedFolder, current
 from emdr2_hf.storage.hub import Repository
 from emdr2_hf.training.arguments import EMDR2TrainingArguments, plain_copy, recorded
+from emdr2_hf.training.calibrating import Calibrating
 from emdr2_hf.training.callbacks import Callbacks, JsonLinesTracker, callback_list
-from emdr2_hf.training.checks import announce, check_run, explaining_memory_errors, within_memory
+from emdr2_hf.training.checks import announce, check_run
 from emdr2_hf.training.drafting import with_generated_questions
-from emdr2_hf.training.fits import Calibrating, WeightFit
 from emdr2_hf.training.loop import Loop
+from emdr2_hf.training.memory import explaining_memory_errors, within_memory
 from emdr2_hf.training.optimizer import Groups, Optimizer, frozen_by_caller, only_trained_weights
 from emdr2_hf.training.plan import Plan
 from emdr2_hf.training.pretraining import InverseCloze, LabelledPassages, MaskedSpans, tagged_sentences
@@ -44,6 +45,7 @@ from emdr2_hf.training.refresh import Refresher, hand_over
 from emdr2_hf.training.results import TrainingResults, setbacks, summary, write_report
 from emdr2_hf.training.run import Run, Sources, load_run, require_evidence, require_trainable
 from emdr2_hf.training.tasks import QuestionAnswering, Task, Teacher
+from emdr2_hf.training.weight_fit import WeightFit
 from emdr2_hf.training.workspace import Checkpoints, Trainable, Workspace, load_weights, saved_model, take_over
 
 _FLAGS = {"passages": "passages", "train": "train_questions", "eval": "eval_questions", "test": "test_questions"}
